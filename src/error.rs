@@ -1,0 +1,155 @@
+//! The one error type, which keeps its kind and its culprits when it crosses the network.
+
+use std::fmt::{self, Display};
+
+/// The result of anything in this crate that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, for code that reacts to errors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The input is wrong whatever the state of the cluster.
+    InvalidArgument,
+    /// A handle or name is unknown, released or expired.
+    NotFound,
+    /// The input conflicts with the present state, such as a rank that is taken.
+    FailedPrecondition,
+    /// There are too few slots, there is too little memory, or a limit was reached.
+    ResourceExhausted,
+    /// Ranks made calls that do not match. [`Error::ranks`] says which.
+    Mismatch,
+    /// A peer died, left or cannot be reached. [`Error::ranks`] says which.
+    PeerLost,
+    /// A deadline passed. [`Error::ranks`] says who was late.
+    Timeout,
+    /// The work was cancelled.
+    Cancelled,
+    /// The coordinator or a worker cannot be reached. Trying again may help.
+    Unavailable,
+    /// The operating system refused something, such as opening a file.
+    Io,
+    /// A fault in crossrep itself.
+    Internal,
+}
+
+/// An error that names its cause, and the ranks and graph node behind it.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{}", .0.message)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    ranks: Vec<usize>,
+    node: Option<String>,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Self {
+        Self(Box::new(Details { kind, message: message.to_string(), ranks: Vec::new(), node: None }))
+    }
+
+    /// The kind of failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The ranks at fault (for a program, the devices), or none if the error is not about any.
+    pub fn ranks(&self) -> &[usize] {
+        &self.0.ranks
+    }
+
+    /// The graph node that was refused or that failed, if any.
+    pub fn node(&self) -> Option<&str> {
+        self.0.node.as_deref()
+    }
+
+    pub(crate) fn blaming(mut self, ranks: impl IntoIterator<Item = usize>) -> Self {
+        self.0.ranks = ranks.into_iter().collect();
+        self
+    }
+
+    /// Records the node without changing the message.
+    pub(crate) fn with_node(mut self, node: Option<String>) -> Self {
+        self.0.node = node;
+        self
+    }
+
+    pub(crate) fn at_node(self, node: &str) -> Self {
+        self.context(format_args!("node {}", Quoted(node))).with_node(Some(node.to_owned()))
+    }
+
+    /// Puts `context` in front of the message.
+    pub(crate) fn context(mut self, context: impl Display) -> Self {
+        self.0.message = format!("{context}: {}", self.0.message);
+        self
+    }
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        Self::new(ErrorKind::Io, error)
+    }
+}
+
+/// Builds an [`Error`] from a kind and a format string.
+macro_rules! error {
+    ($kind:ident, $($message:tt)*) => {
+        $crate::error::Error::new($crate::error::ErrorKind::$kind, format_args!($($message)*))
+    };
+}
+
+/// Returns an `InvalidArgument` error unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $($message:tt)*) => {
+        if !$condition {
+            return Err($crate::error::error!(InvalidArgument, $($message)*));
+        }
+    };
+}
+
+pub(crate) use {error, require};
+
+/// Shows a user's text in quotes, escaped and cut short, so that it cannot steer a terminal or flood a log.
+pub(crate) struct Quoted<'a>(pub &'a str);
+
+impl Display for Quoted<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const CHARACTERS_MAX: usize = 256;
+        match self.0.char_indices().nth(CHARACTERS_MAX) {
+            Some((end, _)) => write!(f, "{:?}...", &self.0[..end]),
+            None => write!(f, "{:?}", self.0),
+        }
+    }
+}
+
+/// Lists items with commas, and counts those past the first few.
+pub(crate) fn listed<T: Display>(items: impl IntoIterator<Item = T>) -> String {
+    const SHOWN_MAX: usize = 16;
+    let mut items = items.into_iter();
+    let shown: Vec<String> = items.by_ref().take(SHOWN_MAX).map(|item| item.to_string()).collect();
+    match items.count() {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}
+
+/// "rank 2" or "ranks 2, 5".
+pub(crate) fn named<T: Display>(noun: &str, ids: &[T]) -> String {
+    format!("{noun}{} {}", if ids.len() == 1 { "" } else { "s" }, listed(ids))
+}
+
+/// "1 slot" or "3 slots".
+pub(crate) fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// Checks a name that a user chose, so that it is safe to store and show.
+pub(crate) fn check_name(what: &str, name: &str) -> Result<()> {
+    const BYTES_MAX: usize = 256;
+    require!(name.len() <= BYTES_MAX, "{what} has {} bytes; the limit is {BYTES_MAX}", name.len());
+    require!(!name.contains(char::is_control), "{what} {} holds a control character", Quoted(name));
+    Ok(())
+}

@@ -1,0 +1,22 @@
+//! Local arithmetic on flat, aligned bytes.
+
+mod arithmetic;
+pub(crate) mod elementwise;
+mod fold;
+#[cfg(test)]
+pub(crate) mod model;
+pub(crate) mod movement;
+mod reduction;
+
+pub(crate) use fold::{Fold, Operands};
+pub use reduction::Reduction;
+
+/// Runs `work`, which must be inlined, compiled for the widest vectors that this CPU has.
+#[inline(always)]
+fn vectorized(work: impl FnOnce()) {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(avx2) = pulp::x86::V3::try_new() {
+        return avx2.vectorize(work);
+    }
+    work();
+}

@@ -1,0 +1,47 @@
+//! Random identifiers, used for handles and secrets.
+
+use std::fmt;
+use std::str::FromStr;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::error::{Error, Quoted, error};
+
+/// 128 random bits, which nobody can guess.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
+#[repr(transparent)]
+pub(crate) struct Id([u8; 16]);
+
+impl Id {
+    pub(crate) fn random() -> Self {
+        let mut bytes = [0; 16];
+        getrandom::fill(&mut bytes).expect("Linux always has a source of randomness");
+        Self(bytes)
+    }
+}
+
+impl fmt::Display for Id {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:032x}", u128::from_be_bytes(self.0))
+    }
+}
+
+/// Shows too little to use, since some ids are secrets.
+impl fmt::Debug for Id {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:02x}{:02x}..", self.0[0], self.0[1])
+    }
+}
+
+impl FromStr for Id {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        match u128::from_str_radix(text, 16) {
+            Ok(bits) if text.len() == 32 => Ok(Self(bits.to_be_bytes())),
+            _ => {
+                Err(error!(InvalidArgument, "{} is not an id, which has 32 hexadecimal digits", Quoted(text)))
+            }
+        }
+    }
+}

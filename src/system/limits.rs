@@ -1,0 +1,79 @@
+//! The cores, memory and descriptors that this process may use.
+
+use std::fs;
+use std::path::Path;
+use std::sync::LazyLock;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+/// The cores that the affinity mask and the cgroup's quota allow.
+pub(crate) fn cores() -> usize {
+    static CORES: LazyLock<usize> =
+        LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
+    *CORES
+}
+
+/// The machine's memory, or the cgroup's limit if that is lower.
+pub(crate) fn memory_bytes() -> u64 {
+    let machine = rustix::system::sysinfo();
+    let installed = (machine.totalram as u64).saturating_mul(machine.mem_unit.into());
+    let cgroups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    cgroup_memory_bytes(Path::new("/sys/fs/cgroup"), &cgroups).map_or(installed, |limit| limit.min(installed))
+}
+
+/// The lowest limit on the process's cgroup and its ancestors, under cgroup v1 or v2.
+fn cgroup_memory_bytes(mount: &Path, cgroups: &str) -> Option<u64> {
+    let hierarchies = cgroups.lines().filter_map(|line| match line.split_once(':')?.1.split_once(':')? {
+        ("", path) => Some((mount.to_owned(), path, "memory.max")),
+        ("memory", path) => Some((mount.join("memory"), path, "memory.limit_in_bytes")),
+        _ => None,
+    });
+    let files = hierarchies.flat_map(|(root, path, file)| {
+        Path::new(path.trim_start_matches('/')).ancestors().map(move |group| root.join(group).join(file))
+    });
+    files.filter_map(|file| fs::read_to_string(file).ok()?.trim().parse().ok()).min()
+}
+
+/// Runnable threads on the machine, averaged over the last minute, per installed core.
+pub(crate) fn load() -> f64 {
+    const LOAD_SCALE: f64 = 65536.0;
+    rustix::system::sysinfo().loads[0] as f64 / LOAD_SCALE / cores() as f64
+}
+
+/// Every link takes a descriptor, and the usual soft limit of 1,024 is too low for large groups.
+pub(crate) fn raise_descriptor_limit() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
+        tracing::debug!(%error, "cannot raise the limit on open files");
+    }
+}
+
+/// The same for processes that share a kernel and a network namespace, and so can share memory.
+pub(crate) fn host_id() -> u64 {
+    let mut identity = fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let namespace = fs::read_link("/proc/thread-self/ns/net").unwrap_or_default();
+    identity.extend(namespace.as_os_str().as_encoded_bytes());
+    xxhash_rust::xxh3::xxh3_64(&identity)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_lowest_limit_among_the_ancestors_counts() {
+        let mount = tempfile::tempdir().unwrap();
+        let limit = |file: &str, text: &str| {
+            let path = mount.path().join(file);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        };
+        limit("pods/one/memory.max", "max\n");
+        assert_eq!(cgroup_memory_bytes(mount.path(), "0::/pods/one\n"), None);
+        limit("pods/memory.max", "4096\n");
+        assert_eq!(cgroup_memory_bytes(mount.path(), "0::/pods/one\n"), Some(4096));
+        // A v1 container sees its own group at the root of the mount.
+        limit("memory/memory.limit_in_bytes", "1024\n");
+        assert_eq!(cgroup_memory_bytes(mount.path(), "4:memory:/docker/abc\n1:cpu:/\n"), Some(1024));
+    }
+}

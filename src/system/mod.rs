@@ -1,0 +1,7 @@
+//! What the operating system offers and limits.
+
+pub(crate) mod id;
+pub(crate) mod limits;
+pub(crate) mod net;
+pub(crate) mod shared_memory;
+pub(crate) mod waker;

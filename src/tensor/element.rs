@@ -1,0 +1,148 @@
+//! Element types, and the Rust types that stand for them.
+
+use std::fmt;
+
+use bytemuck::{CheckedBitPattern, NoUninit, Zeroable};
+use half::{bf16, f16};
+use num_complex::{Complex32, Complex64};
+
+const _: () = assert!(cfg!(target_endian = "little"), "tensors are little-endian in memory and on the wire");
+
+/// The type of a tensor's elements. Each has the number that XLA's `PrimitiveType` gives it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ElementType {
+    /// A boolean, stored as a byte that is 0 or 1.
+    Pred = 1,
+    /// `i8`.
+    S8 = 2,
+    /// `i16`.
+    S16 = 3,
+    /// `i32`.
+    S32 = 4,
+    /// `i64`.
+    S64 = 5,
+    /// `u8`.
+    U8 = 6,
+    /// `u16`.
+    U16 = 7,
+    /// `u32`.
+    U32 = 8,
+    /// `u64`.
+    U64 = 9,
+    /// IEEE half precision.
+    F16 = 10,
+    /// `f32`.
+    F32 = 11,
+    /// `f64`.
+    F64 = 12,
+    /// A complex number of two `f32`.
+    C64 = 15,
+    /// The upper half of an `f32`.
+    Bf16 = 16,
+    /// A complex number of two `f64`.
+    C128 = 18,
+    /// An 8-bit float with five exponent bits. It can be moved and converted, but not reduced.
+    F8E5M2 = 19,
+    /// An 8-bit float with four exponent bits and no infinity. It can be moved and converted, but not reduced.
+    F8E4M3Fn = 20,
+}
+
+use ElementType::*;
+
+impl ElementType {
+    pub(crate) const ALL: [Self; 17] =
+        [Pred, S8, S16, S32, S64, U8, U16, U32, U64, F16, Bf16, F32, F64, C64, C128, F8E5M2, F8E4M3Fn];
+
+    /// The bytes that one element takes.
+    pub const fn size(self) -> usize {
+        match self {
+            Pred | S8 | U8 | F8E5M2 | F8E4M3Fn => 1,
+            S16 | U16 | F16 | Bf16 => 2,
+            S32 | U32 | F32 => 4,
+            S64 | U64 | F64 | C64 => 8,
+            C128 => 16,
+        }
+    }
+
+    pub(crate) fn from_number(number: i32) -> Option<Self> {
+        Self::ALL.into_iter().find(|&element_type| element_type as i32 == number)
+    }
+
+    pub(crate) fn is_integer(self) -> bool {
+        matches!(self, S8 | S16 | S32 | S64 | U8 | U16 | U32 | U64)
+    }
+
+    /// Whether it is a real floating-point type that has arithmetic.
+    pub(crate) fn is_float(self) -> bool {
+        matches!(self, F16 | Bf16 | F32 | F64)
+    }
+
+    pub(crate) fn is_complex(self) -> bool {
+        matches!(self, C64 | C128)
+    }
+}
+
+/// XLA's spelling, such as `f32` or `pred`.
+impl fmt::Display for ElementType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+mod sealed {
+    pub trait Sealed: super::NoUninit + super::CheckedBitPattern + super::Zeroable {}
+}
+
+/// A Rust type that tensors and collectives can hold.
+pub trait Element: sealed::Sealed + Copy + Send + Sync + 'static {
+    /// The matching element type.
+    const TYPE: ElementType;
+}
+
+macro_rules! elements {
+    ($($rust:ty => $element_type:ident),*) => {$(
+        impl sealed::Sealed for $rust {}
+        impl Element for $rust {
+            const TYPE: ElementType = $element_type;
+        }
+    )*};
+}
+
+elements!(
+    bool => Pred, i8 => S8, i16 => S16, i32 => S32, i64 => S64, u8 => U8, u16 => U16, u32 => U32, u64 => U64,
+    f16 => F16, bf16 => Bf16, f32 => F32, f64 => F64, Complex32 => C64, Complex64 => C128
+);
+
+pub(crate) fn bytes_of<T: Element>(values: &[T]) -> &[u8] {
+    bytemuck::cast_slice(values)
+}
+
+pub(super) fn values_of<T: Element>(bytes: &[u8]) -> &[T] {
+    bytemuck::checked::cast_slice(bytes)
+}
+
+/// Makes every boolean 0 or 1. Any bits are a valid value of the other types.
+pub(super) fn normalize(element_type: ElementType, bytes: &mut [u8]) {
+    if element_type == Pred {
+        bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+    }
+}
+
+/// Lets `write` put any bytes into `values`, a peer's included.
+#[allow(unsafe_code)]
+#[inline]
+pub(crate) fn with_bytes_mut<T: Element, R>(values: &mut [T], write: impl FnOnce(&mut [u8]) -> R) -> R {
+    struct NormalizeOnDrop<'a>(ElementType, &'a mut [u8]);
+    impl Drop for NormalizeOnDrop<'_> {
+        #[inline]
+        fn drop(&mut self) {
+            normalize(self.0, self.1);
+        }
+    }
+    // SAFETY: elements have no padding, and only `bool` has invalid bit patterns. The guard repairs those
+    // before the borrow of `values` ends, even on a panic.
+    let bytes = unsafe { std::slice::from_raw_parts_mut(values.as_mut_ptr().cast(), size_of_val(values)) };
+    let guard = NormalizeOnDrop(T::TYPE, bytes);
+    write(guard.1)
+}

@@ -1,0 +1,163 @@
+//! Files of named tensors.
+
+mod npz;
+mod safetensors;
+
+use std::fs::{File, Permissions};
+use std::io::{BufWriter, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use super::{Shape, Tensor};
+use crate::error::{Error, Quoted, Result, error};
+
+/// Tensors of one shape, which are written as one with an extra leading dimension.
+pub(crate) struct Stack<'a> {
+    name: String,
+    shape: Shape,
+    rows: &'a [Tensor],
+}
+
+impl<'a> Stack<'a> {
+    pub(crate) fn new(name: String, row_shape: &Shape, rows: &'a [Tensor]) -> Result<Self> {
+        assert!(rows.iter().all(|row| row.shape() == row_shape), "the rows of a stack share a shape");
+        Ok(Self { name, shape: row_shape.with_leading(rows.len())?, rows })
+    }
+
+    fn write_data(&self, writer: &mut impl Write) -> Result<()> {
+        Ok(self.rows.iter().try_for_each(|row| writer.write_all(row.as_bytes()))?)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Format {
+    Safetensors,
+    Npz,
+}
+
+impl Format {
+    pub(crate) fn of(path: &Path) -> Result<Self> {
+        match path.extension().map(|extension| extension.to_ascii_lowercase()) {
+            Some(extension) if extension == "safetensors" => Ok(Self::Safetensors),
+            Some(extension) if extension == "npz" => Ok(Self::Npz),
+            _ => Err(in_file(path)(error!(
+                InvalidArgument,
+                "a tensor file's name ends in .safetensors or .npz"
+            ))),
+        }
+    }
+
+    /// Fails if the format has no way to store this shape's element type.
+    pub(crate) fn check(self, shape: &Shape) -> Result<()> {
+        match self {
+            Self::Safetensors => safetensors::dtype(shape.element_type()).map(drop),
+            Self::Npz => npz::descriptor(shape.element_type()).map(drop),
+        }
+    }
+}
+
+/// Names the file in an error.
+pub(crate) fn in_file(path: &Path) -> impl Fn(Error) -> Error {
+    move |error| error.context(path.display().to_string().escape_debug())
+}
+
+fn in_tensor(name: &str) -> impl Fn(Error) -> Error {
+    move |error| error.context(format_args!("tensor {}", Quoted(name)))
+}
+
+pub(crate) fn read(path: &Path) -> Result<Vec<(String, Tensor)>> {
+    let read = match Format::of(path)? {
+        Format::Safetensors => safetensors::read,
+        Format::Npz => npz::read,
+    };
+    File::open(path).map_err(Error::from).and_then(read).map_err(in_file(path))
+}
+
+/// A file that takes the place of its path only once it is whole.
+pub(crate) struct Output<'a> {
+    path: &'a Path,
+    format: Format,
+    temporary: tempfile::NamedTempFile,
+}
+
+impl<'a> Output<'a> {
+    /// Fails early if the path cannot be written, before there is a result to lose.
+    pub(crate) fn create(path: &'a Path) -> Result<Self> {
+        let format = Format::of(path)?;
+        if path.is_dir() {
+            return Err(in_file(path)(error!(InvalidArgument, "this is a folder")));
+        }
+        let temporary = tempfile::Builder::new()
+            .permissions(Permissions::from_mode(0o666))
+            .tempfile_in(path.parent().unwrap_or(Path::new(".")))
+            .map_err(|cause| in_file(path)(error!(Io, "cannot write to its folder: {}", cause.kind())))?;
+        Ok(Self { path, format, temporary })
+    }
+
+    pub(crate) fn format(&self) -> Format {
+        self.format
+    }
+
+    pub(crate) fn write(self, stacks: &[Stack<'_>]) -> Result<()> {
+        let write = || {
+            let mut writer = BufWriter::new(self.temporary.as_file());
+            match self.format {
+                Format::Safetensors => safetensors::write(&mut writer, stacks)?,
+                Format::Npz => npz::write(&mut writer, stacks)?,
+            }
+            Ok(writer.flush()?)
+        };
+        write().map_err(in_file(self.path))?;
+        self.temporary.persist(self.path).map(drop).map_err(|cause| in_file(self.path)(cause.error.into()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tensor::ElementType;
+
+    fn write_sample(path: &Path, element_type: ElementType) -> Result<Tensor> {
+        let shape = Shape::new(element_type, &[2, 3])?;
+        let bytes: Vec<u8> = (0..shape.byte_count() as u8).collect();
+        let whole = Tensor::from_bytes(shape, &bytes)?;
+        let rows = [whole.row(0), whole.row(1)];
+        Output::create(path)?.write(&[Stack::new("out0".into(), rows[0].shape(), &rows)?])?;
+        Ok(whole)
+    }
+
+    #[test]
+    fn every_type_survives_a_format_or_is_refused_by_it() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut refused = Vec::new();
+        for element_type in ElementType::ALL {
+            for extension in ["npz", "safetensors"] {
+                let path = folder.path().join(format!("{element_type}.{extension}"));
+                match write_sample(&path, element_type) {
+                    Ok(tensor) => assert_eq!(read(&path).unwrap(), [("out0".to_owned(), tensor)]),
+                    Err(_) if !path.exists() => refused.push(format!("{element_type}.{extension}")),
+                    Err(error) => panic!("{error}"),
+                }
+            }
+        }
+        assert_eq!(refused, ["c128.safetensors", "f8e5m2.npz", "f8e4m3fn.npz"]);
+    }
+
+    #[test]
+    fn damaged_files_never_panic_and_cut_ones_are_refused() {
+        let folder = tempfile::tempdir().unwrap();
+        for name in ["a.npz", "a.safetensors"] {
+            let path = folder.path().join(name);
+            write_sample(&path, ElementType::F32).unwrap();
+            let whole = std::fs::read(&path).unwrap();
+            for position in 0..whole.len() {
+                std::fs::write(&path, &whole[..position]).unwrap();
+                assert!(read(&path).unwrap_err().to_string().contains(name));
+                let mut damaged = whole.clone();
+                damaged[position] ^= 0xff;
+                std::fs::write(&path, damaged).unwrap();
+                let _ = read(&path);
+            }
+        }
+    }
+}

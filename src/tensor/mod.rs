@@ -1,0 +1,121 @@
+//! Element types, shapes, and the arrays that hold data.
+
+mod display;
+mod element;
+pub(crate) mod file;
+pub(crate) mod float8;
+pub(crate) mod number;
+mod shape;
+mod storage;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+pub use element::{Element, ElementType};
+pub(crate) use element::{bytes_of, with_bytes_mut};
+pub(crate) use number::{Exact, Number, with_number};
+pub use shape::Shape;
+pub(crate) use storage::Storage;
+
+use crate::error::{Result, require};
+
+/// An immutable row-major array. Clones share their data.
+#[derive(Clone)]
+pub struct Tensor {
+    shape: Shape,
+    storage: Arc<Storage>,
+    range: Range<usize>,
+}
+
+impl Tensor {
+    /// Copies `values`, given in row-major order, into a tensor with these dimensions.
+    pub fn new<T: Element>(dimensions: &[usize], values: &[T]) -> Result<Self> {
+        let shape = Shape::new(T::TYPE, dimensions)?;
+        let expected = shape.element_count();
+        require!(
+            values.len() == expected,
+            "{shape} takes {expected} values, but {} were given",
+            values.len()
+        );
+        Self::from_bytes(shape, bytes_of(values))
+    }
+
+    /// Copies little-endian elements, in row-major order. Any nonzero byte is a true boolean.
+    pub fn from_bytes(shape: Shape, bytes: &[u8]) -> Result<Self> {
+        let expected = shape.byte_count();
+        require!(bytes.len() == expected, "{shape} takes {expected} bytes, but {} were given", bytes.len());
+        let mut storage = Storage::new(expected)?;
+        storage.copy_from_slice(bytes);
+        Ok(Self::from_foreign_storage(shape, storage))
+    }
+
+    /// The element type and the dimensions.
+    pub fn shape(&self) -> &Shape {
+        &self.shape
+    }
+
+    /// The elements as little-endian bytes, in row-major order.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.storage[self.range.clone()]
+    }
+
+    /// The elements in row-major order. Fails if `T` is not the tensor's element type.
+    pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
+        require!(T::TYPE == self.shape.element_type(), "a tensor of {} was read as {}", self.shape, T::TYPE);
+        Ok(element::values_of(self.as_bytes()))
+    }
+
+    /// Makes a tensor whose zeroed bytes `fill` writes.
+    pub(crate) fn build(shape: Shape, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Self> {
+        let mut storage = Storage::new(shape.byte_count())?;
+        fill(&mut storage)?;
+        Ok(Self::from_storage(shape, storage))
+    }
+
+    pub(crate) fn from_storage(shape: Shape, storage: Storage) -> Self {
+        assert_eq!(shape.byte_count(), storage.len(), "the storage is sized for its shape");
+        Self { shape, range: 0..storage.len(), storage: Arc::new(storage) }
+    }
+
+    /// For bytes from outside, where a boolean may be any byte.
+    pub(crate) fn from_foreign_storage(shape: Shape, mut storage: Storage) -> Self {
+        element::normalize(shape.element_type(), &mut storage);
+        Self::from_storage(shape, storage)
+    }
+
+    /// The slice at `index` of the leading dimension, without a copy.
+    pub(crate) fn row(&self, index: usize) -> Self {
+        assert!(index < self.shape.dimensions()[0], "the row exists");
+        let shape = self.shape.without_leading();
+        let start = self.range.start + index * shape.byte_count();
+        Self { range: start..start + shape.byte_count(), shape, storage: Arc::clone(&self.storage) }
+    }
+
+    /// The bytes, without a copy, in a form that can be sent.
+    pub(crate) fn to_shared_bytes(&self) -> Bytes {
+        struct Owner(Tensor);
+        impl AsRef<[u8]> for Owner {
+            fn as_ref(&self) -> &[u8] {
+                self.0.as_bytes()
+            }
+        }
+        Bytes::from_owner(Owner(self.clone()))
+    }
+
+    /// Each element, whatever its type. For printing and for typed lists, not for arithmetic.
+    pub(crate) fn exact_values(&self) -> impl Iterator<Item = Exact> {
+        let element_type = self.shape.element_type();
+        self.as_bytes().chunks_exact(element_type.size()).map(move |bytes| Exact::read(element_type, bytes))
+    }
+}
+
+/// Tensors are equal when their shapes and their bits are.
+impl PartialEq for Tensor {
+    fn eq(&self, other: &Self) -> bool {
+        self.shape == other.shape && self.as_bytes() == other.as_bytes()
+    }
+}
+
+impl Eq for Tensor {}
