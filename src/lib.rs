@@ -3,6 +3,7 @@
 
 mod error;
 mod kernel;
+mod rpc;
 mod system;
 mod tensor;
 
