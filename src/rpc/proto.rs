@@ -8,6 +8,12 @@ mod crossrep {
     pub(crate) mod v1 {
         tonic::include_proto!("crossrep.v1");
     }
+
+    pub(crate) mod pool {
+        pub(crate) mod v1 {
+            tonic::include_proto!("crossrep.pool.v1");
+        }
+    }
 }
 
 /// The encoded `FileDescriptorSet` of every file and its imports.
