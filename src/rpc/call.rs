@@ -1,0 +1,107 @@
+//! The tower layer around every call: it traces the call and keeps its deadline.
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use http::{Request, Response};
+use tonic::{Code, Status};
+use tower::{Layer, Service};
+use tracing::Instrument;
+
+use crate::error::{Quoted, error};
+
+/// tonic has a timer of its own, which answers `CANCELLED`. Ours must fire on an earlier tick.
+const HEAD_START: Duration = Duration::from_millis(2);
+
+/// In a request's extensions if it came with a `grpc-timeout`: when the layer gives up on the handler.
+#[derive(Clone, Copy)]
+pub(crate) struct Deadline(pub(crate) Instant);
+
+#[derive(Clone)]
+pub(super) struct CallLayer;
+
+impl<S> Layer<S> for CallLayer {
+    type Service = Calls<S>;
+
+    fn layer(&self, inner: S) -> Calls<S> {
+        Calls(inner)
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Calls<S>(S);
+
+impl<S, In, Out> Service<Request<In>> for Calls<S>
+where
+    S: Service<Request<In>, Response = Response<Out>, Future: Send + 'static>,
+    Out: Default,
+{
+    type Response = Response<Out>;
+    type Error = S::Error;
+    type Future = Pin<Box<dyn Future<Output = Result<Response<Out>, S::Error>> + Send>>;
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.0.poll_ready(context)
+    }
+
+    fn call(&mut self, mut request: Request<In>) -> Self::Future {
+        let started = Instant::now();
+        let span = tracing::debug_span!("call", method = %Quoted(request.uri().path()));
+        let timeout =
+            request.headers().get("grpc-timeout").and_then(|value| parse_timeout(value.to_str().ok()?));
+        let deadline = timeout.map(|timeout| started + timeout.saturating_sub(HEAD_START));
+        if let Some(deadline) = deadline {
+            request.extensions_mut().insert(Deadline(deadline));
+        }
+        let handler = self.0.call(request);
+        let call = async move {
+            let response = match deadline {
+                None => handler.await?,
+                Some(deadline) => match tokio::time::timeout_at(deadline.into(), handler).await {
+                    Ok(response) => response?,
+                    Err(_) => Status::from(error!(Timeout, "the call's deadline passed")).into_http(),
+                },
+            };
+            // A call that fails at once has its status in the headers; a stream that fails later does not.
+            let code = response
+                .headers()
+                .get("grpc-status")
+                .map_or(Code::Ok, |code| Code::from_bytes(code.as_bytes()));
+            tracing::debug!(?code, elapsed = ?started.elapsed(), "answered");
+            Ok(response)
+        };
+        Box::pin(call.instrument(span))
+    }
+}
+
+/// Reads up to eight digits and a unit.
+fn parse_timeout(text: &str) -> Option<Duration> {
+    let (digits, unit) = text.split_at_checked(text.len().checked_sub(1)?)?;
+    let count: u64 = digits.parse().ok().filter(|_| digits.len() <= 8)?;
+    match unit {
+        "H" => Some(Duration::from_secs(count * 3600)),
+        "M" => Some(Duration::from_secs(count * 60)),
+        "S" => Some(Duration::from_secs(count)),
+        "m" => Some(Duration::from_millis(count)),
+        "u" => Some(Duration::from_micros(count)),
+        "n" => Some(Duration::from_nanos(count)),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn timeouts_are_read_in_every_unit() {
+        for text in ["1H", "60M", "3600S", "3600000m"] {
+            assert_eq!(parse_timeout(text), Some(Duration::from_secs(3600)));
+        }
+        assert_eq!(parse_timeout("5u"), parse_timeout("5000n"));
+        for text in ["", "S", "5", "5s", "-5S", "123456789S", "5é"] {
+            assert_eq!(parse_timeout(text), None, "{text}");
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! Serving gRPC, with health and reflection beside the caller's services.
+
+use tokio::net::TcpListener;
+use tonic::service::Routes;
+use tonic::transport::Server;
+use tonic::transport::server::TcpIncoming;
+use tonic_health::ServingStatus;
+
+use super::call::CallLayer;
+use super::proto::DESCRIPTORS;
+use super::tuning::{self, Window};
+use crate::error::{Result, error};
+
+const STREAMS_PER_CONNECTION_MAX: u32 = 1024;
+
+/// Serves until dropped. `services` has the names that health and reflection show.
+pub(crate) async fn serve(
+    listener: TcpListener,
+    routes: Routes,
+    services: &[&str],
+    window: Window,
+) -> Result<()> {
+    let (reporter, health) = tonic_health::server::health_reporter();
+    for service in services {
+        reporter.set_service_status(service, ServingStatus::Serving).await;
+    }
+    let reflection = || {
+        let builder = tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+            // Lets grpcurl show the details of errors.
+            .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
+            .with_service_name("grpc.health.v1.Health");
+        services.iter().fold(builder, |builder, &service| builder.with_service_name(service))
+    };
+    let unreadable = |cause| error!(Internal, "cannot read the built-in descriptors: {cause}");
+    let routes = routes
+        .add_service(health)
+        .add_service(reflection().build_v1().map_err(unreadable)?)
+        .add_service(reflection().build_v1alpha().map_err(unreadable)?);
+    Server::builder()
+        .initial_stream_window_size(window.bytes())
+        .initial_connection_window_size(tuning::CONNECTION_WINDOW_BYTES)
+        .max_frame_size(tuning::FRAME_BYTES_MAX)
+        .max_concurrent_streams(STREAMS_PER_CONNECTION_MAX)
+        .http2_keepalive_interval(Some(tuning::PING_INTERVAL))
+        .http2_keepalive_timeout(Some(tuning::PING_TIMEOUT))
+        .layer(CallLayer)
+        .add_routes(routes)
+        // The builder's own setting does not apply to a listener that it did not bind.
+        .serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true)))
+        .await
+        .map_err(|cause| error!(Io, "the gRPC server failed: {cause}"))
+}
