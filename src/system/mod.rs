@@ -3,5 +3,6 @@
 pub(crate) mod id;
 pub(crate) mod limits;
 pub(crate) mod net;
+pub(crate) mod readiness;
 pub(crate) mod shared_memory;
 pub(crate) mod waker;

@@ -1,0 +1,115 @@
+//! The order in which a schedule's steps run. The engine and the checker both follow it.
+//!
+//! At each *tick*, every round handles the segment `tick - stage * lag`. Ticks and rounds give one order that
+//! all ranks share, so both ends of a link agree on the order of its messages. Arrivals keep strictly to that
+//! order. Sends run ahead of it as far as their data is ready and their links have room.
+
+use super::schedule::{Arrival, Round, Schedule, Span, Transmit};
+
+#[derive(Clone, Copy, Debug)]
+struct Position {
+    tick: usize,
+    round: usize,
+    step: usize,
+}
+
+const END: usize = usize::MAX;
+
+impl Position {
+    #[inline]
+    fn segment(self, schedule: &Schedule) -> usize {
+        self.tick - schedule.rounds[self.round].stage * schedule.lag
+    }
+
+    /// Moves on until there is a step here. `span` gives the span of a round's step, if it has so many.
+    #[inline]
+    fn settle(&mut self, schedule: &Schedule, span: impl Fn(&Round, usize) -> Option<Span>) {
+        let end_tick =
+            schedule.rounds.last().map_or(0, |last| last.stage * schedule.lag + schedule.segment_count);
+        while self.tick < end_tick {
+            let round = &schedule.rounds[self.round];
+            if let Some(segment) = self.tick.checked_sub(round.stage * schedule.lag) {
+                while let Some(span) = span(round, self.step) {
+                    if schedule.has_segment(span, segment) {
+                        return;
+                    }
+                    self.step += 1;
+                }
+            }
+            self.step = 0;
+            self.round += 1;
+            if self.round == schedule.rounds.len() {
+                (self.tick, self.round) = (self.tick + 1, 0);
+            }
+        }
+        self.tick = END;
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Cursor<'a> {
+    schedule: &'a Schedule,
+    send: Position,
+    arrival: Position,
+}
+
+impl<'a> Cursor<'a> {
+    #[inline]
+    pub(crate) fn new(schedule: &'a Schedule) -> Self {
+        let tick = schedule.rounds.first().map_or(0, |first| first.stage * schedule.lag);
+        let start = Position { tick, round: 0, step: 0 };
+        let mut cursor = Self { schedule, send: start, arrival: start };
+        cursor.skip_sends(0);
+        cursor.skip_arrivals(0);
+        cursor
+    }
+
+    #[inline]
+    pub(crate) fn is_done(&self) -> bool {
+        self.send.tick == END && self.arrival.tick == END
+    }
+
+    /// The next send and its segment, once the earlier rounds have finished that segment.
+    #[inline]
+    pub(crate) fn next_send(&self) -> Option<(&'a Transmit, usize)> {
+        if self.send.tick == END {
+            return None;
+        }
+        let Schedule { rounds, lag, .. } = self.schedule;
+        let segment = self.send.segment(self.schedule);
+        let ready = self.send.round.checked_sub(1).is_none_or(|previous| {
+            (self.arrival.tick, self.arrival.round) > (segment + rounds[previous].stage * lag, previous)
+        });
+        ready.then(|| (&rounds[self.send.round].sends[self.send.step], segment))
+    }
+
+    /// The next arrival and its segment, once the sends before it have read what it may overwrite.
+    #[inline]
+    pub(crate) fn next_arrival(&self) -> Option<(&'a Arrival, usize)> {
+        let Position { tick, round, step } = self.arrival;
+        let ready = tick != END && (self.send.tick, self.send.round) > (tick, round);
+        ready.then(|| (&self.schedule.rounds[round].arrivals[step], self.arrival.segment(self.schedule)))
+    }
+
+    #[inline]
+    pub(crate) fn finish_send(&mut self) {
+        self.skip_sends(1);
+    }
+
+    #[inline]
+    pub(crate) fn finish_arrival(&mut self) {
+        self.skip_arrivals(1);
+    }
+
+    #[inline]
+    fn skip_sends(&mut self, steps: usize) {
+        self.send.step += steps;
+        self.send.settle(self.schedule, |round, step| Some(round.sends.get(step)?.span));
+    }
+
+    #[inline]
+    fn skip_arrivals(&mut self, steps: usize) {
+        self.arrival.step += steps;
+        self.arrival.settle(self.schedule, |round, step| Some(round.arrivals.get(step)?.target()));
+    }
+}

@@ -1,0 +1,106 @@
+//! A collective on flat buffers, as one rank sees it.
+
+use crate::kernel::Reduction;
+
+/// Counts are in elements, and ranks are positions in the group. Blocks are packed in rank order.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Op {
+    Barrier,
+    AllReduce {
+        count: usize,
+        reduction: Reduction,
+    },
+    Reduce {
+        count: usize,
+        reduction: Reduction,
+        root: usize,
+    },
+    /// Each rank gets `count` elements.
+    ReduceScatter {
+        count: usize,
+        reduction: Reduction,
+    },
+    Broadcast {
+        count: usize,
+        root: usize,
+    },
+    /// Each rank gives `count` elements.
+    AllGather {
+        count: usize,
+    },
+    RaggedAllGather {
+        counts: Vec<usize>,
+    },
+    /// Ranks other than the root use only their own count.
+    Gather {
+        counts: Vec<usize>,
+        root: usize,
+    },
+    /// Each rank gets `count` elements.
+    Scatter {
+        count: usize,
+        root: usize,
+    },
+    /// Each rank sends `count` elements to each.
+    AllToAll {
+        count: usize,
+    },
+    RaggedAllToAll {
+        send_counts: Vec<usize>,
+        receive_counts: Vec<usize>,
+    },
+    /// Without a source, the output is left as it is.
+    Permute {
+        count: usize,
+        target: Option<usize>,
+        source: Option<usize>,
+    },
+}
+
+impl Op {
+    pub(crate) fn reduction(&self) -> Option<Reduction> {
+        match *self {
+            Self::AllReduce { reduction, .. }
+            | Self::Reduce { reduction, .. }
+            | Self::ReduceScatter { reduction, .. } => Some(reduction),
+            _ => None,
+        }
+    }
+
+    /// The elements that `rank` reads from its input, and writes to its output.
+    pub(crate) fn buffer_counts(&self, rank: usize, size: usize) -> (usize, usize) {
+        let only_if = |condition: bool, count: usize| if condition { count } else { 0 };
+        match *self {
+            Self::Barrier => (0, 0),
+            Self::AllReduce { count, .. } => (count, count),
+            Self::Reduce { count, root, .. } => (count, only_if(rank == root, count)),
+            Self::ReduceScatter { count, .. } => (count * size, count),
+            Self::Broadcast { count, root } => (only_if(rank == root, count), count),
+            Self::AllGather { count } => (count, count * size),
+            Self::RaggedAllGather { ref counts } => (counts[rank], counts.iter().sum()),
+            Self::Gather { ref counts, root } => (counts[rank], only_if(rank == root, counts.iter().sum())),
+            Self::Scatter { count, root } => (only_if(rank == root, count * size), count),
+            Self::AllToAll { count } => (count * size, count * size),
+            Self::RaggedAllToAll { ref send_counts, ref receive_counts } => {
+                (send_counts.iter().sum(), receive_counts.iter().sum())
+            }
+            Self::Permute { count, target, source } => {
+                (only_if(target.is_some(), count), only_if(source.is_some(), count))
+            }
+        }
+    }
+
+    /// Where the input and the output start when one buffer holds both: the smaller is the rank's own block
+    /// of the larger. `None` if the op cannot run in place.
+    pub(crate) fn in_place_starts(&self, rank: usize) -> Option<(usize, usize)> {
+        match *self {
+            Self::ReduceScatter { count, .. } => Some((0, rank * count)),
+            Self::Scatter { count, root } if rank == root => Some((0, rank * count)),
+            Self::AllGather { count } => Some((rank * count, 0)),
+            Self::RaggedAllGather { ref counts } => Some((counts[..rank].iter().sum(), 0)),
+            Self::Gather { ref counts, root } if rank == root => Some((counts[..rank].iter().sum(), 0)),
+            Self::RaggedAllToAll { .. } => None,
+            _ => Some((0, 0)),
+        }
+    }
+}

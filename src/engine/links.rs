@@ -1,0 +1,182 @@
+//! An engine's links: opened on first use, and released when it ends.
+
+use std::sync::Arc;
+
+use super::Fault;
+use crate::system::waker::Waker;
+use crate::transport::{Dialing, Link, LinkError, Session, Want};
+
+/// Decides who opens a link, and what its end means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Role {
+    /// Both ends make every call, and the lower rank opens the link.
+    Peer,
+    /// Opens the link, so that a small message need not wait for its receiver, and may close it at any time.
+    Sender,
+    /// When a link closes, waits for the sender's next.
+    Receiver,
+}
+
+enum Slot {
+    Unused,
+    Dialing(Dialing),
+    Accepting,
+    Open(Link),
+}
+
+pub(super) struct Links {
+    session: Arc<Session>,
+    channel: u64,
+    role: Role,
+    waker: Arc<Waker>,
+    /// By rank.
+    slots: Vec<Slot>,
+    /// What the tries since [`Self::begin_pass`] found missing.
+    wanted: Vec<(usize, Want)>,
+    unflushed: Vec<usize>,
+    /// Stays set after a failure or a panic, when the links hold half a call.
+    in_call: bool,
+    failed: bool,
+}
+
+impl Links {
+    pub(super) fn new(session: Arc<Session>, channel: u64, role: Role, waker: Arc<Waker>) -> Self {
+        let slots = session.roster().endpoints.iter().map(|_| Slot::Unused).collect();
+        Self {
+            session,
+            channel,
+            role,
+            waker,
+            slots,
+            wanted: vec![],
+            unflushed: vec![],
+            in_call: false,
+            failed: false,
+        }
+    }
+
+    pub(super) fn rank(&self) -> usize {
+        self.session.rank()
+    }
+
+    /// Starts to open all that a call needs at once, since a peer may be waiting for any of them.
+    #[inline]
+    pub(super) fn begin_call(&mut self, peers: &[usize]) {
+        self.failed |= std::mem::replace(&mut self.in_call, true);
+        for &peer in peers {
+            if let Slot::Unused = self.slots[peer] {
+                self.slots[peer] = match self.role {
+                    Role::Peer if self.rank() > peer => Slot::Accepting,
+                    Role::Receiver => Slot::Accepting,
+                    role => {
+                        Slot::Dialing(self.session.dial(peer, self.channel, role == Role::Peer, &self.waker))
+                    }
+                };
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn finish_call(&mut self) {
+        self.in_call = false;
+    }
+
+    #[inline]
+    pub(super) fn begin_pass(&mut self) {
+        self.wanted.clear();
+    }
+
+    /// Tries `action` on the link to `peer`, and notes what was wanted if it or the link is not ready.
+    #[inline]
+    pub(super) fn attempt(
+        &mut self,
+        peer: usize,
+        want: Want,
+        action: impl FnOnce(&mut Link) -> Result<bool, LinkError>,
+    ) -> Result<bool, Fault> {
+        if !matches!(self.slots[peer], Slot::Open(_)) {
+            self.try_open(peer)?;
+        }
+        let done = match &mut self.slots[peer] {
+            Slot::Open(link) => match action(link) {
+                Ok(done) => {
+                    if !link.is_flushed() && !self.unflushed.contains(&peer) {
+                        self.unflushed.push(peer);
+                    }
+                    done
+                }
+                Err(LinkError::Closed) if self.role == Role::Receiver => {
+                    self.slots[peer] = Slot::Accepting;
+                    // The next link may be there already, and then nobody else would wake this thread.
+                    self.waker.wake();
+                    false
+                }
+                Err(error) => return Err(Fault::on_link(peer, error)),
+            },
+            _ => false,
+        };
+        if !done {
+            self.wanted.push((peer, want));
+        }
+        Ok(done)
+    }
+
+    #[cold]
+    fn try_open(&mut self, peer: usize) -> Result<(), Fault> {
+        let link = match &mut self.slots[peer] {
+            Slot::Dialing(dialing) => {
+                dialing.try_finish().map_err(|error| Fault::on_link(peer, error.into()))?
+            }
+            _ => self.session.accept(peer, self.channel, &self.waker),
+        };
+        if let Some(link) = link {
+            self.slots[peer] = Slot::Open(link);
+        }
+        Ok(())
+    }
+
+    /// Pushes on what earlier sends left behind, and returns whether nothing is left.
+    #[inline]
+    pub(super) fn try_flush(&mut self) -> Result<bool, Fault> {
+        for index in (0..self.unflushed.len()).rev() {
+            if self.attempt(self.unflushed[index], Want::Room, Link::try_flush)? {
+                self.unflushed.swap_remove(index);
+            }
+        }
+        Ok(self.unflushed.is_empty())
+    }
+
+    #[inline]
+    pub(super) fn wanted(&self) -> &[(usize, Want)] {
+        &self.wanted
+    }
+
+    #[inline]
+    pub(super) fn get(&self, peer: usize) -> Option<&Link> {
+        if let Slot::Open(link) = &self.slots[peer] { Some(link) } else { None }
+    }
+
+    #[inline]
+    pub(super) fn get_mut(&mut self, peer: usize) -> Option<&mut Link> {
+        if let Slot::Open(link) = &mut self.slots[peer] { Some(link) } else { None }
+    }
+
+    pub(super) fn are_spent(&mut self) -> bool {
+        (0..self.slots.len()).all(|peer| self.get_mut(peer).is_none_or(Link::is_spent))
+    }
+}
+
+impl Drop for Links {
+    fn drop(&mut self) {
+        if self.in_call || self.failed || self.role != Role::Peer {
+            return;
+        }
+        for (peer, slot) in self.slots.drain(..).enumerate() {
+            match slot {
+                Slot::Open(link) if self.session.rank() < peer => self.session.release_dialed(peer, link),
+                Slot::Open(link) => self.session.release_accepted(link),
+                _ => {}
+            }
+        }
+    }
+}

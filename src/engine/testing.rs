@@ -1,0 +1,70 @@
+//! Real engines on real links, for tests.
+
+use std::sync::{Arc, LazyLock};
+
+use tokio::runtime::Runtime;
+
+use super::{Engine, Signal};
+use crate::collective::Tuning;
+use crate::system::id::Id;
+use crate::transport::{Node, Roster, Transport};
+
+pub(crate) static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
+    tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap()
+});
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Wiring {
+    InProcess,
+    SharedMemory,
+    Tcp,
+    /// Ranks 0 and 1 share a node, rank 2 is held to TCP, and so on in threes.
+    Mixed,
+}
+
+impl Wiring {
+    pub(crate) const ALL: [Self; 4] = [Self::InProcess, Self::SharedMemory, Self::Tcp, Self::Mixed];
+
+    /// The node of each rank.
+    pub(crate) fn nodes(self, size: usize) -> Vec<Node> {
+        let _context = RUNTIME.enter();
+        let bind = |transport| Node::bind(([127, 0, 0, 1], 0).into(), transport).unwrap();
+        let mut nodes: Vec<Node> = Vec::new();
+        for rank in 0..size {
+            nodes.push(match (self, rank % 3) {
+                (Self::InProcess, _) if rank > 0 => nodes[0].clone(),
+                (Self::Mixed, 1) => nodes[rank - 1].clone(),
+                (Self::Tcp, _) | (Self::Mixed, 2) => bind(Transport::Tcp),
+                _ => bind(Transport::Auto),
+            });
+        }
+        nodes
+    }
+}
+
+pub(crate) fn roster(nodes: &[Node]) -> Roster {
+    let endpoints = nodes.iter().map(|node| node.endpoint("127.0.0.1".into())).collect();
+    Roster { secret: Id::random(), epoch: 0, endpoints }
+}
+
+/// An engine for each rank of a new roster, optionally with segments of another size.
+pub(crate) fn engines(nodes: &[Node], tuning: Option<Tuning>) -> Vec<Engine> {
+    let roster = roster(nodes);
+    let engine = |(rank, node): (usize, &Node)| {
+        let mut engine =
+            Engine::new(node.session(roster.clone(), rank).unwrap(), 0, Arc::new(Signal::new().unwrap()));
+        engine.tuning = tuning.unwrap_or(engine.tuning);
+        engine
+    };
+    nodes.iter().enumerate().map(engine).collect()
+}
+
+/// Runs `work` for every rank at once, each on its own thread.
+pub(crate) fn on_each<T: Send, R: Send>(ranks: Vec<T>, work: impl Fn(usize, T) -> R + Sync) -> Vec<R> {
+    std::thread::scope(|scope| {
+        let work = &work;
+        let threads: Vec<_> =
+            ranks.into_iter().enumerate().map(|(rank, item)| scope.spawn(move || work(rank, item))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}

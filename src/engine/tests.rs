@@ -1,0 +1,224 @@
+use std::io::{Read, Write};
+use std::time::{Duration, Instant};
+
+use super::testing::{Wiring, engines, on_each, roster};
+use super::*;
+use crate::collective::checker::{expected, sample_calls};
+use crate::error::{Error, ErrorKind};
+use crate::kernel::{Reduction, model};
+use crate::tensor::{Shape, Storage, Tensor};
+
+struct Case {
+    ops: Vec<Op>,
+    element_type: ElementType,
+    inputs: Vec<Tensor>,
+    in_place: bool,
+}
+
+impl Case {
+    fn new(random: &mut fastrand::Rng, ops: Vec<Op>, element_type: ElementType) -> Self {
+        let input = |(rank, op): (usize, &Op)| {
+            model::random(random, element_type, op.buffer_counts(rank, ops.len()).0)
+        };
+        let inputs = ops.iter().enumerate().map(input).collect();
+        Self { ops, element_type, inputs, in_place: random.bool() }
+    }
+
+    fn expected(&self, rank: usize) -> Vec<u8> {
+        let (symbols, size) = (expected(&self.ops, rank), self.element_type.size());
+        let operand = |position: usize| {
+            let element = |symbol: &Vec<(usize, usize)>| {
+                let (from, index) = symbol[position];
+                &self.inputs[from].as_bytes()[index * size..][..size]
+            };
+            let bytes: Vec<u8> = symbols.iter().flat_map(element).copied().collect();
+            Tensor::from_bytes(Shape::new(self.element_type, &[symbols.len()]).unwrap(), &bytes).unwrap()
+        };
+        match self.ops[rank].reduction() {
+            Some(reduction) => {
+                model::reduce(reduction, &(0..self.ops.len()).map(operand).collect::<Vec<_>>())
+            }
+            None => operand(0).as_bytes().to_vec(),
+        }
+    }
+
+    fn run(&self, engine: &mut Engine, rank: usize, sequence: u64) -> Result<Vec<u8>> {
+        let (op, input, size) = (&self.ops[rank], self.inputs[rank].as_bytes(), self.element_type.size());
+        let plan = engine.plan(op, self.element_type, &Vec::from_iter(0..self.ops.len()))?;
+        let output_bytes = op.buffer_counts(rank, self.ops.len()).1 * size;
+        let starts = op.in_place_starts(rank).filter(|_| self.in_place);
+        let (input_start, output_start) = starts.map_or((0, 0), |starts| (starts.0 * size, starts.1 * size));
+        let mut memory = Storage::new((input_start + input.len()).max(output_start + output_bytes))?;
+        let buffers = match starts {
+            Some(_) => {
+                memory[input_start..][..input.len()].copy_from_slice(input);
+                Buffers::in_place(&mut memory)
+            }
+            None => Buffers::separate(input, &mut memory[..output_bytes]),
+        };
+        let deadline = Instant::now() + Duration::from_secs(60);
+        engine.run(&plan, Stamp { sequence, fingerprint: 7 }, buffers, Some(deadline))?;
+        Ok(memory[output_start..][..output_bytes].to_vec())
+    }
+}
+
+fn check(engines: Vec<Engine>, cases: &[Case], wiring: Wiring) {
+    on_each(engines, |rank, mut engine| {
+        for (sequence, case) in cases.iter().enumerate() {
+            let found = case.run(&mut engine, rank, sequence as u64).unwrap();
+            assert!(found == case.expected(rank), "{:?} of {} on {wiring:?}", case.ops, case.element_type);
+        }
+    });
+}
+
+fn sum(random: &mut fastrand::Rng, size: usize, count: usize) -> Case {
+    Case::new(random, vec![Op::AllReduce { count, reduction: Reduction::Sum }; size], ElementType::F32)
+}
+
+#[test]
+fn every_op_type_and_link_gives_the_models_bits() {
+    let mut random = fastrand::Rng::with_seed(4);
+    let f8 = [ElementType::F8E5M2, ElementType::F8E4M3Fn].map(|element_type| (Reduction::Sum, element_type));
+    for wiring in Wiring::ALL {
+        for size in [1, 2, 3, 5] {
+            let mut cases = Vec::new();
+            for (reduction, element_type) in model::defined_reductions().chain(f8) {
+                let count = random.choice([0, 1, 2, 7, 13, 33]).unwrap();
+                for ops in sample_calls(&mut random, size, count, reduction) {
+                    // Movement does not depend on the reduction, so it runs once for each type.
+                    let wanted = match ops[0].reduction() {
+                        Some(_) => Fold::new(reduction, element_type).is_ok(),
+                        None => reduction == Reduction::Sum,
+                    };
+                    if wanted {
+                        cases.push(Case::new(&mut random, ops, element_type));
+                    }
+                }
+            }
+            let tuning = Tuning { segment_bytes: 24, lag: random.usize(..4), latency_bytes: 8 };
+            check(engines(&wiring.nodes(size), Some(tuning)), &cases, wiring);
+        }
+    }
+}
+
+#[test]
+fn tensors_larger_than_any_links_buffer_move_both_ways_at_once() {
+    const COUNT: usize = 3 << 20;
+    for wiring in Wiring::ALL {
+        on_each(engines(&wiring.nodes(3), None), |rank, mut engine| {
+            let plan = engine.plan(
+                &Op::AllReduce { count: COUNT, reduction: Reduction::Sum },
+                ElementType::U64,
+                &[2, 0, 1],
+            );
+            let mut values: Vec<u64> = (0..COUNT as u64).map(|index| index << (8 * rank)).collect();
+            let buffers = Buffers::in_place(bytemuck::cast_slice_mut(&mut values));
+            engine.run(&plan.unwrap(), Stamp { sequence: 0, fingerprint: 0 }, buffers, None).unwrap();
+            assert!(values.into_iter().eq((0..COUNT as u64).map(|index| index * 0x01_01_01)), "{wiring:?}");
+        });
+    }
+}
+
+#[test]
+fn links_are_reused_by_the_next_roster() {
+    let mut random = fastrand::Rng::with_seed(5);
+    for wiring in [Wiring::SharedMemory, Wiring::Tcp] {
+        let nodes = wiring.nodes(3);
+        for _ in 0..20 {
+            check(engines(&nodes, None), &[sum(&mut random, 3, 5000)], wiring);
+            assert_eq!(nodes.iter().map(|node| node.idle_links()).collect::<Vec<_>>(), [2, 1, 0]);
+        }
+    }
+}
+
+#[test]
+fn a_message_left_by_an_earlier_roster_is_never_accepted() {
+    let mut random = fastrand::Rng::with_seed(6);
+    let nodes = Wiring::SharedMemory.nodes(2);
+    let broadcast = Case::new(&mut random, vec![Op::Broadcast { count: 4, root: 0 }; 2], ElementType::U8);
+    on_each(engines(&nodes, None), |rank, mut engine| {
+        for _ in rank..2 {
+            broadcast.run(&mut engine, rank, 0).unwrap();
+        }
+    });
+    let outcomes = on_each(engines(&nodes, None), |rank, mut engine| broadcast.run(&mut engine, rank, 0));
+    assert_eq!(outcomes[1].as_ref().unwrap_err().kind(), ErrorKind::Mismatch);
+}
+
+#[test]
+fn a_peer_that_goes_away_is_named() {
+    let mut random = fastrand::Rng::with_seed(7);
+    for wiring in Wiring::ALL {
+        for leaver in 0..2 {
+            let case = sum(&mut random, 2, 10);
+            on_each(engines(&wiring.nodes(2), None), |rank, mut engine| {
+                case.run(&mut engine, rank, 0).unwrap();
+                if rank == leaver {
+                    return engine.links.begin_call(&[]);
+                }
+                let error = case.run(&mut engine, rank, 1).unwrap_err();
+                assert_eq!((error.kind(), error.ranks()), (ErrorKind::PeerLost, &[leaver][..]), "{error}");
+            });
+        }
+    }
+}
+
+#[test]
+fn lengths_that_differ_by_whole_segments_are_caught_on_the_first() {
+    let mut random = fastrand::Rng::with_seed(8);
+    for wiring in Wiring::ALL {
+        let ops = [16, 8].map(|count| Op::Broadcast { count, root: 0 });
+        let case = Case::new(&mut random, ops.into(), ElementType::U8);
+        let tuning = Tuning { segment_bytes: 8, lag: 1, latency_bytes: 0 };
+        let outcomes = on_each(engines(&wiring.nodes(2), Some(tuning)), |rank, mut engine| {
+            case.run(&mut engine, rank, 0)
+        });
+        assert_eq!(
+            outcomes[1].as_ref().unwrap_err().to_string(),
+            "rank 0 sent 16 bytes where 8 were expected"
+        );
+    }
+}
+
+#[test]
+fn a_blocked_call_shows_whom_it_waits_for_and_ends_on_abort_or_deadline() {
+    for wiring in Wiring::ALL {
+        let mut engines = engines(&wiring.nodes(3), None);
+        let engine = &mut engines[1];
+        let plan = engine
+            .plan(&Op::AllReduce { count: 0, reduction: Reduction::Or }, ElementType::U8, &[1, 0])
+            .unwrap();
+        let signal = Arc::clone(engine.signal());
+        let mut run = |deadline| {
+            let stamp = Stamp { sequence: 0, fingerprint: 0 };
+            Error::from(engine.run(&plan, stamp, Buffers::in_place(&mut []), deadline).unwrap_err())
+        };
+        let late = run(Some(Instant::now() + Duration::from_millis(5)));
+        assert_eq!((late.kind(), late.ranks()), (ErrorKind::Timeout, &[0][..]));
+
+        signal.set_waiting_for(std::iter::empty());
+        std::thread::scope(|scope| {
+            let blocked = scope.spawn(|| run(None));
+            while signal.waiting_for() != [0] {
+                std::thread::yield_now();
+            }
+            signal.abort(error!(Cancelled, "stop"));
+            assert_eq!(blocked.join().unwrap().to_string(), "stop");
+        });
+    }
+}
+
+#[test]
+fn garbage_on_the_data_port_closes_only_that_connection() {
+    let nodes = Wiring::Tcp.nodes(2);
+    let port = roster(&nodes).endpoints[1].port;
+    let other_version = [&b"crossrep"[..], &[9; 72]].concat();
+    for (bytes, reply) in [(&b"GET / HTTP/1.1\r\n\r\n"[..], &[][..]), (&other_version, &[2])] {
+        let mut socket = std::net::TcpStream::connect(("127.0.0.1", port)).unwrap();
+        socket.write_all(bytes).unwrap();
+        let mut answer = Vec::new();
+        socket.read_to_end(&mut answer).unwrap();
+        assert_eq!(answer, reply);
+    }
+    check(engines(&nodes, None), &[sum(&mut fastrand::Rng::with_seed(9), 2, 3)], Wiring::Tcp);
+}

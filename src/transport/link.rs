@@ -1,0 +1,138 @@
+//! One interface over every kind of link. Nothing here blocks: `Ok(false)` means "not yet".
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use rustix::event::PollFlags;
+
+use super::frame::{Header, LinkError};
+use super::memory_link::MemoryLink;
+use super::tcp_link::TcpLink;
+use crate::system::waker::Waker;
+
+/// An ordered, two-way stream of messages, which has room for at least one in each direction.
+pub(crate) enum Link {
+    Memory(Box<MemoryLink>),
+    Tcp(Box<TcpLink>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Want {
+    Message,
+    Room,
+}
+
+/// How a link will end its owner's sleep.
+pub(crate) enum Sleep<'a> {
+    /// There is no need to sleep.
+    Ready,
+    OnSocket(BorrowedFd<'a>, PollFlags),
+    OnWaker,
+}
+
+impl Link {
+    /// Takes a whole message, or nothing. Some of it may stay behind until [`Self::try_flush`] succeeds.
+    #[inline]
+    pub(crate) fn try_send(&mut self, header: &Header, payload: &[u8]) -> Result<bool, LinkError> {
+        match self {
+            Self::Memory(link) => link.try_send(header, payload),
+            Self::Tcp(link) => link.try_send(header, payload),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_flushed(&self) -> bool {
+        !matches!(self, Self::Tcp(link) if !link.is_flushed())
+    }
+
+    pub(crate) fn try_flush(&mut self) -> Result<bool, LinkError> {
+        match self {
+            Self::Memory(_) => Ok(true),
+            Self::Tcp(link) => link.try_flush(),
+        }
+    }
+
+    /// Moves the next message into `into`. Until it succeeds, it must be repeated with the same arguments.
+    #[inline]
+    pub(crate) fn try_receive(&mut self, expected: &Header, into: &mut [u8]) -> Result<bool, LinkError> {
+        match self {
+            Self::Memory(link) => {
+                let staged = link.try_stage(expected)?;
+                if staged {
+                    into.copy_from_slice(link.staged());
+                    link.consume();
+                }
+                Ok(staged)
+            }
+            Self::Tcp(link) => link.try_receive(expected, into),
+        }
+    }
+
+    /// Makes the next message readable where it lies, through [`Self::staged`], until [`Self::consume`].
+    #[inline]
+    pub(crate) fn try_stage(&mut self, expected: &Header) -> Result<bool, LinkError> {
+        match self {
+            Self::Memory(link) => link.try_stage(expected),
+            Self::Tcp(link) => link.try_stage(expected),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn staged(&self) -> &[u8] {
+        match self {
+            Self::Memory(link) => link.staged(),
+            Self::Tcp(link) => link.staged(),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn consume(&mut self) {
+        match self {
+            Self::Memory(link) => link.consume(),
+            Self::Tcp(link) => link.consume(),
+        }
+    }
+
+    /// Asks to be woken when a failed try may succeed. `waker` is the owner's, and always the same.
+    pub(crate) fn prepare_sleep(&self, want: Want, waker: &Arc<Waker>) -> Sleep<'_> {
+        match (self, want) {
+            (Self::Memory(link), _) => link.prepare_sleep(want, waker),
+            (Self::Tcp(link), Want::Message) => Sleep::OnSocket(link.socket(), PollFlags::IN),
+            (Self::Tcp(link), Want::Room) => Sleep::OnSocket(link.socket(), PollFlags::OUT),
+        }
+    }
+
+    pub(crate) fn finish_sleep(&mut self, socket_is_ready: bool) {
+        if let Self::Memory(link) = self {
+            link.finish_sleep(socket_is_ready);
+        }
+    }
+
+    /// Whether the other end has closed, and left nothing to read.
+    pub(crate) fn is_spent(&mut self) -> bool {
+        match self {
+            Self::Memory(link) => link.is_spent(),
+            Self::Tcp(link) => link.is_spent(),
+        }
+    }
+
+    /// A link within a process has none.
+    pub(super) fn socket(&self) -> Option<BorrowedFd<'_>> {
+        match self {
+            Self::Memory(link) => link.socket(),
+            Self::Tcp(link) => Some(link.socket()),
+        }
+    }
+}
+
+impl From<MemoryLink> for Link {
+    fn from(link: MemoryLink) -> Self {
+        Self::Memory(Box::new(link))
+    }
+}
+
+impl From<TcpLink> for Link {
+    fn from(link: TcpLink) -> Self {
+        Self::Tcp(Box::new(link))
+    }
+}

@@ -1,0 +1,105 @@
+//! Where links that peers opened wait until a rank asks for them.
+
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, VecDeque};
+use std::io;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::net::TcpStream;
+use tokio::sync::{Notify, mpsc};
+
+use super::handshake::{Address, Hello, Reply};
+use super::link::Link;
+use crate::system::waker::Waker;
+
+const UNCLAIMED_PER_PEER_MAX: usize = 1024;
+
+/// One rank's incoming links.
+pub(super) struct Mailbox {
+    peers: Mutex<HashMap<u64, Peer>>,
+    pub watches: Option<Watches>,
+}
+
+pub(super) type Watches = mpsc::Sender<(usize, TcpStream)>;
+
+#[derive(Default)]
+struct Peer {
+    /// By channel, oldest first.
+    unclaimed: VecDeque<(u64, Link)>,
+    waiting: HashMap<u64, Arc<Waker>>,
+}
+
+impl Mailbox {
+    /// `answer` runs under the lock, so that a peer's links are listed in the order in which it opened them.
+    pub(super) fn deliver(
+        &self,
+        hello: &Hello,
+        link: Link,
+        answer: impl FnOnce(&Link, Reply) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let mut peers = self.peers.lock();
+        let peer = peers.entry(hello.from).or_default();
+        if peer.unclaimed.len() >= UNCLAIMED_PER_PEER_MAX {
+            return answer(&link, Reply::Full).and(Err(io::Error::other(Reply::Full)));
+        }
+        answer(&link, Reply::Welcome)?;
+        peer.unclaimed.push_back((hello.channel, link));
+        if let Some(waker) = peer.waiting.remove(&hello.channel) {
+            waker.wake();
+        }
+        Ok(())
+    }
+
+    /// Takes the link, or has `waker` woken when it comes.
+    pub(super) fn claim(&self, from: usize, channel: u64, waker: &Arc<Waker>) -> Option<Link> {
+        let mut peers = self.peers.lock();
+        let peer = peers.entry(from as u64).or_default();
+        match peer.unclaimed.iter().position(|(candidate, _)| *candidate == channel) {
+            Some(index) => peer.unclaimed.remove(index).map(|(_, link)| link),
+            None => {
+                peer.waiting.insert(channel, Arc::clone(waker));
+                None
+            }
+        }
+    }
+}
+
+/// The mailboxes of a node's ranks.
+#[derive(Default)]
+pub(super) struct Directory {
+    mailboxes: Mutex<HashMap<Address, Arc<Mailbox>>>,
+    added: Notify,
+}
+
+impl Directory {
+    /// `None` if the address is taken.
+    pub(super) fn add(&self, address: Address, watches: Option<Watches>) -> Option<Arc<Mailbox>> {
+        let mailbox = Arc::new(Mailbox { peers: Mutex::default(), watches });
+        match self.mailboxes.lock().entry(address) {
+            Entry::Occupied(_) => return None,
+            Entry::Vacant(entry) => entry.insert(Arc::clone(&mailbox)),
+        };
+        self.added.notify_waiters();
+        Some(mailbox)
+    }
+
+    pub(super) fn remove(&self, address: &Address) {
+        self.mailboxes.lock().remove(address);
+    }
+
+    pub(super) fn get(&self, address: &Address) -> Option<Arc<Mailbox>> {
+        self.mailboxes.lock().get(address).cloned()
+    }
+
+    /// Ranks start at different times, so a link may come before its rank does.
+    pub(super) async fn wait_for(&self, address: &Address) -> Arc<Mailbox> {
+        loop {
+            let added = self.added.notified();
+            match self.get(address) {
+                Some(mailbox) => return mailbox,
+                None => added.await,
+            }
+        }
+    }
+}

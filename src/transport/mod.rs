@@ -1,0 +1,22 @@
+//! Links between two ranks: within a process, over shared memory, and over TCP.
+//!
+//! A [`Node`] owns a process's port. A [`Session`] is one rank of one roster on a node, and opens links to the
+//! others. Handshakes run on tokio; after that a link is driven, without blocking, by whoever holds it.
+
+mod acceptor;
+mod dialer;
+mod frame;
+mod handshake;
+mod link;
+mod mailbox;
+mod memory_link;
+mod node;
+mod pool;
+mod ring;
+mod session;
+mod tcp_link;
+
+pub(crate) use frame::{Header, LinkError, SEGMENT_BYTES_MAX};
+pub(crate) use link::{Link, Sleep, Want};
+pub(crate) use node::{Endpoint, Node, Transport};
+pub(crate) use session::{Dialing, Roster, Session};

@@ -1,0 +1,128 @@
+//! A process's presence on the data plane: one TCP port, and one Unix socket for its neighbours.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use tokio::net::UnixListener;
+use tokio::runtime::Handle;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::acceptor::{self, Connection};
+use super::mailbox::Directory;
+use super::pool::{IDLE_TIME_MAX, Pool};
+use super::session::{Roster, Session};
+use crate::error::Result;
+use crate::system::id::Id;
+use crate::system::{limits, net};
+
+/// The kinds of link that a process may use.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
+pub(crate) enum Transport {
+    /// The fastest that reaches each peer.
+    #[default]
+    Auto,
+    /// Only shared memory.
+    Shm,
+    /// Only TCP.
+    Tcp,
+}
+
+/// How to reach a node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Endpoint {
+    pub host: String,
+    pub port: u16,
+    pub node: Id,
+    /// Equal among nodes on one host, but for the lowest bit, which is set if the node is held to TCP.
+    /// It only guides tuning: the kind of each link is found by trying.
+    pub host_id: u64,
+}
+
+impl Endpoint {
+    pub(super) fn is_beside(&self, other: &Self) -> bool {
+        self.host_id >> 1 == other.host_id >> 1
+    }
+
+    pub(super) fn offers_memory(&self) -> bool {
+        self.host_id & 1 == 0
+    }
+}
+
+/// An abstract name, which needs no file and vanishes with the process.
+pub(super) fn socket_path(node: Id) -> String {
+    format!("\0crossrep-{node}")
+}
+
+/// Listens until it and all its sessions are dropped.
+#[derive(Clone)]
+pub(crate) struct Node(pub(super) Arc<Shared>);
+
+pub(super) struct Shared {
+    pub id: Id,
+    pub transport: Transport,
+    pub directory: Arc<Directory>,
+    pub pool: Arc<Pool>,
+    pub runtime: Handle,
+    port: u16,
+    host_id: u64,
+    stop: DropGuard,
+}
+
+impl Shared {
+    /// Runs a task for no longer than the node lives.
+    pub(super) fn spawn(&self, task: impl Future<Output: Send + 'static> + Send + 'static) {
+        self.runtime.spawn(self.stop.token().clone().run_until_cancelled_owned(task));
+    }
+}
+
+impl Node {
+    /// Must be called inside the tokio runtime that is to run the handshakes.
+    pub(crate) fn bind(listen: SocketAddr, transport: Transport) -> Result<Self> {
+        let tcp = net::listen(listen)?;
+        let node = Shared {
+            id: Id::random(),
+            transport,
+            directory: Arc::default(),
+            pool: Arc::default(),
+            runtime: Handle::current(),
+            port: tcp.local_addr()?.port(),
+            host_id: limits::host_id() << 1 | u64::from(transport == Transport::Tcp),
+            stop: CancellationToken::new().drop_guard(),
+        };
+        let (id, directory) = (node.id, Arc::clone(&node.directory));
+        node.spawn(async move {
+            let accept = || async { Ok(Connection::Tcp(tcp.accept().await?.0.into_std()?.into())) };
+            acceptor::serve(id, directory, accept).await;
+        });
+        if transport != Transport::Tcp {
+            let (unix, directory) = (UnixListener::bind(socket_path(id))?, Arc::clone(&node.directory));
+            node.spawn(async move {
+                let accept = || async { Ok(Connection::Unix(unix.accept().await?.0.into_std()?.into())) };
+                acceptor::serve(id, directory, accept).await;
+            });
+        }
+        let pool = Arc::clone(&node.pool);
+        node.spawn(async move {
+            loop {
+                tokio::time::sleep(IDLE_TIME_MAX / 4).await;
+                pool.expire();
+            }
+        });
+        Ok(Self(Arc::new(node)))
+    }
+
+    pub(crate) fn endpoint(&self, advertised_host: String) -> Endpoint {
+        Endpoint { host: advertised_host, port: self.0.port, node: self.0.id, host_id: self.0.host_id }
+    }
+
+    /// Makes this node the home of one rank of a roster.
+    pub(crate) fn session(&self, roster: Roster, rank: usize) -> Result<Arc<Session>> {
+        Session::new(Arc::clone(&self.0), roster, rank, None)
+    }
+
+    #[cfg(test)]
+    pub(crate) fn idle_links(&self) -> usize {
+        self.0.pool.len()
+    }
+}

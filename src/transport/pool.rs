@@ -1,0 +1,64 @@
+//! Links that this node opened and has finished with, kept for the next run between the same two nodes.
+//!
+//! Only the end that opened a link rebinds or expires it, so the two ends never race.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::frame::Header;
+use super::handshake::Hello;
+use super::link::Link;
+use crate::system::id::Id;
+
+pub(super) const IDLE_TIME_MAX: Duration = Duration::from_secs(60);
+const IDLE_LINKS_MAX: usize = 64;
+
+#[derive(Default)]
+pub(super) struct Pool(Mutex<VecDeque<Idle>>);
+
+struct Idle {
+    node: Id,
+    link: Link,
+    since: Instant,
+}
+
+impl Pool {
+    pub(super) fn put(&self, node: Id, link: Link) {
+        let mut links = self.0.lock();
+        if links.len() == IDLE_LINKS_MAX {
+            links.pop_front();
+        }
+        links.push_back(Idle { node, link, since: Instant::now() });
+    }
+
+    /// Binds an idle link anew, if there is one that the other end has released too.
+    pub(super) fn rebind(&self, hello: &Hello) -> Option<Link> {
+        let mut links = self.0.lock();
+        for index in (0..links.len()).rev() {
+            if links[index].node != hello.node {
+                continue;
+            }
+            let released = links[index].link.try_receive(&Header::RELEASE, &mut []);
+            if matches!(released, Ok(false)) {
+                continue;
+            }
+            let Idle { mut link, since, .. } = links.remove(index)?;
+            let usable = released.is_ok() && since.elapsed() < IDLE_TIME_MAX && !link.is_spent();
+            if usable && link.socket().is_some_and(|socket| hello.send(socket).is_ok()) {
+                return Some(link);
+            }
+        }
+        None
+    }
+
+    pub(super) fn expire(&self) {
+        self.0.lock().retain(|idle| idle.since.elapsed() < IDLE_TIME_MAX);
+    }
+
+    #[cfg(test)]
+    pub(super) fn len(&self) -> usize {
+        self.0.lock().len()
+    }
+}

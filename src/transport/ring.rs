@@ -1,0 +1,233 @@
+//! A queue of messages in shared memory, with one writer and one reader.
+//!
+//! A message takes a cache-line slot, which the reader polls, and its payload a run of the data area. Both ends
+//! work out where that run lies from the sizes so far. The writer owns a slot and its run until it sets the
+//! slot's number, and the reader from then until it counts the message as consumed.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU64, fence};
+
+use super::frame::{Header, LinkError, SEGMENT_BYTES_MAX};
+use crate::system::shared_memory::SharedMemory;
+
+const LINE: usize = 64;
+// Words that different cores write lie two lines apart, because CPUs fetch lines in pairs.
+const CONSUMED: usize = 0;
+const READER_SLEEPS: usize = 2 * LINE;
+const WRITER_SLEEPS: usize = 4 * LINE;
+const CLOSED: usize = 6 * LINE;
+const SLOTS: usize = 8 * LINE;
+const SLOT_COUNT: usize = 32;
+const DATA: usize = 4096;
+const DATA_BYTES: usize = SEGMENT_BYTES_MAX;
+const RING_BYTES: usize = DATA + DATA_BYTES;
+// A slot holds the message's number, its header, and a payload if that is tiny.
+const SLOT_HEADER: usize = 8;
+const SLOT_PAYLOAD: usize = 48;
+
+/// Both directions between two ends of one process.
+pub(super) fn local_pair() -> io::Result<[(Writer, Reader); 2]> {
+    let memory = Arc::new(SharedMemory::anonymous(2 * RING_BYTES)?);
+    Ok([ends(Arc::clone(&memory), 0), ends(memory, 1)])
+}
+
+/// Both directions of one end, and the descriptor from which another process can [`open`] the other.
+pub(super) fn create() -> io::Result<((Writer, Reader), OwnedFd)> {
+    let (memory, file) = SharedMemory::create(2 * RING_BYTES)?;
+    Ok((ends(Arc::new(memory), 0), file))
+}
+
+pub(super) fn open(file: OwnedFd) -> io::Result<(Writer, Reader)> {
+    Ok(ends(Arc::new(SharedMemory::open(&file, 2 * RING_BYTES)?), 1))
+}
+
+fn ends(memory: Arc<SharedMemory>, side: usize) -> (Writer, Reader) {
+    let ring = |side| Ring { memory: Arc::clone(&memory), base: side * RING_BYTES, count: 0, position: 0 };
+    (
+        Writer { ring: ring(side), consumed: 0, starts: [0; SLOT_COUNT] },
+        Reader { ring: ring(1 - side), staged: None },
+    )
+}
+
+struct Ring {
+    memory: Arc<SharedMemory>,
+    base: usize,
+    /// Messages that this end has finished with.
+    count: u64,
+    /// Bytes of the data area that those used, never wrapped.
+    position: u64,
+}
+
+impl Ring {
+    #[inline]
+    fn word(&self, offset: usize) -> &AtomicU64 {
+        self.memory.word(self.base + offset)
+    }
+
+    #[inline]
+    fn slot(&self) -> usize {
+        SLOTS + self.count as usize % SLOT_COUNT * LINE
+    }
+
+    /// The next payload's offset in the mapping, and the positions that it takes.
+    #[inline]
+    fn place(&self, len: usize) -> (usize, Range<u64>) {
+        if len <= LINE - SLOT_PAYLOAD {
+            return (self.base + self.slot() + SLOT_PAYLOAD, self.position..self.position);
+        }
+        assert!(len <= DATA_BYTES, "schedules keep to the largest segment");
+        let fits = self.position as usize % DATA_BYTES + len <= DATA_BYTES;
+        let start = if fits { self.position } else { self.position.next_multiple_of(DATA_BYTES as u64) };
+        (self.base + DATA + start as usize % DATA_BYTES, start..start + len.next_multiple_of(LINE) as u64)
+    }
+
+    /// Whether the other end went to sleep before it could see what this end just stored.
+    #[inline]
+    fn take_sleeper(&self, flag: usize) -> bool {
+        fence(SeqCst);
+        self.word(flag).load(Relaxed) != 0 && self.word(flag).swap(0, Relaxed) != 0
+    }
+
+    fn set_sleeping(&self, flag: usize, sleeping: bool) {
+        self.word(flag).store(sleeping.into(), Relaxed);
+        fence(SeqCst);
+    }
+}
+
+pub(super) struct Writer {
+    ring: Ring,
+    /// The reader's count when last looked at. Looking costs a cache miss, so it waits until the ring seems full.
+    consumed: u64,
+    starts: [u64; SLOT_COUNT],
+}
+
+impl Writer {
+    #[inline]
+    fn has_room(&self, end: u64) -> bool {
+        match self.ring.count.wrapping_sub(self.consumed) {
+            0 => true,
+            unread if unread >= SLOT_COUNT as u64 => false,
+            _ => end - self.starts[self.consumed as usize % SLOT_COUNT] <= DATA_BYTES as u64,
+        }
+    }
+
+    /// `None` if there is no room; otherwise whether the reader must be woken.
+    #[inline]
+    pub(super) fn try_write(&mut self, header: &Header, payload: &[u8]) -> Option<bool> {
+        let (offset, run) = self.ring.place(payload.len());
+        if !self.has_room(run.end) {
+            self.consumed = self.ring.word(CONSUMED).load(Acquire);
+            if !self.has_room(run.end) {
+                return None;
+            }
+        }
+        let ring = &mut self.ring;
+        // SAFETY: there is room, so the reader has finished with this slot and run; and this is the only writer.
+        unsafe {
+            ring.memory.write(offset, payload);
+            ring.memory.write(ring.base + ring.slot() + SLOT_HEADER, bytemuck::bytes_of(header));
+        }
+        ring.word(ring.slot()).store(ring.count + 1, Release);
+        self.starts[ring.count as usize % SLOT_COUNT] = run.start;
+        (ring.count, ring.position) = (ring.count + 1, run.end);
+        Some(ring.take_sleeper(READER_SLEEPS))
+    }
+
+    pub(super) fn set_sleeping(&self, sleeping: bool) {
+        self.ring.set_sleeping(WRITER_SLEEPS, sleeping);
+    }
+
+    /// Whether the reader has made room since a write last failed.
+    pub(super) fn may_have_room(&self) -> bool {
+        self.ring.word(CONSUMED).load(Relaxed) != self.consumed
+    }
+
+    pub(super) fn close(&self) {
+        self.ring.word(CLOSED).store(1, SeqCst);
+    }
+}
+
+pub(super) struct Reader {
+    ring: Ring,
+    /// The payload of the message that is next, once it has come, and the position after it.
+    staged: Option<(Range<usize>, u64)>,
+}
+
+impl Reader {
+    #[inline]
+    pub(super) fn has_message(&self) -> bool {
+        self.ring.word(self.ring.slot()).load(Acquire) == self.ring.count + 1
+    }
+
+    /// Whether the next message has come.
+    #[inline]
+    pub(super) fn try_stage(&mut self, expected: &Header) -> Result<bool, LinkError> {
+        if self.staged.is_none() && self.has_message() {
+            let start = self.ring.base + self.ring.slot() + SLOT_HEADER;
+            // SAFETY: the slot is published and not yet consumed, so the writer leaves it alone.
+            let header = unsafe { self.ring.memory.read(start..start + size_of::<Header>()) };
+            expected.expect(bytemuck::pod_read_unaligned(header))?;
+            let (offset, run) = self.ring.place(expected.payload_len());
+            self.staged = Some((offset..offset + expected.payload_len(), run.end));
+        }
+        Ok(self.staged.is_some())
+    }
+
+    #[inline]
+    pub(super) fn staged(&self) -> &[u8] {
+        let (payload, _) = self.staged.clone().expect("a message is staged");
+        // SAFETY: the writer leaves the run alone until `consume`, which cannot be called while this is borrowed.
+        unsafe { self.ring.memory.read(payload) }
+    }
+
+    /// Returns whether the writer must be woken.
+    #[inline]
+    pub(super) fn consume(&mut self) -> bool {
+        let (_, end) = self.staged.take().expect("a message is staged");
+        (self.ring.count, self.ring.position) = (self.ring.count + 1, end);
+        self.ring.word(CONSUMED).store(self.ring.count, Release);
+        self.ring.take_sleeper(WRITER_SLEEPS)
+    }
+
+    pub(super) fn set_sleeping(&self, sleeping: bool) {
+        self.ring.set_sleeping(READER_SLEEPS, sleeping);
+    }
+
+    #[inline]
+    pub(super) fn is_closed(&self) -> bool {
+        self.ring.word(CLOSED).load(Acquire) != 0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn messages_of_any_size_come_out_whole_and_an_empty_ring_takes_any() {
+        let [(mut writer, _), (_, mut reader)] = local_pair().unwrap();
+        let mut random = fastrand::Rng::with_seed(3);
+        let mut noise = vec![0; SEGMENT_BYTES_MAX + 256];
+        random.fill(&mut noise);
+        let mut unread = std::collections::VecDeque::new();
+        for sequence in 0..20_000 {
+            let limit = random.choice([0, 16, 17, 200, 40_000, SEGMENT_BYTES_MAX]).unwrap();
+            let payload = &noise[random.usize(..256)..][..random.usize(limit / 2..=limit)];
+            let header =
+                Header { sequence, fingerprint: 1, span_bytes: 0, payload_bytes: payload.len() as u64 };
+            while writer.try_write(&header, payload).is_none() {
+                let (header, payload): (Header, &[u8]) = unread.pop_front().expect("an empty ring has room");
+                assert!(reader.try_stage(&header).unwrap());
+                assert!(reader.staged() == payload);
+                reader.consume();
+            }
+            unread.push_back((header, payload));
+        }
+    }
+}
