@@ -41,12 +41,12 @@ fn kind_of(failure: FailureKind) -> ErrorKind {
 }
 
 /// Another process's text must not steer a terminal or forge a line of a log.
-fn printable(text: &str) -> String {
+pub(super) fn printable(text: &str) -> String {
     text.replace(char::is_control, " ")
 }
 
 /// Keeps both ends: the context is at the front and the cause at the back.
-fn shortened(message: &str) -> String {
+pub(super) fn shortened(message: &str) -> String {
     if message.len() <= MESSAGE_BYTES_MAX {
         return message.to_owned();
     }

@@ -74,6 +74,10 @@ impl Tensor {
         Ok(Self::from_storage(shape, storage))
     }
 
+    pub(crate) fn zeros(shape: Shape) -> Result<Self> {
+        Self::build(shape, |_| Ok(()))
+    }
+
     pub(crate) fn from_storage(shape: Shape, storage: Storage) -> Self {
         assert_eq!(shape.byte_count(), storage.len(), "the storage is sized for its shape");
         Self { shape, range: 0..storage.len(), storage: Arc::new(storage) }

@@ -1,0 +1,38 @@
+//! Graphs are written as text here, as users write them, and run on real engines.
+
+mod collectives;
+mod evaluation;
+mod refusals;
+
+use std::sync::Arc;
+
+use super::{Graph, Program, evaluate};
+use crate::engine::testing::{Wiring, engines, on_each};
+use crate::error::Result;
+use crate::rpc::graph_file;
+use crate::rpc::proto::v1;
+use crate::tensor::Tensor;
+
+fn parse(text: &str) -> Result<Graph> {
+    let graph = graph_file::parse(text.as_bytes(), graph_file::Format::Text)?;
+    assert_eq!(Graph::try_from(&v1::Graph::from(&graph)).unwrap(), graph, "a graph survives its message");
+    Ok(graph)
+}
+
+/// Each line of `nodes` is the inside of one node.
+fn verify(replicas: usize, nodes: &str) -> Result<Program> {
+    let nodes: String = nodes.lines().map(|node| format!("nodes {{ {node} }}\n")).collect();
+    Program::verify(&parse(&format!("computations {{ {nodes} }}"))?, Some(replicas), None)
+}
+
+/// Runs every device. Like a worker, it stops them all with the first error, which it returns.
+fn run(program: &Program, arguments: &[Vec<Tensor>]) -> Result<Vec<Vec<Tensor>>> {
+    let mut engines = engines(&Wiring::InProcess.nodes(program.device_count()), None);
+    let signals: Vec<_> = engines.iter().map(|engine| Arc::clone(engine.signal())).collect();
+    let results = on_each(engines.iter_mut().collect(), |device, engine| {
+        evaluate(program, device, arguments.get(device).map_or(&[], Vec::as_slice), engine)
+            .inspect_err(|error| signals.iter().for_each(|signal| signal.abort(error.clone())))
+    });
+    signals[0].check()?;
+    results.into_iter().collect()
+}
