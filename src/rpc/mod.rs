@@ -3,8 +3,12 @@
 pub(crate) mod call;
 pub(crate) mod connect;
 pub(crate) mod duration;
+mod graph;
+pub(crate) mod graph_file;
+pub(crate) mod pool;
 pub(crate) mod proto;
 pub(crate) mod server;
+pub(crate) mod shard;
 mod status;
 pub(crate) mod tensor;
 pub(crate) mod tuning;

@@ -1,0 +1,238 @@
+//! Connects the state machine to the clock, to workers' streams and to waiting calls.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use tokio::sync::{Notify, mpsc, oneshot, watch};
+use tonic::transport::Channel;
+
+use super::state::{Effect, Output, Registration, State, Submission};
+use crate::error::{Error, Quoted, Result, error};
+use crate::rpc::pool::BufferSpec;
+use crate::rpc::proto::pool::v1::attach_response::Kind as Command;
+use crate::rpc::proto::v1;
+use crate::system::id::Id;
+
+/// A worker that falls this far behind is dropped from the pool.
+const OUTBOX_COMMANDS_MAX: usize = 1 << 19;
+
+pub(super) type Verdict = Result<(v1::Run, Vec<Output>)>;
+
+/// One connection of one worker. A worker that reconnects keeps its id, so the id alone is not enough.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Ticket {
+    pub(super) worker: Id,
+    connection: u64,
+}
+
+struct Connection {
+    ticket: Ticket,
+    name: String,
+    outbox: mpsc::Sender<Result<Command>>,
+    /// To its transfer service. Apart from the commands, so that no heartbeat queues behind a tensor.
+    transfers: Channel,
+}
+
+struct Inner {
+    state: State,
+    connections: HashMap<Id, Connection>,
+    connections_opened: u64,
+    verdicts: HashMap<Id, oneshot::Sender<Verdict>>,
+    watchers: HashMap<Id, watch::Sender<v1::Run>>,
+    creations: HashMap<Id, oneshot::Sender<Result<v1::Buffer>>>,
+    /// When the timer task will next wake by itself.
+    alarm: Option<Instant>,
+}
+
+pub(super) struct Driver {
+    inner: Mutex<Inner>,
+    alarm_moved: Notify,
+    pub(super) worker_joined: Notify,
+}
+
+impl Driver {
+    pub(super) fn new(state: State) -> Self {
+        let (connections, verdicts, watchers, creations) = Default::default();
+        let inner =
+            Inner { state, connections, connections_opened: 0, verdicts, watchers, creations, alarm: None };
+        Self { inner: Mutex::new(inner), alarm_moved: Notify::new(), worker_joined: Notify::new() }
+    }
+
+    /// Calls the state machine with the time, and carries out its effects.
+    pub(super) fn with<T>(&self, call: impl FnOnce(&mut State, Instant) -> T) -> T {
+        self.with_inner(|inner, now| call(&mut inner.state, now))
+    }
+
+    fn with_inner<T>(&self, call: impl FnOnce(&mut Inner, Instant) -> T) -> T {
+        let mut inner = self.inner.lock();
+        let now = Instant::now();
+        let value = call(&mut inner, now);
+        inner.carry_out(now);
+        if let Some(due) =
+            inner.state.next_timeout().filter(|&due| inner.alarm.is_none_or(|alarm| due < alarm))
+        {
+            inner.alarm = Some(due);
+            self.alarm_moved.notify_one();
+        }
+        value
+    }
+
+    pub(super) async fn keep_time(&self) -> Infallible {
+        loop {
+            let alarm = self.with_inner(|inner, now| {
+                inner.state.handle_timeout(now);
+                inner.alarm = inner.state.next_timeout();
+                inner.alarm
+            });
+            match alarm {
+                Some(alarm) => drop(tokio::time::timeout_at(alarm.into(), self.alarm_moved.notified()).await),
+                None => self.alarm_moved.notified().await,
+            }
+        }
+    }
+
+    /// Adds a worker, and returns its commands.
+    pub(super) fn attach(
+        &self,
+        registration: Registration,
+        transfers: Channel,
+    ) -> Result<(Ticket, mpsc::Receiver<Result<Command>>)> {
+        let attached = self.with_inner(|inner, now| {
+            let (worker, slots) = (registration.id, registration.capacity.slots);
+            inner.state.lose_worker(now, worker, error!(Unavailable, "it connected again"));
+            inner.carry_out(now);
+            inner.state.join_worker(now, registration)?;
+            inner.connections_opened += 1;
+            let ticket = Ticket { worker, connection: inner.connections_opened };
+            let name = inner.state.worker_name(worker).unwrap_or_default().to_owned();
+            tracing::info!(slots, "worker {} joined", Quoted(&name));
+            let (outbox, commands) = mpsc::channel(OUTBOX_COMMANDS_MAX);
+            inner.connections.insert(worker, Connection { ticket, name, outbox, transfers });
+            Ok((ticket, commands))
+        });
+        self.worker_joined.notify_waiters();
+        attached
+    }
+
+    /// Like `with`, but only while the connection is the worker's current one.
+    pub(super) fn with_worker<T>(
+        &self,
+        ticket: Ticket,
+        call: impl FnOnce(&mut State, Instant) -> T,
+    ) -> Option<T> {
+        self.with_inner(|inner, now| {
+            inner.connections.get(&ticket.worker).filter(|connection| connection.ticket == ticket)?;
+            Some(call(&mut inner.state, now))
+        })
+    }
+
+    /// The name of a worker that holds a shard, and a channel to it.
+    pub(super) fn holder(&self, buffer: Id, shard: usize) -> Result<(String, Channel)> {
+        self.with_inner(|inner, now| {
+            let connection = &inner.connections[&inner.state.locate_shard(now, buffer, shard)?];
+            Ok((connection.name.clone(), connection.transfers.clone()))
+        })
+    }
+
+    pub(super) fn create_buffer(
+        &self,
+        spec: BufferSpec,
+        beside: Option<Id>,
+    ) -> Result<oneshot::Receiver<Result<v1::Buffer>>> {
+        self.with_inner(|inner, now| {
+            let (id, (sender, created)) = (spec.id, oneshot::channel());
+            inner.state.create_buffer(now, spec, beside)?;
+            inner.creations.insert(id, sender);
+            Ok(created)
+        })
+    }
+
+    pub(super) fn execute(&self, submission: Submission) -> Result<oneshot::Receiver<Verdict>> {
+        self.with_inner(|inner, now| {
+            let (id, (sender, verdict)) = (submission.id, oneshot::channel());
+            inner.state.submit(now, submission)?;
+            inner.verdicts.insert(id, sender);
+            Ok(verdict)
+        })
+    }
+
+    /// The channel closes after the description of the finished run.
+    pub(super) fn watch(&self, id: Id) -> Result<watch::Receiver<v1::Run>> {
+        self.with_inner(|inner, now| {
+            let run = inner.state.describe_run(now, id)?;
+            if !matches!(run.state(), v1::RunState::Queued | v1::RunState::Running) {
+                return Ok(watch::channel(run).1);
+            }
+            let sender = inner.watchers.entry(id).or_default();
+            // Brings the durations up to date for the newcomer, without waking the others.
+            sender.send_if_modified(|latest| {
+                *latest = run;
+                false
+            });
+            Ok(sender.subscribe())
+        })
+    }
+
+    /// Ends every worker's stream and every run.
+    pub(super) fn shut_down(&self) {
+        self.with_inner(|inner, now| {
+            inner.verdicts.clear();
+            for worker in std::mem::take(&mut inner.connections).into_keys() {
+                inner.state.lose_worker(now, worker, error!(Unavailable, "the coordinator is stopping"));
+            }
+        });
+    }
+}
+
+impl Inner {
+    fn carry_out(&mut self, now: Instant) {
+        while let Some(effect) = self.state.poll_effect() {
+            match effect {
+                Effect::Send { worker, command } => self.send(now, worker, command),
+                Effect::Disconnect { worker, reason } => self.disconnect(worker, reason),
+                Effect::BufferCreated { buffer, outcome } => {
+                    let is_heard =
+                        self.creations.remove(&buffer).is_some_and(|call| call.send(outcome).is_ok());
+                    if !is_heard {
+                        self.state.release_buffers(now, &[buffer]);
+                    }
+                }
+                Effect::RunChanged { run } => {
+                    if let Some(watchers) = self.watchers.get(&run)
+                        && let Ok(description) = self.state.describe_run(now, run)
+                    {
+                        watchers.send_replace(description);
+                    }
+                }
+                Effect::RunFinished { run, description, outcome } => {
+                    tracing::debug!(%run, failure = ?outcome.as_ref().err().map(Error::to_string), "run finished");
+                    if let Some(watchers) = self.watchers.remove(&run) {
+                        watchers.send_replace(description.clone());
+                    }
+                    if let Some(call) = self.verdicts.remove(&run) {
+                        drop(call.send(outcome.map(|outputs| (description, outputs))));
+                    }
+                }
+            }
+        }
+    }
+
+    fn send(&mut self, now: Instant, worker: Id, command: Command) {
+        if self
+            .connections
+            .get(&worker)
+            .is_some_and(|connection| connection.outbox.try_send(Ok(command)).is_err())
+        {
+            self.state.lose_worker(now, worker, error!(Unavailable, "it no longer takes commands"));
+        }
+    }
+
+    fn disconnect(&mut self, worker: Id, reason: Error) {
+        if let Some(connection) = self.connections.remove(&worker) {
+            tracing::warn!("worker {} was lost: {reason}", Quoted(&connection.name));
+            drop(connection.outbox.try_send(Err(reason.context("the coordinator dropped this worker"))));
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! The coordinator: it knows the workers, verifies programs, and decides what runs where.
+
+mod driver;
+mod request;
+mod service;
+mod state;
+
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::task::JoinSet;
+
+use self::driver::Driver;
+use self::state::{Settings, State};
+use crate::error::{Error, Result, error};
+use crate::rpc::connect::Address;
+use crate::rpc::server;
+use crate::rpc::tuning::Window;
+use crate::system::id::Id;
+use crate::system::net;
+use crate::worker::{Listening, Offer, Worker};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Options {
+    pub(crate) listen: SocketAddr,
+    pub(crate) heartbeat_timeout: Duration,
+    /// For this long after the start, what does not fit the pool waits for more workers.
+    pub(crate) warm_up: Duration,
+    /// The workers to start inside this process.
+    pub(crate) workers: Vec<Offer>,
+}
+
+impl Options {
+    /// A cluster for this process alone: on loopback, with one worker that has `slots`.
+    pub(crate) fn local(slots: usize) -> Self {
+        Self {
+            listen: (Ipv4Addr::LOCALHOST, 0).into(),
+            // The worker can only fall silent together with the coordinator, as when the process is suspended.
+            heartbeat_timeout: Duration::from_secs(7 * 24 * 3600),
+            warm_up: Duration::ZERO,
+            workers: vec![Offer { slots, ..Offer::default() }],
+        }
+    }
+}
+
+/// A running coordinator. Dropping it stops it, and the workers inside it.
+pub(crate) struct Coordinator {
+    bound: SocketAddr,
+    driver: Arc<Driver>,
+    /// None of them ends unless it fails.
+    tasks: JoinSet<Error>,
+}
+
+impl Coordinator {
+    /// Returns once it serves, and the workers inside it have joined.
+    pub(crate) async fn start(options: Options) -> Result<Self> {
+        let Options { listen, heartbeat_timeout, warm_up, workers } = options;
+        let listener = net::listen(listen)?;
+        let settings = Settings { incarnation: Id::random(), heartbeat_timeout, warm_up };
+        let driver = Arc::new(Driver::new(State::new(Instant::now(), settings)));
+        let mut coordinator =
+            Self { bound: listener.local_addr()?, driver: Arc::clone(&driver), tasks: JoinSet::new() };
+
+        let (routes, clock) =
+            (service::routes(Arc::clone(&driver), coordinator.address()), Arc::clone(&driver));
+        coordinator.tasks.spawn(async move { match clock.keep_time().await {} });
+        coordinator.tasks.spawn(async move {
+            let ended = server::serve(listener, routes, &service::PUBLIC, Window::Narrow).await;
+            ended.err().unwrap_or_else(|| error!(Io, "the gRPC server stopped"))
+        });
+
+        let count = workers.len();
+        for (index, offer) in workers.into_iter().enumerate() {
+            // They listen where the coordinator does, so whoever reaches it reaches them at the same host.
+            let listening =
+                Listening { bind: Some(listen.ip()), advertise: Some(String::new()), ..Listening::default() };
+            let worker =
+                Worker::bind(coordinator.address(), Some(format!("local-{index}")), offer, listening).await?;
+            coordinator.tasks.spawn(worker.run());
+        }
+        loop {
+            let joined = driver.worker_joined.notified();
+            if driver.with(|state, _| state.worker_count()) >= count {
+                return Ok(coordinator);
+            }
+            tokio::select! {
+                () = joined => {}
+                error = coordinator.failure() => return Err(error),
+            }
+        }
+    }
+
+    /// The address that it listens on, with the port that the system chose.
+    pub(crate) fn bound(&self) -> SocketAddr {
+        self.bound
+    }
+
+    /// Where this host reaches it.
+    pub(crate) fn address(&self) -> Address {
+        match self.bound {
+            SocketAddr::V4(any) if any.ip().is_unspecified() => {
+                SocketAddr::from((Ipv4Addr::LOCALHOST, any.port()))
+            }
+            SocketAddr::V6(any) if any.ip().is_unspecified() => {
+                SocketAddr::from((Ipv6Addr::LOCALHOST, any.port()))
+            }
+            specific => specific,
+        }
+        .into()
+    }
+
+    /// Waits for a fault that it cannot carry on from.
+    pub(crate) async fn failure(&mut self) -> Error {
+        match self.tasks.join_next().await {
+            Some(Ok(error)) => error,
+            Some(Err(cause)) => error!(Internal, "the coordinator failed: {cause}"),
+            None => std::future::pending().await,
+        }
+    }
+}
+
+impl Drop for Coordinator {
+    fn drop(&mut self) {
+        self.tasks.abort_all();
+        self.driver.shut_down();
+    }
+}

@@ -1,0 +1,245 @@
+//! Turning a client's request into a verified program and a checked submission.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytesize::ByteSize;
+use prost::Message;
+use tokio::sync::Semaphore;
+
+use super::driver::Driver;
+use super::state::{Argument, Compiled, Recipe, Submission};
+use crate::error::{Error, Quoted, Result, check_name, counted, error, require};
+use crate::graph::{Graph, Program};
+use crate::rpc::pool::BufferSpec;
+use crate::rpc::proto::v1::{self, TensorEncoding, execute_request::Source, value::Kind};
+use crate::rpc::tuning::STOCK_MESSAGE_BYTES_MAX;
+use crate::rpc::{duration, tensor};
+use crate::system::id::Id;
+use crate::system::limits;
+use crate::tensor::{Shape, Tensor};
+
+const DEFAULT_TTL: Duration = Duration::from_secs(3600);
+/// Work on more bytes than this leaves the threads that carry heartbeats.
+pub(super) const LIGHT_BYTES_MAX: usize = 64 << 10;
+/// Bounds the commands to workers, which list every argument and result of every device.
+const DEVICE_VALUES_MAX: usize = 1 << 19;
+
+pub(super) fn ttl(field: &str, message: Option<prost_types::Duration>) -> Result<Duration> {
+    Ok(duration::decode(field, message)?.unwrap_or(DEFAULT_TTL))
+}
+
+/// Does `work` here if it is light, and else on one of a few other threads.
+pub(super) async fn offload<T: Send + 'static>(
+    is_heavy: bool,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    static THREADS: std::sync::LazyLock<Semaphore> =
+        std::sync::LazyLock::new(|| Semaphore::new(limits::cores().max(2)));
+    if !is_heavy {
+        return work();
+    }
+    let permit = THREADS.acquire().await;
+    let done = tokio::task::spawn_blocking(move || (work(), permit).0).await;
+    done.map_err(|cause| error!(Internal, "the coordinator failed on this request: {cause}"))?
+}
+
+/// A graph as it came, and as workers get it.
+pub(super) struct Draft {
+    graph: v1::Graph,
+    recipe: Recipe,
+}
+
+impl Draft {
+    pub(super) async fn new(graph: v1::Graph, replicas: u32, partitions: u32) -> Result<Self> {
+        let given = |count: u32| (count > 0).then_some(count as usize);
+        let (replicas, partitions) = (given(replicas), given(partitions));
+        offload(graph.encoded_len() > LIGHT_BYTES_MAX, move || {
+            Ok(Self { recipe: Recipe { replicas, partitions, graph: graph.encode_to_vec().into() }, graph })
+        })
+        .await
+    }
+
+    /// Even a short graph can be heavy to verify, if it has many devices.
+    pub(super) async fn verify(self) -> Result<Arc<Compiled>> {
+        let Self { graph, recipe } = self;
+        offload(true, move || {
+            let program = Program::verify(&Graph::try_from(&graph)?, recipe.replicas, recipe.partitions)?;
+            let values = program.parameters().len() + program.results().len();
+            require!(
+                values * program.device_count() <= DEVICE_VALUES_MAX,
+                "{values} parameters and results on each of {} pass the limit of {DEVICE_VALUES_MAX} in all",
+                counted(program.device_count(), "device")
+            );
+            Ok(Arc::new(Compiled {
+                id: Id::random(),
+                recipe,
+                name: program.name().to_owned(),
+                replicas: program.replicas(),
+                partitions: program.partitions(),
+                parameters: program
+                    .parameters()
+                    .iter()
+                    .map(|it| (it.name.clone(), it.shape.clone()))
+                    .collect(),
+                results: program.results().to_vec(),
+                peak_bytes: program.peak_bytes(),
+            }))
+        })
+        .await
+    }
+}
+
+async fn program_for(driver: &Driver, request: &mut v1::ExecuteRequest) -> Result<Arc<Compiled>> {
+    match request.source.take().ok_or_else(|| error!(InvalidArgument, "set either graph or program"))? {
+        Source::Graph(graph) => {
+            let draft = Draft::new(graph, request.replicas, request.partitions).await?;
+            if let Some(program) = driver.with(|state, now| state.cached_program(now, &draft.recipe)) {
+                return Ok(program);
+            }
+            let program = draft.verify().await?;
+            Ok(driver.with(|state, now| state.cache_program(now, program)))
+        }
+        Source::Program(handle) => {
+            let id = handle.parse()?;
+            let program = driver.with(|state, now| state.use_program(now, id))?;
+            for (noun, asked, compiled) in [
+                ("replica", request.replicas, program.replicas),
+                ("partition", request.partitions, program.partitions),
+            ] {
+                let matches = asked == 0 || asked as usize == compiled;
+                require!(matches, "the program was compiled for {}, not {asked}", counted(compiled, noun));
+            }
+            Ok(program)
+        }
+    }
+}
+
+/// Checks all of a request that does not depend on the pool. `call_ends` is the deadline of a blocking call.
+pub(super) async fn submission(
+    driver: &Driver,
+    mut request: v1::ExecuteRequest,
+    call_ends: Option<Instant>,
+) -> Result<Submission> {
+    let now = Instant::now();
+    check_name("the run's name", &request.name)?;
+    let timeout = duration::decode("timeout", request.timeout)?;
+    let result_ttl = ttl("result_ttl", request.result_ttl)?;
+    let encoding = TensorEncoding::try_from(request.result_encoding)
+        .map_err(|_| error!(InvalidArgument, "result_encoding {} is unknown", request.result_encoding))?;
+    // The run stops a little before the call does, so that the client still hears who was late.
+    let margin = |ends: Instant| (ends.saturating_duration_since(now) / 10).min(Duration::from_millis(200));
+    let deadline = [timeout.map(|timeout| now + timeout), call_ends.map(|ends| ends - margin(ends))];
+
+    let program = program_for(driver, &mut request).await?;
+    let values = bind(&program, request.arguments, request.named_arguments)?;
+    let (inline_bytes, checked) = (inline_bytes(&program, &values)?, Arc::clone(&program));
+    let arguments = offload(inline_bytes > LIGHT_BYTES_MAX, move || {
+        let arguments = checked.parameters.iter().zip(values).map(|((name, shape), value)| {
+            argument(value, shape, checked.device_count()).map_err(|error| at_parameter(error, name))
+        });
+        arguments.collect()
+    });
+    Ok(Submission {
+        id: Id::random(),
+        secret: Id::random(),
+        name: if request.name.is_empty() { program.name.clone() } else { request.name },
+        arguments: arguments.await?,
+        destinations: destinations(&program, request.keep_results, encoding, result_ttl)?,
+        deadline: deadline.into_iter().flatten().min(),
+        verdict_by: call_ends.map(|ends| ends - margin(ends) / 2),
+        program,
+    })
+}
+
+fn at_parameter(error: Error, name: &str) -> Error {
+    error.context(format_args!("parameter {}", Quoted(name))).with_node(Some(name.to_owned()))
+}
+
+/// Puts the arguments in the order of the parameters.
+fn bind(
+    program: &Compiled,
+    positional: Vec<v1::Value>,
+    mut named: HashMap<String, v1::Value>,
+) -> Result<Vec<Kind>> {
+    let (count, given) = (program.parameters.len(), positional.len());
+    require!(given <= count, "the program takes {}, but got {given}", counted(count, "argument"));
+    let mut positional = positional.into_iter();
+    let values: Vec<_> =
+        program.parameters.iter().map(|(name, _)| (positional.next(), named.remove(name))).collect();
+    if let Some(name) = named.keys().min() {
+        return Err(error!(InvalidArgument, "the program has no parameter {}", Quoted(name)));
+    }
+    let bound = program.parameters.iter().zip(values).map(|((name, _), value)| {
+        let problem = match value {
+            (Some(_), Some(_)) => "it has an argument by position and another by name",
+            (by_position, by_name) => match by_position.or(by_name).and_then(|value| value.kind) {
+                Some(kind) => return Ok(kind),
+                None => "it has no argument",
+            },
+        };
+        Err(at_parameter(error!(InvalidArgument, "{problem}"), name))
+    });
+    bound.collect()
+}
+
+/// Goes by the shapes, before any tensor is allocated.
+fn inline_bytes(program: &Compiled, values: &[Kind]) -> Result<usize> {
+    let sizes = program.parameters.iter().zip(values).map(|((_, shape), value)| match value {
+        Kind::Replicated(_) => shape.byte_count(),
+        Kind::PerDevice(list) => shape.byte_count().saturating_mul(list.tensors.len()),
+        Kind::Buffer(_) => 0,
+    });
+    let bytes = sizes.fold(0, usize::saturating_add);
+    if bytes > STOCK_MESSAGE_BYTES_MAX {
+        return Err(error!(
+            ResourceExhausted,
+            "the inline arguments take {}, and the limit is 4 MiB; put large tensors in buffers, with \
+             BufferService.CreateBuffer and the streaming call TransferService.UploadShard",
+            ByteSize(bytes as u64)
+        ));
+    }
+    Ok(bytes)
+}
+
+fn argument(value: Kind, shape: &Shape, device_count: usize) -> Result<Argument> {
+    let decode = |message: &v1::Tensor| {
+        let given = tensor::shape_of(message)?;
+        require!(given == *shape, "it takes {shape}, but got {given}");
+        Tensor::try_from(message)
+    };
+    match value {
+        Kind::Replicated(message) => Ok(Argument::Replicated(decode(&message)?)),
+        Kind::PerDevice(v1::TensorList { tensors }) => {
+            let (devices, given) = (counted(device_count, "device"), counted(tensors.len(), "tensor"));
+            require!(tensors.len() == device_count, "the program has {devices}, but per_device has {given}");
+            let tensors = tensors.iter().enumerate().map(|(device, message)| {
+                decode(message).map_err(|error| error.context(format_args!("device {device}")))
+            });
+            Ok(Argument::PerDevice(tensors.collect::<Result<_>>()?))
+        }
+        Kind::Buffer(handle) => Ok(Argument::Buffer(handle.parse()?)),
+    }
+}
+
+/// Results go inline, in order, as long as the response stays within what a stock client accepts.
+fn destinations(
+    program: &Compiled,
+    keep: bool,
+    encoding: TensorEncoding,
+    ttl: Duration,
+) -> Result<Vec<Option<BufferSpec>>> {
+    // Upper bounds on the rest of the response: the run, a worker's name for each device, and handles.
+    let devices = program.device_count();
+    let mut room = STOCK_MESSAGE_BYTES_MAX.saturating_sub(1024 + devices * 300 + program.results.len() * 80);
+    let destination = |shape: &Shape| {
+        let bytes = tensor::encoded_bytes_max(shape, encoding).saturating_mul(devices);
+        if keep || bytes > room {
+            return BufferSpec::new(Id::random(), shape.clone(), devices, ttl).map(Some);
+        }
+        room -= bytes;
+        Ok(None)
+    };
+    program.results.iter().map(destination).collect()
+}

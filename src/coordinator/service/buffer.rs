@@ -1,0 +1,61 @@
+//! `BufferService`.
+
+use tonic::{Request, Response};
+
+use super::{Answer, Services, page, page_token, stopping};
+use crate::coordinator::request;
+use crate::error::{ErrorKind, Result, error};
+use crate::rpc::pool::BufferSpec;
+use crate::rpc::proto::v1::{self, buffer_service_server::BufferService};
+use crate::system::id::Id;
+use crate::tensor::Shape;
+
+#[tonic::async_trait]
+impl BufferService for Services {
+    async fn create_buffer(
+        &self,
+        request: Request<v1::CreateBufferRequest>,
+    ) -> Answer<v1::CreateBufferResponse> {
+        let v1::CreateBufferRequest { shape, device_count, ttl, beside } = request.into_inner();
+        let shape = Shape::try_from(&shape.ok_or_else(|| error!(InvalidArgument, "shape is not set"))?)?;
+        let spec = BufferSpec::new(Id::random(), shape, device_count as usize, request::ttl("ttl", ttl)?)?;
+        let beside = (!beside.is_empty()).then(|| beside.parse()).transpose()?;
+        let created = loop {
+            let joined = self.driver.worker_joined.notified();
+            let warm_up_ends = self.driver.with(|state, now| state.warm_up_ends().filter(|&ends| ends > now));
+            match (self.driver.create_buffer(spec.clone(), beside), warm_up_ends) {
+                (Err(refusal), Some(ends)) if refusal.kind() == ErrorKind::ResourceExhausted => {
+                    drop(tokio::time::timeout_at(ends.into(), joined).await);
+                }
+                (created, _) => break created?,
+            }
+        };
+        let buffer = created.await.map_err(|_| stopping())??;
+        Ok(Response::new(v1::CreateBufferResponse { buffer: Some(buffer) }))
+    }
+
+    async fn get_buffer(&self, request: Request<v1::GetBufferRequest>) -> Answer<v1::GetBufferResponse> {
+        let id = request.get_ref().buffer.parse()?;
+        let buffer = self.driver.with(|state, now| state.describe_buffer(now, id))?;
+        Ok(Response::new(v1::GetBufferResponse { buffer: Some(buffer) }))
+    }
+
+    async fn list_buffers(
+        &self,
+        request: Request<v1::ListBuffersRequest>,
+    ) -> Answer<v1::ListBuffersResponse> {
+        let (from, size) = page(&request.get_ref().page_token, request.get_ref().page_size)?;
+        let (buffers, next) = self.driver.with(|state, _| state.list_buffers(from, size));
+        Ok(Response::new(v1::ListBuffersResponse { buffers, next_page_token: page_token(next) }))
+    }
+
+    async fn release_buffers(
+        &self,
+        request: Request<v1::ReleaseBuffersRequest>,
+    ) -> Answer<v1::ReleaseBuffersResponse> {
+        let ids =
+            request.get_ref().buffers.iter().map(|handle| handle.parse()).collect::<Result<Vec<Id>>>()?;
+        self.driver.with(|state, now| state.release_buffers(now, &ids));
+        Ok(Response::new(v1::ReleaseBuffersResponse {}))
+    }
+}

@@ -1,0 +1,256 @@
+//! Resident buffers: where their shards are, and when they go.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
+
+use super::timers::Timer;
+use super::{Command, Effect, State, placement};
+use crate::error::{Error, Quoted, Result, counted, error, require};
+use crate::rpc::pool::{BufferSpec, Holding};
+use crate::rpc::proto::pool::v1 as pool;
+use crate::system::id::Id;
+use crate::worker::ledger::{Resources, Tenant};
+
+const SHARDS_MAX: usize = 1 << 18;
+
+pub(super) struct Buffer {
+    pub(super) spec: BufferSpec,
+    /// Its place in the order of creation.
+    pub(super) number: u64,
+    /// For each shard, the connected workers with a copy.
+    pub(super) holders: Vec<Vec<Id>>,
+    /// The workers that have yet to answer its reservation.
+    awaited: BTreeSet<Id>,
+    /// The unfinished runs that read it.
+    readers: usize,
+    /// Whether it stays only for those runs.
+    is_released: bool,
+    /// The name of the last holder to be lost.
+    lost_with: Option<String>,
+}
+
+impl Buffer {
+    pub(super) fn holder_of(&self, shard: usize) -> Result<Id> {
+        self.holders[shard].first().copied().ok_or_else(|| {
+            let worker = self
+                .lost_with
+                .as_ref()
+                .map_or("its worker".into(), |name| format!("worker {}", Quoted(name)));
+            error!(FailedPrecondition, "shard {shard} of buffer {} was lost with {worker}", self.spec.id)
+        })
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Buffers {
+    pub(super) by_id: BTreeMap<Id, Buffer>,
+    /// Those that are not released, oldest first.
+    pub(super) listed: BTreeMap<u64, Id>,
+    created: u64,
+    /// The shards of all buffers, and those promised to unfinished runs.
+    pub(super) shard_count: usize,
+}
+
+impl Buffers {
+    pub(super) fn get(&self, id: Id) -> Result<&Buffer> {
+        let buffer = self.by_id.get(&id).filter(|buffer| !buffer.is_released);
+        buffer.ok_or_else(|| {
+            error!(NotFound, "buffer {id} is unknown; it may have been released or have expired")
+        })
+    }
+
+    pub(super) fn check_room(&self, more: usize) -> Result<()> {
+        if more > 0 && self.shard_count + more > SHARDS_MAX {
+            let held = self.shard_count;
+            return Err(error!(
+                ResourceExhausted,
+                "buffers have {held} shards, and {more} more would pass the limit of {SHARDS_MAX}; release some"
+            ));
+        }
+        Ok(())
+    }
+}
+
+impl State {
+    /// Asks workers to reserve the shards. [`Effect::BufferCreated`] follows.
+    pub(crate) fn create_buffer(&mut self, now: Instant, spec: BufferSpec, beside: Option<Id>) -> Result<()> {
+        self.buffers.check_room(spec.shard_count())?;
+        let beside = beside.map(|id| self.buffers.get(id)).transpose()?;
+        let shares = placement::place_shards(&self.workers, &spec, beside)?;
+        self.add_buffer(now, spec.clone()).awaited = shares.keys().copied().collect();
+        for (worker, shards) in shares {
+            self.add_shards(spec.id, worker, &shards);
+            self.send(worker, Command::Reserve(spec.holding(shards)));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn handle_reserved(&mut self, now: Instant, worker: Id, id: Id, outcome: Result<()>) {
+        let (Some(buffer), Some(member)) = (self.buffers.by_id.get_mut(&id), self.workers.get(&worker))
+        else {
+            return;
+        };
+        if !buffer.awaited.remove(&worker) {
+            return;
+        }
+        if let Err(error) = outcome {
+            self.fail_creation(id, error.context(format_args!("worker {}", Quoted(&member.name))));
+            self.schedule(now);
+        } else if buffer.awaited.is_empty() {
+            let outcome = self.describe_buffer(now, id);
+            self.effects.push_back(Effect::BufferCreated { buffer: id, outcome });
+        }
+    }
+
+    fn fail_creation(&mut self, buffer: Id, error: Error) {
+        self.effects.push_back(Effect::BufferCreated { buffer, outcome: Err(error) });
+        self.buffers.by_id.entry(buffer).and_modify(|buffer| buffer.awaited.clear());
+        self.retire_buffer(buffer);
+    }
+
+    pub(super) fn add_buffer(&mut self, now: Instant, spec: BufferSpec) -> &mut Buffer {
+        self.buffers.created += 1;
+        self.buffers.shard_count += spec.shard_count();
+        self.buffers.listed.insert(self.buffers.created, spec.id);
+        self.timers.set(Timer::Buffer(spec.id), now + spec.ttl);
+        self.buffers.by_id.entry(spec.id).or_insert(Buffer {
+            number: self.buffers.created,
+            holders: vec![Vec::new(); spec.shard_count()],
+            awaited: BTreeSet::new(),
+            readers: 0,
+            is_released: false,
+            lost_with: None,
+            spec,
+        })
+    }
+
+    /// Records all of the buffer's shards on one worker.
+    pub(super) fn add_shards(&mut self, id: Id, worker: Id, shards: &[usize]) {
+        let (Some(buffer), Some(member)) = (self.buffers.by_id.get_mut(&id), self.workers.get_mut(&worker))
+        else {
+            return;
+        };
+        shards.iter().for_each(|&shard| buffer.holders[shard].push(worker));
+        member
+            .ledger
+            .claim(Tenant::Buffer(id), Resources::memory(buffer.spec.shard_bytes() * shards.len() as u64));
+    }
+
+    /// Takes over what a joining worker holds. If it `was_ours`, an unknown buffer is one that went meanwhile.
+    pub(super) fn adopt_holdings(
+        &mut self,
+        now: Instant,
+        worker: Id,
+        holdings: Vec<Holding>,
+        was_ours: bool,
+    ) {
+        let mut unwanted = Vec::new();
+        for Holding { spec, shards } in holdings {
+            let id = spec.id;
+            match self.buffers.by_id.get(&id) {
+                Some(known) if known.spec == spec => {}
+                None if !was_ours && self.buffers.check_room(spec.shard_count()).is_ok() => {
+                    self.add_buffer(now, spec);
+                }
+                _ => {
+                    unwanted.push(id);
+                    continue;
+                }
+            }
+            self.add_shards(id, worker, &shards);
+        }
+        self.forget_buffers(worker, unwanted);
+    }
+
+    pub(super) fn forget_buffers(&mut self, worker: Id, buffers: impl IntoIterator<Item = Id>) {
+        let buffers: Vec<String> = buffers.into_iter().map(|id| id.to_string()).collect();
+        if !buffers.is_empty() {
+            self.send(worker, Command::Forget(pool::Forget { buffers, programs: Vec::new() }));
+        }
+    }
+
+    pub(super) fn lose_shards(&mut self, worker: Id, name: &str) {
+        let mut unanswered = Vec::new();
+        for buffer in self.buffers.by_id.values_mut() {
+            for holders in buffer.holders.iter_mut().filter(|holders| holders.contains(&worker)) {
+                holders.retain(|&holder| holder != worker);
+                buffer.lost_with = Some(name.to_owned());
+            }
+            if buffer.awaited.contains(&worker) {
+                unanswered.push(buffer.spec.id);
+            }
+        }
+        for buffer in unanswered {
+            self.fail_creation(
+                buffer,
+                error!(Unavailable, "worker {} was lost before it reserved its shards", Quoted(name)),
+            );
+        }
+    }
+
+    /// The worker to which a transfer goes.
+    pub(crate) fn locate_shard(&mut self, now: Instant, id: Id, shard: usize) -> Result<Id> {
+        self.touch_buffer(now, id);
+        let buffer = self.buffers.get(id)?;
+        let count = buffer.holders.len();
+        require!(shard < count, "buffer {id} has {}, so it has no shard {shard}", counted(count, "shard"));
+        buffer.holder_of(shard)
+    }
+
+    pub(super) fn touch_buffer(&mut self, now: Instant, id: Id) {
+        if let Ok(buffer) = self.buffers.get(id) {
+            self.timers.set(Timer::Buffer(id), now + buffer.spec.ttl);
+        }
+    }
+
+    /// Keeps a buffer for a run, whatever its ttl and even if it is released.
+    pub(super) fn pin_buffer(&mut self, id: Id) {
+        self.buffers.by_id.entry(id).and_modify(|buffer| buffer.readers += 1);
+    }
+
+    pub(super) fn unpin_buffer(&mut self, now: Instant, id: Id) {
+        let Some(buffer) = self.buffers.by_id.get_mut(&id) else { return };
+        buffer.readers -= 1;
+        if buffer.is_released { self.retire_buffer(id) } else { self.touch_buffer(now, id) }
+    }
+
+    pub(super) fn expire_buffer(&mut self, now: Instant, id: Id) {
+        match self.buffers.by_id.get(&id) {
+            Some(buffer) if !buffer.awaited.is_empty() => {
+                self.timers.set(Timer::Buffer(id), now + self.settings.heartbeat_timeout)
+            }
+            // The last reader sets the timer again.
+            Some(buffer) if buffer.readers == 0 => self.release_buffers(now, &[id]),
+            _ => {}
+        }
+    }
+
+    pub(crate) fn release_buffers(&mut self, now: Instant, buffers: &[Id]) {
+        for &id in buffers {
+            if self.buffers.by_id.get(&id).is_some_and(|buffer| !buffer.awaited.is_empty()) {
+                self.fail_creation(id, error!(Cancelled, "buffer {id} was released before it was reserved"));
+            } else {
+                self.retire_buffer(id);
+            }
+        }
+        self.schedule(now);
+    }
+
+    /// Hides a buffer from clients, and frees it unless a run reads it.
+    fn retire_buffer(&mut self, id: Id) {
+        let Some(buffer) = self.buffers.by_id.get_mut(&id) else { return };
+        buffer.is_released = true;
+        self.buffers.listed.remove(&buffer.number);
+        self.timers.clear(Timer::Buffer(id));
+        if buffer.readers > 0 {
+            return;
+        }
+        self.buffers.shard_count -= buffer.holders.len();
+        let holders: BTreeSet<Id> = buffer.holders.iter().flatten().copied().collect();
+        self.buffers.by_id.remove(&id);
+        for worker in holders {
+            self.workers.entry(worker).and_modify(|member| member.ledger.release(Tenant::Buffer(id)));
+            self.forget_buffers(worker, [id]);
+        }
+    }
+}

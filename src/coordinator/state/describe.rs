@@ -1,0 +1,165 @@
+//! The state as clients see it.
+
+use std::time::Instant;
+
+use prost::Message;
+
+use super::State;
+use super::buffers::Buffer;
+use super::runs::Run;
+use crate::error::{Error, ErrorKind, Result, error};
+use crate::rpc::duration;
+use crate::rpc::proto::v1::{self, RunState};
+use crate::system::id::Id;
+
+/// Leaves room in a 4 MiB response for one more item, and for the rest of the message.
+const PAGE_BYTES_MAX: usize = 2 << 20;
+const FINISHED_IN_STATUS: usize = 10;
+
+/// Takes numbered items while they fit. Also returns the number at which the next page starts, if any.
+fn page<T: Message>(items: impl Iterator<Item = (u64, T)>, size: usize) -> (Vec<T>, Option<u64>) {
+    let (mut taken, mut bytes) = (Vec::new(), 0);
+    for (number, item) in items {
+        bytes += item.encoded_len();
+        if taken.len() == size || (bytes > PAGE_BYTES_MAX && !taken.is_empty()) {
+            return (taken, Some(number));
+        }
+        taken.push(item);
+    }
+    (taken, None)
+}
+
+fn for_a_list(run: &v1::Run) -> v1::Run {
+    v1::Run { result_buffers: Vec::new(), ..run.clone() }
+}
+
+impl State {
+    pub(crate) fn describe_run(&self, now: Instant, id: Id) -> Result<v1::Run> {
+        if let Some(run) = self.runs.active.get(&id) {
+            return Ok(self.describe_active(now, run));
+        }
+        let finished = self.runs.finished.iter().rev().find(|finished| finished.1 == id);
+        let unknown = || error!(NotFound, "run {id} is unknown; only the latest runs are remembered");
+        finished.map(|finished| finished.2.clone()).ok_or_else(unknown)
+    }
+
+    /// Newest first, starting at the run numbered `from`.
+    pub(crate) fn list_runs(
+        &self,
+        now: Instant,
+        from: Option<u64>,
+        size: usize,
+    ) -> (Vec<v1::Run>, Option<u64>) {
+        let active = self.runs.active.values().map(|run| (run.number, Ok(run)));
+        let finished = self.runs.finished.iter().map(|(number, _, description)| (*number, Err(description)));
+        let mut runs: Vec<_> =
+            active.chain(finished).filter(|run| from.is_none_or(|from| run.0 <= from)).collect();
+        runs.sort_by_key(|run| std::cmp::Reverse(run.0));
+        let describe = |run: Result<_, _>| run.map_or_else(for_a_list, |run| self.describe_active(now, run));
+        page(runs.into_iter().map(|(number, run)| (number, describe(run))), size)
+    }
+
+    pub(super) fn waiting_for(&self, run: &Run) -> String {
+        match (run.placed, &run.shortfall) {
+            (None, Some(shortfall)) => format!("room: {shortfall}"),
+            (None, None) => "its turn in the queue".to_owned(),
+            (Some(_), _) if run.failure.is_some() => format!("{} to stop", run.silent_labels()),
+            (Some(_), _) => run.silent_labels(),
+        }
+    }
+
+    fn describe_active(&self, now: Instant, run: &Run) -> v1::Run {
+        let state = if run.placed.is_some() { RunState::Running } else { RunState::Queued };
+        v1::Run { waiting_for: self.waiting_for(run), ..outline(now, run, state) }
+    }
+
+    pub(super) fn describe_finished(&self, now: Instant, run: &Run, failure: Option<&Error>) -> v1::Run {
+        let Some(error) = failure else {
+            let result_buffers = run.submission.kept().map(|spec| spec.id.to_string()).collect();
+            return v1::Run { result_buffers, ..outline(now, run, RunState::Succeeded) };
+        };
+        let state = if error.kind() == ErrorKind::Cancelled { RunState::Cancelled } else { RunState::Failed };
+        v1::Run { failure: Some(error.into()), ..outline(now, run, state) }
+    }
+
+    /// This counts as a use of the buffer.
+    pub(crate) fn describe_buffer(&mut self, now: Instant, id: Id) -> Result<v1::Buffer> {
+        self.touch_buffer(now, id);
+        Ok(self.buffer_message(self.buffers.get(id)?))
+    }
+
+    /// Oldest first, starting at the buffer numbered `from`.
+    pub(crate) fn list_buffers(&self, from: Option<u64>, size: usize) -> (Vec<v1::Buffer>, Option<u64>) {
+        let buffers = self.buffers.listed.range(from.unwrap_or(0)..);
+        page(buffers.map(|(&number, id)| (number, self.buffer_message(&self.buffers.by_id[id]))), size)
+    }
+
+    fn buffer_message(&self, buffer: &Buffer) -> v1::Buffer {
+        let holder = |worker| {
+            let member = &self.workers[worker];
+            let (host, port) = (member.endpoint.host.clone(), member.transfer_port.into());
+            v1::shard::Holder { worker: member.name.clone(), host, port }
+        };
+        v1::Buffer {
+            id: buffer.spec.id.to_string(),
+            shape: Some((&buffer.spec.shape).into()),
+            device_count: buffer.spec.device_count as u32,
+            shards: buffer
+                .holders
+                .iter()
+                .map(|ids| v1::Shard { holders: ids.iter().map(holder).collect() })
+                .collect(),
+            ttl: Some(duration::encode(buffer.spec.ttl)),
+        }
+    }
+
+    pub(crate) fn describe_workers(&self) -> Vec<v1::Worker> {
+        let mut workers: Vec<_> = (self.workers.values())
+            .map(|member| v1::Worker {
+                name: member.name.clone(),
+                host: member.endpoint.host.clone(),
+                port: member.transfer_port.into(),
+                data_port: member.endpoint.port,
+                slots: member.ledger.capacity().slots as u32,
+                slots_used: member.ledger.used().slots as u32,
+                memory_bytes: member.ledger.capacity().bytes,
+                memory_used_bytes: member.ledger.used().bytes,
+                load: member.load,
+                labels: member.labels.clone().into_iter().collect(),
+            })
+            .collect();
+        workers.sort_by(|a, b| a.name.cmp(&b.name));
+        workers
+    }
+
+    /// Active runs, oldest first, and then the latest that finished.
+    pub(crate) fn describe_recent_runs(&self, now: Instant) -> Vec<v1::Run> {
+        let mut active: Vec<&Run> = self.runs.active.values().collect();
+        active.sort_by_key(|run| run.number);
+        let active = active.into_iter().map(|run| self.describe_active(now, run));
+        let finished = self.runs.finished.iter().rev().take(FINISHED_IN_STATUS).map(|run| for_a_list(&run.2));
+        page(active.chain(finished).map(|run| (0, run)), usize::MAX).0
+    }
+}
+
+fn outline(now: Instant, run: &Run, state: RunState) -> v1::Run {
+    let mut placements: Vec<_> = (run.parts.values())
+        .map(|part| v1::run::Placement {
+            worker: part.worker_name.clone(),
+            devices: part.devices.iter().map(|&device| device as u32).collect(),
+        })
+        .collect();
+    placements.sort_by(|a, b| a.devices.cmp(&b.devices));
+    let (queued_for, ran_for) = run.durations(now);
+    v1::Run {
+        id: run.submission.id.to_string(),
+        name: run.submission.name.clone(),
+        state: state.into(),
+        replicas: run.submission.program.replicas as u32,
+        partitions: run.submission.program.partitions as u32,
+        placements,
+        queued_for: Some(duration::encode(queued_for)),
+        ran_for: ran_for.map(duration::encode),
+        ..Default::default()
+    }
+}

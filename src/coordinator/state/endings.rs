@@ -1,0 +1,222 @@
+//! How runs end: reports, failures and their root cause, deadlines and cancellation.
+
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+
+use super::runs::{Certainty, Part, Run};
+use super::timers::Timer;
+use super::{Command, Effect, Output, State};
+use crate::error::{Error, ErrorKind, Quoted, Result, error, listed, named};
+use crate::rpc::pool::BufferSpec;
+use crate::rpc::proto::pool::v1 as pool;
+use crate::system::id::Id;
+use crate::worker::is_secondary;
+use crate::worker::ledger::{Resources, Tenant};
+
+/// How long a stopping run waits for reports, one of which may show the root cause.
+pub(super) const REPORT_WAIT_MAX: Duration = Duration::from_secs(1);
+pub(super) const FINISHED_MAX: usize = 1000;
+
+impl Part {
+    fn label(&self) -> String {
+        format!("worker {} ({})", Quoted(&self.worker_name), named("device", &self.devices))
+    }
+}
+
+impl Run {
+    /// The parts whose workers have not reported.
+    pub(super) fn silent(&self) -> impl Iterator<Item = &Part> {
+        self.parts.values().filter(|part| part.reported.is_none())
+    }
+
+    pub(super) fn silent_labels(&self) -> String {
+        listed(self.silent().map(Part::label))
+    }
+
+    fn inline_sizes(&self) -> impl Iterator<Item = usize> {
+        let results = self.submission.program.results.iter().zip(&self.submission.destinations);
+        results.filter(|(_, kept)| kept.is_none()).map(|(shape, _)| shape.byte_count())
+    }
+
+    /// Puts the reported bytes in the order of results and devices.
+    fn outputs(&self) -> Vec<Output> {
+        let (count, mut position) = (self.inline_sizes().count(), 0);
+        let output = |destination: &Option<_>| match destination {
+            Some(BufferSpec { id, .. }) => Output::Buffer(*id),
+            None => {
+                let mut devices = vec![Bytes::new(); self.submission.program.device_count()];
+                for part in self.parts.values() {
+                    let reported = part.reported.iter().flatten().skip(position).step_by(count);
+                    part.devices
+                        .iter()
+                        .zip(reported)
+                        .for_each(|(&device, bytes)| devices[device] = bytes.clone());
+                }
+                position += 1;
+                Output::Inline(devices)
+            }
+        };
+        self.submission.destinations.iter().map(output).collect()
+    }
+}
+
+impl State {
+    pub(crate) fn handle_report(&mut self, now: Instant, worker: Id, id: Id, outcome: Result<Vec<Bytes>>) {
+        let Some(member) = self.workers.get_mut(&worker) else { return };
+        // The run may have ended without this report, but only now are its slots free.
+        member.ledger.release(Tenant::Run(id));
+        if let Some(run) = self.runs.active.get_mut(&id)
+            && let Some(part) = run.parts.get(&worker).filter(|part| part.reported.is_none())
+        {
+            let sizes = part.devices.iter().flat_map(|_| run.inline_sizes());
+            let outcome = outcome.and_then(|results| match results.iter().map(Bytes::len).eq(sizes) {
+                true => Ok(results),
+                false => Err(error!(Internal, "its results have the wrong sizes")),
+            });
+            let failure = outcome
+                .as_ref()
+                .err()
+                .map(|error| error.clone().context(format_args!("worker {}", Quoted(&member.name))));
+            if failure.is_none() {
+                // Resident results take their memory from now on, though they have no handle until all succeed.
+                let bytes =
+                    run.submission.kept().map(|spec| spec.shard_bytes() * part.devices.len() as u64).sum();
+                member.ledger.claim(Tenant::Run(id), Resources::memory(bytes));
+            }
+            run.parts.entry(worker).and_modify(|part| part.reported = Some(outcome.unwrap_or_default()));
+            match failure {
+                Some(error) if is_secondary(&error) => self.stop(now, id, Certainty::Echo, error),
+                Some(error) => self.stop(now, id, Certainty::Origin, error),
+                None if run.silent().next().is_none() => self.finish(now, id),
+                None => self.effects.push_back(Effect::RunChanged { run: id }),
+            }
+        }
+        self.schedule(now);
+    }
+
+    /// Fails the runs that still need a worker that is gone.
+    pub(super) fn lose_devices(&mut self, now: Instant, worker: Id, reason: &Error) {
+        let mut failures = Vec::new();
+        for (&id, run) in &mut self.runs.active {
+            let Some(part) = run.parts.get_mut(&worker) else { continue };
+            if part.reported.is_none() || run.submission.kept().next().is_some() {
+                part.reported = Some(Vec::new());
+                let error = error!(PeerLost, "{} was lost: {reason}", part.label());
+                failures.push((id, error.blaming(part.devices.iter().copied())));
+            }
+        }
+        for (id, error) in failures {
+            self.stop(now, id, Certainty::LostWorker, error);
+        }
+    }
+
+    /// Stops a run for a reason from outside. Does nothing if it has finished.
+    pub(crate) fn cancel_run(&mut self, now: Instant, id: Id, cause: Error) {
+        if self.runs.active.get(&id).is_some_and(|run| run.failure.is_none()) {
+            self.stop(now, id, Certainty::Decided, cause);
+            self.schedule(now);
+        }
+    }
+
+    pub(super) fn handle_run_timeout(&mut self, now: Instant, id: Id) {
+        let Some(run) = self.runs.active.get(&id) else { return };
+        if run.failure.is_some() {
+            self.finish(now, id);
+            self.schedule(now);
+        } else if run.placed.is_some() {
+            self.cancel_run(now, id, error!(Timeout, "the run's deadline passed"));
+        } else {
+            let waiting_for = self.waiting_for(run);
+            self.cancel_run(
+                now,
+                id,
+                error!(Timeout, "the run's deadline passed while it waited for {waiting_for}"),
+            );
+        }
+    }
+
+    /// Weighs one more account of a run's failure. The first one aborts its devices everywhere.
+    pub(super) fn stop(&mut self, now: Instant, id: Id, certainty: Certainty, error: Error) {
+        let Some(run) = self.runs.active.get_mut(&id) else { return };
+        let silent: Vec<Id> =
+            run.parts.iter().filter(|(_, part)| part.reported.is_none()).map(|(&id, _)| id).collect();
+        match &mut run.failure {
+            // A device's account of a deadline adds where it was, and whom it waited for.
+            Some((Certainty::Decided, cause)) => {
+                if cause.kind() == ErrorKind::Timeout
+                    && error.kind() == cause.kind()
+                    && cause.ranks().is_empty()
+                {
+                    *cause = error;
+                }
+            }
+            Some(known) if known.0 < certainty => *known = (certainty, error),
+            Some(_) => {}
+            None => {
+                let echo = error!(PeerLost, "the run failed on another worker");
+                let failure = Some(if certainty == Certainty::Decided { &error } else { &echo }.into());
+                run.failure = Some((certainty, error));
+                let wait_ends = now + REPORT_WAIT_MAX;
+                self.timers
+                    .set(Timer::Run(id), run.submission.verdict_by.map_or(wait_ends, |by| by.min(wait_ends)));
+                for &worker in &silent {
+                    self.send(
+                        worker,
+                        Command::Abort(pool::Abort { run: id.to_string(), failure: failure.clone() }),
+                    );
+                }
+            }
+        }
+        if silent.is_empty() {
+            self.finish(now, id)
+        } else {
+            self.effects.push_back(Effect::RunChanged { run: id })
+        }
+    }
+
+    fn finish(&mut self, now: Instant, id: Id) {
+        let Some(mut run) = self.runs.active.remove(&id) else { return };
+        self.runs.dequeue(&run);
+        self.timers.clear(Timer::Run(id));
+        self.buffers.shard_count -= run.submission.kept_shard_count();
+        for (&worker, _) in run.parts.iter().filter(|(_, part)| part.reported.is_some()) {
+            self.workers.entry(worker).and_modify(|member| member.ledger.release(Tenant::Run(id)));
+        }
+        let outcome = match run.failure.take() {
+            None => {
+                for spec in run.submission.kept() {
+                    self.add_buffer(now, spec.clone());
+                    run.parts
+                        .iter()
+                        .for_each(|(&worker, part)| self.add_shards(spec.id, worker, &part.devices));
+                }
+                Ok(run.outputs())
+            }
+            Some((_, cause)) => {
+                for &worker in run.parts.keys() {
+                    self.forget_buffers(worker, run.submission.kept().map(|spec| spec.id));
+                }
+                Err(with_silent_workers(cause, &run))
+            }
+        };
+        run.submission.buffers().for_each(|buffer| self.unpin_buffer(now, buffer));
+        let description = self.describe_finished(now, &run, outcome.as_ref().err());
+        if self.runs.finished.len() == FINISHED_MAX {
+            self.runs.finished.pop_front();
+        }
+        self.runs.finished.push_back((run.number, id, description.clone()));
+        self.effects.push_back(Effect::RunFinished { run: id, description, outcome });
+    }
+}
+
+fn with_silent_workers(cause: Error, run: &Run) -> Error {
+    if run.silent().next().is_none() {
+        return cause;
+    }
+    let silent = run.silent().flat_map(|part| part.devices.iter().copied());
+    let ranks = if cause.ranks().is_empty() { silent.collect() } else { cause.ranks().to_vec() };
+    Error::new(cause.kind(), format_args!("{cause}; no answer came from {}", run.silent_labels()))
+        .blaming(ranks)
+        .with_node(cause.node().map(str::to_owned))
+}

@@ -1,0 +1,127 @@
+//! The coordinator's decisions about workers, buffers, programs and runs.
+//!
+//! This is a state machine with no I/O, clock or randomness: time and new ids are arguments. After any call
+//! that changes it, drain [`State::poll_effect`]. Call [`State::handle_timeout`] by [`State::next_timeout`].
+
+mod buffers;
+mod describe;
+mod endings;
+mod placement;
+mod programs;
+mod runs;
+#[cfg(test)]
+mod tests;
+mod timers;
+mod workers;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+
+pub(super) use self::programs::{Compiled, Recipe};
+pub(super) use self::runs::{Argument, Submission};
+use self::timers::{Timer, Timers};
+pub(super) use self::workers::Registration;
+use crate::error::{Error, Result, error};
+use crate::rpc::proto::pool::v1::attach_response::Kind as Command;
+use crate::rpc::proto::v1;
+use crate::system::id::Id;
+
+/// One result of a successful run.
+#[derive(Debug, PartialEq)]
+pub(super) enum Output {
+    /// Each device's bytes.
+    Inline(Vec<Bytes>),
+    Buffer(Id),
+}
+
+/// Something that the driver must do.
+#[derive(Debug, PartialEq)]
+pub(super) enum Effect {
+    Send {
+        worker: Id,
+        command: Command,
+    },
+    Disconnect {
+        worker: Id,
+        reason: Error,
+    },
+    /// Every worker has answered a reservation, or one has failed it.
+    BufferCreated {
+        buffer: Id,
+        outcome: Result<v1::Buffer>,
+    },
+    RunChanged {
+        run: Id,
+    },
+    RunFinished {
+        run: Id,
+        description: v1::Run,
+        outcome: Result<Vec<Output>>,
+    },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Settings {
+    pub(super) incarnation: Id,
+    pub(super) heartbeat_timeout: Duration,
+    /// For this long after the start, what does not fit the pool waits for more workers.
+    pub(super) warm_up: Duration,
+}
+
+pub(super) struct State {
+    settings: Settings,
+    workers: BTreeMap<Id, workers::Member>,
+    buffers: buffers::Buffers,
+    programs: programs::Programs,
+    runs: runs::Runs,
+    timers: Timers,
+    effects: VecDeque<Effect>,
+}
+
+impl State {
+    pub(super) fn new(now: Instant, settings: Settings) -> Self {
+        let (workers, buffers, programs, runs, timers, effects) = Default::default();
+        let mut state = Self { settings, workers, buffers, programs, runs, timers, effects };
+        if !settings.warm_up.is_zero() {
+            state.timers.set(Timer::WarmUp, now + settings.warm_up);
+        }
+        state
+    }
+
+    pub(super) fn poll_effect(&mut self) -> Option<Effect> {
+        self.effects.pop_front()
+    }
+
+    pub(super) fn next_timeout(&self) -> Option<Instant> {
+        self.timers.next_due()
+    }
+
+    pub(super) fn handle_timeout(&mut self, now: Instant) {
+        while let Some(timer) = self.timers.pop_due(now) {
+            match timer {
+                Timer::WarmUp => self.schedule(now),
+                Timer::Worker(worker) => {
+                    let silence = humantime::format_duration(self.settings.heartbeat_timeout);
+                    self.lose_worker(now, worker, error!(Unavailable, "it sent no heartbeat for {silence}"));
+                }
+                Timer::Run(run) => self.handle_run_timeout(now, run),
+                Timer::Buffer(buffer) => self.expire_buffer(now, buffer),
+                Timer::Program(program) => self.release_program(program),
+            }
+        }
+    }
+
+    /// When the wait for workers ends, unless it has.
+    pub(super) fn warm_up_ends(&self) -> Option<Instant> {
+        self.timers.due(Timer::WarmUp)
+    }
+
+    /// Does nothing if the worker is gone.
+    fn send(&mut self, worker: Id, command: Command) {
+        if self.workers.contains_key(&worker) {
+            self.effects.push_back(Effect::Send { worker, command });
+        }
+    }
+}

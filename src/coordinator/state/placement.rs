@@ -1,0 +1,155 @@
+//! Choosing workers for devices and for shards. These are pure functions, and place all or nothing.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use bytesize::ByteSize;
+
+use super::buffers::Buffer;
+use super::workers::Member;
+use crate::error::{Result, counted, error};
+use crate::rpc::pool::BufferSpec;
+use crate::system::id::Id;
+use crate::worker::ledger::{Ledger, Resources};
+
+/// What a run needs.
+pub(super) struct Demand<'a> {
+    pub(super) device_count: usize,
+    /// Working memory, and the arguments that came inline for each device.
+    pub(super) bytes_per_device: u64,
+    /// The inline arguments that the devices on one worker share.
+    pub(super) bytes_per_worker: u64,
+    /// A worker needs memory for a copy of each shard that it reads and does not hold.
+    pub(super) buffers: Vec<&'a Buffer>,
+}
+
+/// One worker's part of a run.
+#[derive(Default)]
+pub(super) struct Share {
+    pub(super) devices: Vec<usize>,
+    pub(super) claim: Resources,
+}
+
+/// Lower is less loaded: by slots, then by memory, then by the machine's load. `more` is about to be added.
+fn loading(member: &Member, more: Resources) -> impl Ord {
+    let (used, capacity) = (member.ledger.used() + more, member.ledger.capacity());
+    let fraction = |part: u64, whole: u64| (u128::from(part) << 32) / u128::from(whole.max(1));
+    let slots = fraction(used.slots as u64, capacity.slots as u64);
+    (slots, fraction(used.bytes, capacity.bytes), member.load as u64, &member.name)
+}
+
+impl Demand<'_> {
+    /// The bytes of the shards that `device` reads, of one kind of buffer, which `worker` lacks.
+    fn lacking(&self, worker: Id, device: usize, replicated: bool) -> u64 {
+        let buffers = self.buffers.iter().filter(|buffer| buffer.spec.is_replicated() == replicated);
+        let lacked =
+            buffers.filter(|buffer| !buffer.holders[buffer.spec.shard_for(device)].contains(&worker));
+        lacked.fold(0, |bytes, buffer| bytes.saturating_add(buffer.spec.shard_bytes()))
+    }
+
+    /// Places devices in what `room` says is available on each worker.
+    pub(super) fn place(
+        &self,
+        workers: &BTreeMap<Id, Member>,
+        room: fn(&Ledger) -> Resources,
+    ) -> Option<BTreeMap<Id, Share>> {
+        if workers.values().map(|member| room(&member.ledger).slots).sum::<usize>() < self.device_count {
+            return None;
+        }
+        // Replicated data is copied to a worker once, however many devices it gets.
+        let copied: Vec<u64> = workers.keys().map(|&worker| self.lacking(worker, 0, true)).collect();
+        let mut shares: Vec<Share> = workers.keys().map(|_| Share::default()).collect();
+        let mut homeless = Vec::new();
+        // A device that cannot be with its own shards goes last, so that it takes no place from one that can.
+        for must_hold in [true, false] {
+            let devices =
+                if must_hold { (0..self.device_count).collect() } else { std::mem::take(&mut homeless) };
+            for device in devices {
+                let candidates = workers.iter().enumerate().filter_map(|(index, (&worker, member))| {
+                    let (share, fetched) = (&shares[index], self.lacking(worker, device, false));
+                    let mut claim = share.claim + Resources { slots: 1, bytes: self.bytes_per_device };
+                    claim = claim + Resources::memory(fetched);
+                    if share.devices.is_empty() {
+                        claim = claim
+                            + Resources::memory(self.bytes_per_worker)
+                            + Resources::memory(copied[index]);
+                    }
+                    let rank = (fetched, copied[index], loading(member, share.claim));
+                    (room(&member.ledger).covers(claim) && (fetched == 0 || !must_hold))
+                        .then_some((rank, index, claim))
+                });
+                match candidates.min_by(|a, b| a.0.cmp(&b.0)) {
+                    Some((_, index, claim)) => {
+                        shares[index].devices.push(device);
+                        shares[index].claim = claim;
+                    }
+                    None if must_hold => homeless.push(device),
+                    None => return None,
+                }
+            }
+        }
+        shares.iter_mut().for_each(|share| share.devices.sort_unstable());
+        Some(workers.keys().copied().zip(shares).filter(|(_, share)| !share.devices.is_empty()).collect())
+    }
+
+    /// Says, with the numbers, why `place` found no way.
+    pub(super) fn shortfall(&self, workers: &BTreeMap<Id, Member>, room: fn(&Ledger) -> Resources) -> String {
+        let rooms = || workers.values().map(|member| room(&member.ledger));
+        let slots: usize = rooms().map(|room| room.slots).sum();
+        let (needed, pool) = (counted(self.device_count, "slot"), counted(workers.len(), "worker"));
+        if slots < self.device_count {
+            return format!("it needs {needed}, and the pool of {pool} has {slots} available");
+        }
+        let inline = self.bytes_per_device.saturating_add(self.bytes_per_worker);
+        let shards =
+            self.buffers.iter().fold(0, |bytes, buffer| buffer.spec.shard_bytes().saturating_add(bytes));
+        let fetched = if shards == 0 {
+            String::new()
+        } else {
+            format!(" (and up to {} for fetched shards)", ByteSize(shards))
+        };
+        format!(
+            "it needs {needed} with {} of memory each{fetched}, and the pool of {pool} has {}",
+            ByteSize(inline),
+            memory_of(rooms().filter(|room| room.slots > 0))
+        )
+    }
+}
+
+fn memory_of(rooms: impl Iterator<Item = Resources>) -> String {
+    let (total, most) =
+        rooms.fold((0, 0), |(total, most), room| (room.bytes.saturating_add(total), room.bytes.max(most)));
+    format!("{} available, at most {} on one worker", ByteSize(total), ByteSize(most))
+}
+
+/// The shards that each worker gets of a new buffer.
+pub(super) fn place_shards(
+    workers: &BTreeMap<Id, Member>,
+    spec: &BufferSpec,
+    beside: Option<&Buffer>,
+) -> Result<BTreeMap<Id, Vec<usize>>> {
+    let mut shares: BTreeMap<Id, Vec<usize>> = BTreeMap::new();
+    for shard in 0..spec.shard_count() {
+        let wanted = beside.and_then(|other| other.holders.get(other.spec.shard_for(shard)));
+        let candidates = workers.iter().filter_map(|(&worker, member)| {
+            let count = shares.get(&worker).map_or(0, Vec::len);
+            // Devices will follow their shards, so shards spread in proportion to slots.
+            let crowding = ((count as u64) << 32) / member.ledger.capacity().slots.max(1) as u64;
+            let is_wanted = wanted.is_some_and(|holders| holders.contains(&worker));
+            let has_room = member.ledger.free().bytes >= spec.shard_bytes() * (count as u64 + 1);
+            has_room.then(|| ((Reverse(is_wanted), crowding, loading(member, Resources::default())), worker))
+        });
+        let Some((_, worker)) = candidates.min() else {
+            return Err(error!(
+                ResourceExhausted,
+                "the buffer needs {} of {}, and the pool of {} has {}",
+                counted(spec.shard_count(), "shard"),
+                ByteSize(spec.shard_bytes()),
+                counted(workers.len(), "worker"),
+                memory_of(workers.values().map(|member| member.ledger.free()))
+            ));
+        };
+        shares.entry(worker).or_default().push(shard);
+    }
+    Ok(shares)
+}

@@ -1,0 +1,52 @@
+//! Deadlines, at most one for each subject.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
+
+use crate::system::id::Id;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Timer {
+    /// The end of the wait for workers after the coordinator's start.
+    WarmUp,
+    /// A worker has been silent for too long.
+    Worker(Id),
+    /// A run's deadline, or the end of the wait for a stopping run's reports.
+    Run(Id),
+    Buffer(Id),
+    Program(Id),
+}
+
+#[derive(Default)]
+pub(super) struct Timers {
+    by_time: BTreeSet<(Instant, Timer)>,
+    by_subject: BTreeMap<Timer, Instant>,
+}
+
+impl Timers {
+    pub(super) fn set(&mut self, timer: Timer, due: Instant) {
+        self.clear(timer);
+        self.by_subject.insert(timer, due);
+        self.by_time.insert((due, timer));
+    }
+
+    pub(super) fn clear(&mut self, timer: Timer) {
+        if let Some(due) = self.by_subject.remove(&timer) {
+            self.by_time.remove(&(due, timer));
+        }
+    }
+
+    pub(super) fn due(&self, timer: Timer) -> Option<Instant> {
+        self.by_subject.get(&timer).copied()
+    }
+
+    pub(super) fn next_due(&self) -> Option<Instant> {
+        self.by_time.first().map(|&(due, _)| due)
+    }
+
+    pub(super) fn pop_due(&mut self, now: Instant) -> Option<Timer> {
+        let &(_, timer) = self.by_time.first().filter(|&&(due, _)| due <= now)?;
+        self.clear(timer);
+        Some(timer)
+    }
+}

@@ -1,0 +1,61 @@
+//! Tensors as streams of pieces.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use tonic::Streaming;
+
+use super::tuning::PIECE_BYTES;
+use crate::error::{Result, error, require};
+use crate::tensor::{Shape, Storage, Tensor};
+
+/// How long a transfer may stand still.
+pub(crate) const STALL_MAX: Duration = Duration::from_secs(60);
+
+/// The next message of a transfer, or `None` at its end.
+pub(crate) async fn next_piece<T>(messages: &mut Streaming<T>) -> Result<Option<T>> {
+    let stalled = |_| error!(Timeout, "no data came for {} seconds", STALL_MAX.as_secs());
+    Ok(tokio::time::timeout(STALL_MAX, messages.message()).await.map_err(stalled)??)
+}
+
+/// Cuts a tensor's bytes without a copy. There is always a first piece, to carry a header.
+pub(crate) fn pieces(tensor: &Tensor) -> impl Iterator<Item = Bytes> + Send + use<> {
+    let mut rest = tensor.to_shared_bytes();
+    (0..rest.len().div_ceil(PIECE_BYTES).max(1)).map(move |_| rest.split_to(rest.len().min(PIECE_BYTES)))
+}
+
+/// Joins pieces of any size into a tensor, in place.
+pub(crate) struct Assembly {
+    shape: Shape,
+    storage: Storage,
+    filled: usize,
+}
+
+impl Assembly {
+    pub(crate) fn new(shape: Shape) -> Result<Self> {
+        Ok(Self { storage: Storage::new(shape.byte_count())?, shape, filled: 0 })
+    }
+
+    pub(crate) fn push(&mut self, piece: &[u8]) -> Result<()> {
+        let (expected, end) = (self.storage.len(), self.filled + piece.len());
+        require!(end <= expected, "{} takes {expected} bytes, but at least {end} were sent", self.shape);
+        self.storage[self.filled..end].copy_from_slice(piece);
+        self.filled = end;
+        Ok(())
+    }
+
+    pub(crate) async fn finish(self) -> Result<Tensor> {
+        let Self { shape, storage, filled } = self;
+        require!(
+            filled == storage.len(),
+            "{shape} takes {} bytes, but only {filled} were sent",
+            storage.len()
+        );
+        if filled <= PIECE_BYTES {
+            return Ok(Tensor::from_foreign_storage(shape, storage));
+        }
+        // Booleans take a pass over the data, which must not delay heartbeats.
+        let finished = tokio::task::spawn_blocking(|| Tensor::from_foreign_storage(shape, storage)).await;
+        finished.map_err(|cause| error!(Internal, "{cause}"))
+    }
+}

@@ -1,0 +1,98 @@
+//! A worker's part of a run, checked.
+
+use std::sync::{Arc, OnceLock};
+
+use prost::Message;
+
+use super::ledger::Resources;
+use crate::error::{Error, Result, error, require};
+use crate::graph::{Graph, Program};
+use crate::rpc::connect::Address;
+use crate::rpc::pool::{Holding, endpoint};
+use crate::rpc::proto::pool::v1 as pool;
+use crate::rpc::proto::v1;
+use crate::system::id::Id;
+use crate::tensor::Tensor;
+use crate::transport::Roster;
+
+/// A program that the first replica to need it verifies, on that replica's thread.
+pub(super) struct LazyProgram {
+    source: pool::Load,
+    verified: OnceLock<Result<Program>>,
+}
+
+impl LazyProgram {
+    pub(super) fn new(source: pool::Load) -> Self {
+        Self { source, verified: OnceLock::new() }
+    }
+
+    pub(super) fn get(&self) -> Result<&Program> {
+        let pool::Load { graph, replicas, partitions, .. } = &self.source;
+        let verify = || {
+            let graph = v1::Graph::decode(graph.clone()).map_err(|cause| error!(Internal, "{cause}"))?;
+            Program::verify(&Graph::try_from(&graph)?, Some(*replicas as usize), Some(*partitions as usize))
+        };
+        self.verified.get_or_init(verify).as_ref().map_err(Error::clone)
+    }
+}
+
+pub(super) enum Source {
+    Inline(Tensor),
+    /// A shard that is on this worker unless there is a holder.
+    Shard {
+        buffer: Id,
+        shard: usize,
+        holder: Option<Address>,
+    },
+}
+
+pub(super) struct Assignment {
+    pub(super) program: Arc<LazyProgram>,
+    pub(super) roster: Roster,
+    pub(super) devices: Vec<usize>,
+    /// For each parameter, one source for all of `devices`, or one for each.
+    pub(super) arguments: Vec<Vec<Source>>,
+    pub(super) destinations: Vec<Option<Holding>>,
+    pub(super) needed: Resources,
+}
+
+impl Assignment {
+    pub(super) fn new(start: pool::Start, program: Arc<LazyProgram>, coordinator: &Address) -> Result<Self> {
+        let endpoints = start.device_endpoints.iter().map(|&index| {
+            let message = start.endpoints.get(index as usize);
+            endpoint(
+                message.ok_or_else(|| error!(InvalidArgument, "endpoint {index} is missing"))?,
+                &coordinator.host,
+            )
+        });
+        let roster =
+            Roster { secret: start.secret.parse()?, epoch: 0, endpoints: endpoints.collect::<Result<_>>()? };
+        let devices: Vec<usize> = start.devices.iter().map(|&device| device as usize).collect();
+        require!(devices.iter().all(|&device| device < roster.endpoints.len()), "a device has no endpoint");
+        let arguments = start.arguments.into_iter().map(|argument| {
+            require!([1, devices.len()].contains(&argument.sources.len()), "an argument lacks sources");
+            argument.sources.into_iter().map(|message| source(message, coordinator)).collect()
+        });
+        let destinations =
+            start.destinations.into_iter().map(|to| to.holding.map(Holding::try_from).transpose());
+        Ok(Self {
+            program,
+            roster,
+            arguments: arguments.collect::<Result<_>>()?,
+            destinations: destinations.collect::<Result<_>>()?,
+            needed: Resources { slots: devices.len(), bytes: start.memory_bytes },
+            devices,
+        })
+    }
+}
+
+fn source(message: pool::Source, coordinator: &Address) -> Result<Source> {
+    match message.kind.ok_or_else(|| error!(InvalidArgument, "a source is empty"))? {
+        pool::source::Kind::Tensor(tensor) => Ok(Source::Inline(Tensor::try_from(&tensor)?)),
+        pool::source::Kind::Shard(pool::ShardSource { buffer, shard, host, port }) => Ok(Source::Shard {
+            buffer: buffer.parse()?,
+            shard: shard as usize,
+            holder: (port != 0).then(|| coordinator.of_worker(&host, port)).transpose()?,
+        }),
+    }
+}

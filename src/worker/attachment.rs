@@ -1,0 +1,159 @@
+//! One connection to the coordinator: commands come in, heartbeats and reports go out.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::JoinSet;
+use tokio::time::MissedTickBehavior;
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Streaming;
+
+use super::assignment::{Assignment, LazyProgram};
+use super::{Shared, replicas};
+use crate::error::{Error, Result, error};
+use crate::rpc::connect::Address;
+use crate::rpc::duration;
+use crate::rpc::pool::{Holding, MESSAGE_BYTES_MAX};
+use crate::rpc::proto::pool::v1::attach_request::Kind as Message;
+use crate::rpc::proto::pool::v1::attach_response::Kind as Command;
+use crate::rpc::proto::pool::v1::{self as pool, pool_service_client::PoolServiceClient};
+use crate::system::id::Id;
+use crate::system::limits;
+use crate::tensor::Tensor;
+
+const OUTBOX_MESSAGES_MAX: usize = 64;
+const WELCOME_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub(super) struct Attachment {
+    shared: Arc<Shared>,
+    coordinator: Address,
+    pub(super) welcome: pool::Welcome,
+    commands: Streaming<pool::AttachResponse>,
+    outbox: mpsc::Sender<Message>,
+    /// Bounded by the coordinator, which tells its workers to forget what it forgets.
+    programs: BTreeMap<String, Arc<LazyProgram>>,
+    aborts: BTreeMap<Id, oneshot::Sender<Error>>,
+    runs: JoinSet<(Id, Result<Vec<Vec<Tensor>>>)>,
+}
+
+impl Attachment {
+    pub(super) async fn open(shared: Arc<Shared>, coordinator: Address, hello: pool::Hello) -> Result<Self> {
+        let (outbox, outgoing) = mpsc::channel(OUTBOX_MESSAGES_MAX);
+        let outgoing = tokio_stream::once(Message::Hello(hello)).chain(ReceiverStream::new(outgoing));
+        let mut client =
+            PoolServiceClient::new(coordinator.connect().await?).max_decoding_message_size(MESSAGE_BYTES_MAX);
+        let greet = async {
+            let outgoing = outgoing.map(|message| pool::AttachRequest { kind: Some(message) });
+            let mut commands = client.attach(outgoing).await?.into_inner();
+            match commands.message().await?.and_then(|command| command.kind) {
+                Some(Command::Welcome(welcome)) => Ok((welcome, commands)),
+                _ => Err(error!(Unavailable, "the coordinator sent no welcome")),
+            }
+        };
+        let silent = |_| error!(Unavailable, "{coordinator} does not answer");
+        let (welcome, commands) = tokio::time::timeout(WELCOME_TIMEOUT, greet).await.map_err(silent)??;
+        let (programs, aborts, runs) = Default::default();
+        Ok(Self { shared, coordinator, welcome, commands, outbox, programs, aborts, runs })
+    }
+
+    /// Works until the connection ends, then stops all runs and says why it ended.
+    pub(super) async fn serve(mut self) -> Error {
+        let Err(reason) = self.exchange().await;
+        let cause = error!(Unavailable, "the worker lost the coordinator");
+        for run in self.aborts.keys().copied().collect::<Vec<_>>() {
+            self.abort(run, cause.clone());
+        }
+        // The next connection starts with no run on the coordinator's ledger, and so must have none on ours.
+        drop((self.commands, self.outbox));
+        while let Some(ended) = self.runs.join_next().await {
+            if let Ok((run, _)) = ended {
+                drop(self.shared.state.lock().end_run(run, Err(cause.clone())));
+            }
+        }
+        reason
+    }
+
+    async fn exchange(&mut self) -> Result<Infallible> {
+        let interval = duration::decode("the heartbeat interval", self.welcome.heartbeat_interval)?;
+        let mut heartbeats = tokio::time::interval(interval.unwrap_or(Duration::from_secs(1)));
+        heartbeats.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            let message = tokio::select! {
+                command = self.commands.message() => match command?.and_then(|command| command.kind) {
+                    Some(command) => self.obey(command)?,
+                    None => return Err(error!(Unavailable, "the coordinator closed the connection")),
+                },
+                Some(ended) = self.runs.join_next() => {
+                    let (run, outcome) = ended.map_err(|cause| error!(Internal, "a run's task failed: {cause}"))?;
+                    self.aborts.remove(&run);
+                    Some(report(run, self.shared.state.lock().end_run(run, outcome)))
+                }
+                _ = heartbeats.tick() => {
+                    let used_buffers = self.shared.state.lock().take_used().iter().map(Id::to_string).collect();
+                    Some(Message::Heartbeat(pool::Heartbeat { load: limits::load(), used_buffers }))
+                }
+            };
+            if let Some(message) = message {
+                self.outbox.send(message).await.map_err(|_| error!(Unavailable, "the connection broke"))?;
+            }
+        }
+    }
+
+    /// Returns the answer, if the command has one that is ready.
+    fn obey(&mut self, command: Command) -> Result<Option<Message>> {
+        match command {
+            Command::Welcome(_) => return Err(error!(Internal, "the coordinator sent a second welcome")),
+            Command::Reserve(holding) => {
+                let buffer = holding.buffer.clone();
+                let failure =
+                    self.shared.state.lock().reserve(Holding::try_from(holding)?).err().map(Into::into);
+                return Ok(Some(Message::Reserved(pool::Reserved { buffer, failure })));
+            }
+            Command::Forget(pool::Forget { buffers, programs }) => {
+                programs.iter().for_each(|program| drop(self.programs.remove(program)));
+                for buffer in buffers {
+                    // Unmapping gigabytes takes a while, so it happens outside the lock.
+                    let tensors = self.shared.state.lock().forget(buffer.parse()?);
+                    drop(tensors);
+                }
+            }
+            Command::Load(load) => {
+                drop(self.programs.insert(load.program.clone(), Arc::new(LazyProgram::new(load))))
+            }
+            Command::Start(start) => {
+                let run = start.run.parse()?;
+                return Ok(self.start(run, start).err().map(|refusal| report(run, Err(refusal))));
+            }
+            Command::Abort(abort) => self.abort(abort.run.parse()?, abort.failure.unwrap_or_default().into()),
+        }
+        Ok(None)
+    }
+
+    fn start(&mut self, run: Id, start: pool::Start) -> Result<()> {
+        let program =
+            self.programs.get(&start.program).ok_or_else(|| error!(Internal, "the program is not loaded"))?;
+        let assignment = Assignment::new(start, Arc::clone(program), &self.coordinator)?;
+        self.shared.state.lock().begin_run(run, assignment.needed, assignment.destinations.clone())?;
+        let (shared, (abort, aborted)) = (Arc::clone(&self.shared), oneshot::channel());
+        self.aborts.insert(run, abort);
+        self.runs.spawn(async move { (run, replicas::run(&shared, assignment, aborted).await) });
+        Ok(())
+    }
+
+    fn abort(&mut self, run: Id, cause: Error) {
+        self.shared.state.lock().abort_run(run, &cause);
+        if let Some(abort) = self.aborts.remove(&run) {
+            drop(abort.send(cause));
+        }
+    }
+}
+
+fn report(run: Id, outcome: Result<Vec<Bytes>>) -> Message {
+    let failure = outcome.as_ref().err().map(Into::into);
+    Message::Report(pool::Report { run: run.to_string(), failure, results: outcome.unwrap_or_default() })
+}

@@ -1,0 +1,127 @@
+//! Running a worker's devices of one run.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::sync::Arc;
+
+use tokio::sync::{mpsc, oneshot};
+
+use super::assignment::{Assignment, Source};
+use super::{Shared, transfer};
+use crate::engine::{Engine, Signal};
+use crate::error::{Error, ErrorKind, Result, error};
+use crate::graph;
+use crate::rpc::tuning::Window;
+use crate::tensor::Tensor;
+
+/// Whether an error may be only the echo of a failure elsewhere.
+pub(crate) fn is_secondary(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Unavailable)
+}
+
+/// Stops the devices if the run's task is dropped, so that no thread outlives its worker.
+struct Signals(Vec<Arc<Signal>>);
+
+impl Signals {
+    fn abort(&self, cause: &Error) {
+        self.0.iter().for_each(|signal| signal.abort(cause.clone()));
+    }
+}
+
+impl Drop for Signals {
+    fn drop(&mut self) {
+        if !self.0.is_empty() {
+            self.abort(&error!(Cancelled, "the worker is stopping"));
+        }
+    }
+}
+
+/// Returns each device's results, or the likeliest root cause, once every device has stopped.
+pub(super) async fn run(
+    shared: &Shared,
+    assignment: Assignment,
+    abort: oneshot::Receiver<Error>,
+) -> Result<Vec<Vec<Tensor>>> {
+    let mut abort =
+        std::pin::pin!(async { abort.await.unwrap_or_else(|_| error!(Cancelled, "the worker is stopping")) });
+    // Sessions come first, so that peers can open their links while this worker still fetches shards.
+    let sessions =
+        assignment.devices.iter().map(|&device| shared.node.session(assignment.roster.clone(), device));
+    let sessions = sessions.collect::<Result<Vec<_>>>()?;
+    let arguments = tokio::select! {
+        biased;
+        arguments = gather(shared, &assignment.arguments) => arguments?,
+        cause = &mut abort => return Err(cause.context("while fetching shards")),
+    };
+    let mut signals = Signals(sessions.iter().map(|_| Ok(Arc::new(Signal::new()?))).collect::<Result<_>>()?);
+
+    let (sender, mut outcomes) = mpsc::channel(sessions.len().max(1));
+    for (index, session) in sessions.iter().enumerate() {
+        let (program, device) = (Arc::clone(&assignment.program), assignment.devices[index]);
+        let (session, signal) = (Arc::clone(session), Arc::clone(&signals.0[index]));
+        let arguments: Vec<Tensor> =
+            arguments.iter().map(|tensors| tensors[index % tensors.len()].clone()).collect();
+        let work =
+            move || graph::evaluate(program.get()?, device, &arguments, &mut Engine::new(session, 0, signal));
+        let reporter = sender.clone();
+        if let Err(error) =
+            shared.threads.spawn(work, move |outcome| drop(reporter.try_send((index, outcome))))
+        {
+            drop(sender.try_send((index, Err(error))));
+        }
+    }
+    drop((sender, arguments));
+
+    let mut results = vec![Vec::new(); sessions.len()];
+    let (mut failure, mut is_aborted) = (None::<Error>, false);
+    for _ in 0..sessions.len() {
+        let outcome = loop {
+            tokio::select! {
+                outcome = outcomes.recv() => break outcome,
+                cause = &mut abort, if !is_aborted => signals.abort(&cause),
+            }
+            is_aborted = true;
+        };
+        let (index, outcome) = outcome.ok_or_else(|| error!(Internal, "a replica's thread vanished"))?;
+        let device = assignment.devices[index];
+        match outcome {
+            Ok(tensors) if tensors.len() == assignment.destinations.len() => results[index] = tensors,
+            outcome => {
+                let error =
+                    outcome.err().unwrap_or_else(|| error!(Internal, "results and destinations differ"));
+                // The report waits for all devices here, and some of them may be waiting for this one.
+                signals.abort(&error!(PeerLost, "device {device} failed").blaming([device]));
+                if failure.as_ref().is_none_or(|first| is_secondary(first) && !is_secondary(&error)) {
+                    failure = Some(error.context(format_args!("device {device}")));
+                }
+            }
+        }
+    }
+    signals.0.clear();
+    failure.map_or(Ok(results), Err)
+}
+
+/// The tensor for each source.
+async fn gather(shared: &Shared, arguments: &[Vec<Source>]) -> Result<Vec<Vec<Tensor>>> {
+    let mut holders = BTreeMap::new();
+    let mut gathered = Vec::with_capacity(arguments.len());
+    for sources in arguments {
+        let mut tensors = Vec::with_capacity(sources.len());
+        for source in sources {
+            tensors.push(match *source {
+                Source::Inline(ref tensor) => tensor.clone(),
+                Source::Shard { buffer, shard, holder: None } => shared.state.lock().read(buffer, shard)?,
+                Source::Shard { buffer, shard, holder: Some(ref holder) } => {
+                    let channel = match holders.entry(holder.to_string()) {
+                        Entry::Occupied(entry) => entry.into_mut(),
+                        Entry::Vacant(entry) => entry.insert(holder.connect_lazily(Window::Wide)?),
+                    };
+                    let fetched = transfer::fetch(channel.clone(), buffer, shard).await;
+                    fetched.map_err(|error| error.context(format_args!("fetching from {holder}")))?
+                }
+            });
+        }
+        gathered.push(tensors);
+    }
+    Ok(gathered)
+}

@@ -1,0 +1,111 @@
+//! Shards on their way in and out of a worker.
+
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, timeout_at};
+use tokio_stream::Stream;
+use tonic::transport::Channel;
+use tonic::{Request, Response, Status, Streaming};
+
+use super::Shared;
+use crate::error::{Result, error};
+use crate::rpc::proto::v1::transfer_service_client::TransferServiceClient;
+use crate::rpc::proto::v1::{self, transfer_service_server::TransferService};
+use crate::rpc::shard::{self, Assembly, next_piece};
+use crate::system::id::Id;
+use crate::tensor::{Shape, Tensor};
+
+/// A second upload may overtake the news that the first has failed.
+const TURN_WAIT_MAX: Duration = Duration::from_secs(2);
+
+pub(super) struct Transfers(pub(super) Arc<Shared>);
+
+/// The right to fill a shard. Dropping it empties the shard again, unless there is a tensor.
+struct Upload<'a> {
+    shared: &'a Shared,
+    buffer: Id,
+    shard: usize,
+    tensor: Option<Tensor>,
+}
+
+impl<'a> Upload<'a> {
+    async fn begin(shared: &'a Shared, buffer: Id, shard: usize) -> Result<(Self, Shape)> {
+        let deadline = Instant::now() + TURN_WAIT_MAX;
+        loop {
+            let ended = pin!(shared.upload_ended.notified());
+            if let Some(shape) = shared.state.lock().begin_upload(buffer, shard)? {
+                return Ok((Self { shared, buffer, shard, tensor: None }, shape));
+            }
+            let busy =
+                |_| error!(FailedPrecondition, "another call is uploading shard {shard} of buffer {buffer}");
+            timeout_at(deadline, ended).await.map_err(busy)?;
+        }
+    }
+}
+
+impl Drop for Upload<'_> {
+    fn drop(&mut self) {
+        // This fails only if the buffer was released meanwhile, and then there is nothing to put right.
+        drop(self.shared.state.lock().end_upload(self.buffer, self.shard, self.tensor.take()));
+        self.shared.upload_ended.notify_waiters();
+    }
+}
+
+#[tonic::async_trait]
+impl TransferService for Transfers {
+    async fn upload_shard(
+        &self,
+        request: Request<Streaming<v1::UploadShardRequest>>,
+    ) -> Result<Response<v1::UploadShardResponse>, Status> {
+        let mut messages = request.into_inner();
+        let first = next_piece(&mut messages).await?;
+        let first = first.ok_or_else(|| error!(InvalidArgument, "the upload has no messages"))?;
+        let (buffer, shard) = (first.buffer.parse()?, first.shard as usize);
+        let (mut upload, shape) = Upload::begin(&self.0, buffer, shard).await?;
+        let receive = async {
+            let mut assembly = Assembly::new(shape)?;
+            let mut next = Some(first);
+            while let Some(message) = next {
+                self.0.state.lock().touch(buffer)?;
+                assembly.push(&message.data)?;
+                next = next_piece(&mut messages).await?;
+            }
+            assembly.finish().await
+        };
+        let context = format!("upload of shard {shard} of buffer {buffer}");
+        upload.tensor = Some(receive.await.map_err(|error| error.context(context))?);
+        Ok(Response::new(v1::UploadShardResponse {}))
+    }
+
+    type DownloadShardStream = Pin<Box<dyn Stream<Item = Result<v1::DownloadShardResponse, Status>> + Send>>;
+
+    async fn download_shard(
+        &self,
+        request: Request<v1::DownloadShardRequest>,
+    ) -> Result<Response<Self::DownloadShardStream>, Status> {
+        let request = request.into_inner();
+        let (shared, buffer) = (Arc::clone(&self.0), request.buffer.parse()?);
+        let tensor = shared.state.lock().read(buffer, request.shard as usize)?;
+        let mut shape = Some(tensor.shape().into());
+        let messages = shard::pieces(&tensor).map(move |data| {
+            shared.state.lock().touch(buffer)?;
+            Ok(v1::DownloadShardResponse { shape: shape.take(), data })
+        });
+        Ok(Response::new(Box::pin(tokio_stream::iter(messages))))
+    }
+}
+
+/// Copies a shard from the worker that holds it.
+pub(super) async fn fetch(holder: Channel, buffer: Id, shard: usize) -> Result<Tensor> {
+    let request = v1::DownloadShardRequest { buffer: buffer.to_string(), shard: shard as u32 };
+    let mut messages = TransferServiceClient::new(holder).download_shard(request).await?.into_inner();
+    let first = next_piece(&mut messages).await?.unwrap_or_default();
+    let mut assembly = Assembly::new(Shape::try_from(&first.shape.unwrap_or_default())?)?;
+    assembly.push(&first.data)?;
+    while let Some(message) = next_piece(&mut messages).await? {
+        assembly.push(&message.data)?;
+    }
+    assembly.finish().await
+}
