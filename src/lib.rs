@@ -1,11 +1,15 @@
 //! XLA's cross-replica ops as a gRPC service and a library.
 #![allow(dead_code, unused_imports)]
 
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
+pub mod client;
 mod collective;
 mod coordinator;
 mod engine;
 mod error;
-mod graph;
+pub mod graph;
 mod kernel;
 mod rpc;
 mod system;

@@ -1,1 +1,5 @@
-fn main() {}
+//! The `crossrep` command.
+
+fn main() -> std::process::ExitCode {
+    crossrep::cli::main(std::env::args_os()).into()
+}

@@ -1,0 +1,1 @@
+//! Runs programs, on a cluster or inside this process.

@@ -1,0 +1,6 @@
+//! Tests with real processes, sockets and clients. They share one binary, to keep builds quick.
+
+mod harness;
+mod pool;
+mod programs;
+mod ranks;

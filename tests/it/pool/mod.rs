@@ -1,0 +1,1 @@
+//! The coordinator and its workers, through stock gRPC clients.

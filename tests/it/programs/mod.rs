@@ -1,0 +1,1 @@
+//! Programs, through the command line and the Rust client.
