@@ -1,8 +1,52 @@
 //! `crossrep serve`.
 
-#[derive(clap::Args)]
-pub(super) struct Args {}
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::time::Duration;
 
-pub(super) fn run(_: Args) -> crate::Result<()> {
-    Err(crate::error::error!(Internal, "this subcommand is not built yet"))
+use super::worker::{OfferArgs, until_signalled};
+use crate::coordinator::{Coordinator, Options};
+use crate::error::{Result, error, require};
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// The address to listen on. Port 0 picks a free one
+    #[arg(long, env = "CROSSREP_LISTEN", value_name = "HOST:PORT", default_value = "127.0.0.1:7420")]
+    #[arg(value_parser = socket_address)]
+    listen: SocketAddr,
+    /// How many workers to run inside this process
+    #[arg(long, env = "CROSSREP_WORKERS", value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = clap::value_parser!(u16).range(..=256))]
+    workers: u16,
+    /// How long a worker may be silent before it is dropped from the pool
+    #[arg(long, env = "CROSSREP_HEARTBEAT_TIMEOUT", value_name = "TIME", default_value = "5s")]
+    #[arg(value_parser = |text: &str| duration(text, Duration::from_millis(100)))]
+    heartbeat_timeout: Duration,
+    /// For this long after the start, work that does not fit the pool waits for more workers
+    #[arg(long, env = "CROSSREP_WARM_UP", value_name = "TIME", default_value = "5s")]
+    #[arg(value_parser = |text: &str| duration(text, Duration::ZERO))]
+    warm_up: Duration,
+    #[command(flatten, next_help_heading = "Each worker inside")]
+    offer: OfferArgs,
+}
+
+pub(super) fn run(Args { listen, workers, heartbeat_timeout, warm_up, offer }: Args) -> Result<()> {
+    let workers = vec![offer.for_one_of(workers.into()); workers.into()];
+    until_signalled(async {
+        let mut coordinator =
+            Coordinator::start(Options { listen, heartbeat_timeout, warm_up, workers }).await?;
+        tracing::info!("listening on http://{}", coordinator.bound());
+        Err(coordinator.failure().await)
+    })
+}
+
+fn socket_address(text: &str) -> Result<SocketAddr> {
+    let mut found = text.to_socket_addrs().map_err(|cause| error!(InvalidArgument, "{cause}"))?;
+    found.next().ok_or_else(|| error!(InvalidArgument, "the name has no address"))
+}
+
+fn duration(text: &str, min: Duration) -> Result<Duration> {
+    const MAX: Duration = Duration::from_secs(24 * 3600);
+    let duration = humantime::parse_duration(text).map_err(|cause| error!(InvalidArgument, "{cause}"))?;
+    require!((min..=MAX).contains(&duration), "it must be from {} to 24h", humantime::format_duration(min));
+    Ok(duration)
 }

@@ -1,8 +1,110 @@
 //! `crossrep status`.
 
-#[derive(clap::Args)]
-pub(super) struct Args {}
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::time::Duration;
 
-pub(super) fn run(_: Args) -> crate::Result<()> {
-    Err(crate::error::error!(Internal, "this subcommand is not built yet"))
+use bytesize::ByteSize;
+use prost::Message;
+use prost_reflect::{DescriptorPool, DynamicMessage, SerializeOptions};
+use tabwriter::TabWriter;
+
+use crate::error::{Result, error, listed};
+use crate::rpc::connect::Address;
+use crate::rpc::proto::DESCRIPTORS;
+use crate::rpc::proto::v1::{self, cluster_service_client::ClusterServiceClient};
+use crate::rpc::tuning::REQUEST_BYTES_MAX;
+use crate::system::net;
+
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// The coordinator
+    #[arg(long, env = "CROSSREP_SERVER", value_name = "URL", default_value = "http://127.0.0.1:7420")]
+    server: Address,
+    /// Print crossrep.v1.GetStatusResponse as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub(super) fn run(Args { server, json }: Args) -> Result<()> {
+    let status = super::block_on(async {
+        let mut client =
+            ClusterServiceClient::new(server.connect().await?).max_decoding_message_size(REQUEST_BYTES_MAX);
+        let answer = tokio::time::timeout(ANSWER_TIMEOUT, client.get_status(v1::GetStatusRequest {})).await;
+        Ok(answer.map_err(|_| error!(Timeout, "{server} does not answer"))??.into_inner())
+    })?;
+    super::print(
+        |output| if json { write_json(output, &status) } else { write_tables(output, &server, &status) },
+    )
+}
+
+fn write_json(output: &mut dyn Write, status: &v1::GetStatusResponse) -> io::Result<()> {
+    let pool = DescriptorPool::decode(DESCRIPTORS).expect("the build wrote valid descriptors");
+    let descriptor = pool.get_message_by_name("crossrep.v1.GetStatusResponse").expect("cluster.proto has it");
+    let message = DynamicMessage::decode(descriptor, status.encode_to_vec().as_slice())?;
+    let options = SerializeOptions::new()
+        .skip_default_fields(false)
+        .use_proto_field_name(true)
+        .stringify_64_bit_integers(false);
+    message.serialize_with_options(&mut serde_json::Serializer::pretty(&mut *output), &options)?;
+    writeln!(output)
+}
+
+fn write_tables(output: &mut dyn Write, server: &Address, status: &v1::GetStatusResponse) -> io::Result<()> {
+    let workers = status.workers.iter().map(|worker| worker_row(server, worker));
+    write_table(output, "workers", ["WORKER", "ADDRESS", "SLOTS", "MEMORY", "LOAD", "LABELS"], workers)?;
+    writeln!(output)?;
+    let headings = ["RUN", "NAME", "STATE", "DEVICES", "TIME", "DETAILS"];
+    write_table(output, "runs", headings, status.runs.iter().map(run_row))
+}
+
+fn write_table<const COLUMNS: usize>(
+    output: &mut dyn Write,
+    subject: &str,
+    headings: [&str; COLUMNS],
+    rows: impl ExactSizeIterator<Item = [String; COLUMNS]>,
+) -> io::Result<()> {
+    if rows.len() == 0 {
+        return writeln!(output, "No {subject}.");
+    }
+    let mut table = TabWriter::new(output);
+    writeln!(table, "{}", headings.join("\t"))?;
+    for row in rows {
+        let cell =
+            |text: String| if text.is_empty() { "-".into() } else { text.replace(char::is_control, " ") };
+        writeln!(table, "{}", row.map(cell).join("\t"))?;
+    }
+    table.flush()
+}
+
+fn worker_row(server: &Address, worker: &v1::Worker) -> [String; 6] {
+    let host = if worker.host.is_empty() { &server.host } else { &worker.host };
+    let labels: BTreeMap<_, _> = worker.labels.iter().collect();
+    [
+        worker.name.clone(),
+        net::authority(host, worker.port as u16),
+        format!("{} of {}", worker.slots_used, worker.slots),
+        format!("{} of {}", ByteSize(worker.memory_used_bytes), ByteSize(worker.memory_bytes)),
+        format!("{:.2}", worker.load),
+        listed(labels.into_iter().map(|(key, value)| format!("{key}={value}"))),
+    ]
+}
+
+fn run_row(run: &v1::Run) -> [String; 6] {
+    let time = run.ran_for.or(run.queued_for).and_then(|time| Duration::try_from(time).ok());
+    let details = match &run.failure {
+        Some(failure) => failure.message.clone(),
+        None if !run.waiting_for.is_empty() => format!("waits for {}", run.waiting_for),
+        None => format!("on {}", listed(run.placements.iter().map(|placement| &placement.worker))),
+    };
+    [
+        run.id.clone(),
+        run.name.clone(),
+        run.state().as_str_name().trim_start_matches("RUN_STATE_").to_lowercase(),
+        (u64::from(run.replicas) * u64::from(run.partitions)).to_string(),
+        format!("{:.1?}", time.unwrap_or_default()),
+        details,
+    ]
 }

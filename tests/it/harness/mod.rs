@@ -1,1 +1,40 @@
 //! Starts real processes, and ends them.
+
+mod cluster;
+mod process;
+pub(crate) mod proto;
+
+use std::time::{Duration, Instant};
+
+pub(crate) use self::cluster::Cluster;
+pub(crate) use self::process::{Process, crossrep, run};
+
+/// The bound on every wait. Only a failing test comes near it.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
+
+/// Polls until `condition` gives a value, and panics with `what` if it never does.
+#[track_caller]
+pub(crate) fn wait_for<T>(what: &str, mut condition: impl FnMut() -> Option<T>) -> T {
+    let started = Instant::now();
+    loop {
+        if let Some(value) = condition() {
+            return value;
+        }
+        assert!(started.elapsed() < PATIENCE, "gave up waiting for {what}");
+        std::thread::sleep(POLL_INTERVAL);
+    }
+}
+
+/// `wait_for`, for a condition that makes calls.
+pub(crate) async fn eventually<T>(what: &str, mut condition: impl AsyncFnMut() -> Option<T>) -> T {
+    let poll = async {
+        loop {
+            match condition().await {
+                Some(value) => return value,
+                None => tokio::time::sleep(POLL_INTERVAL).await,
+            }
+        }
+    };
+    tokio::time::timeout(PATIENCE, poll).await.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
+}
