@@ -5,7 +5,7 @@ use std::fmt;
 
 use crate::error::{Result, counted, error, listed, require};
 
-const DEVICES_MAX: usize = 4096;
+pub(crate) const DEVICES_MAX: usize = 4096;
 
 /// The devices of a program. Device `replica * partitions + partition` is that partition of that replica.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,8 +70,9 @@ impl ReplicaGroup {
 }
 
 /// What the ids in a [`ReplicaGroup`] count.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum GroupMode {
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum GroupMode {
     /// Replicas. Each partition has its own copy of each group.
     #[default]
     CrossReplica,
@@ -79,7 +80,7 @@ pub(crate) enum GroupMode {
     CrossPartition,
     /// Replicas, each of which brings all its partitions into the group.
     CrossReplicaAndPartition,
-    /// Devices.
+    /// Devices, numbered `replica * partitions + partition`.
     FlattenedId,
 }
 

@@ -1,5 +1,8 @@
-//! The op graph: as it was written ([`Graph`]), verified ([`Program`]), and run on one device ([`evaluate`]).
+//! Op graphs: programs that every device runs on its own data.
+//!
+//! Make a [`Graph`] with a [`Builder`] or with [`Graph::load`], and run it with a [`Client`](crate::client::Client).
 
+mod builder;
 mod call;
 mod evaluate;
 mod exchange;
@@ -13,7 +16,11 @@ mod tests;
 mod value;
 mod verify;
 
+pub use builder::{Builder, Groups, Node};
 pub(crate) use evaluate::evaluate;
 pub(crate) use exchange::Traffic;
 pub(crate) use program::{Parameter, Program};
-pub(crate) use syntax::{Collective, Computation, Graph, Node, Op, ValueShape};
+pub(crate) use syntax::{Collective, Computation, Instruction, Op};
+pub use syntax::{Graph, ValueShape};
+
+pub use crate::collective::groups::GroupMode;

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{Computation, Node};
+use super::{Computation, Instruction};
 use crate::error::{Error, Quoted, Result, check_name, error, listed, require};
 
 /// Nodes are named by their place in the computation's list.
@@ -38,7 +38,7 @@ impl Order {
                 error!(InvalidArgument, "the {role} {} is not the name of a node", Quoted(name))
             })
         };
-        let resolve = |node: &Node| {
+        let resolve = |node: &Instruction| {
             let inputs = node.inputs.iter().map(|name| find("input", name));
             let all = inputs.chain(node.control_inputs.iter().map(|name| find("control input", name)));
             all.collect::<Result<Vec<_>>>().map_err(|error| error.at_node(&node.name))
@@ -50,7 +50,7 @@ impl Order {
 }
 
 /// A depth-first search on a stack of its own, because chains are far longer than a thread's stack allows.
-fn sort(nodes: &[Node], predecessors: &[Vec<usize>]) -> Result<Vec<usize>> {
+fn sort(nodes: &[Instruction], predecessors: &[Vec<usize>]) -> Result<Vec<usize>> {
     #[derive(Clone, Copy, PartialEq)]
     enum Mark {
         Unseen,
@@ -81,7 +81,7 @@ fn sort(nodes: &[Node], predecessors: &[Vec<usize>]) -> Result<Vec<usize>> {
     Ok(sequence)
 }
 
-fn cycle(nodes: &[Node], path: &[usize], first: usize) -> Error {
+fn cycle(nodes: &[Instruction], path: &[usize], first: usize) -> Error {
     let others = path.iter().skip_while(|&&node| node != first).skip(1);
     let error = match listed(others.map(|&node| Quoted(&nodes[node].name))).as_str() {
         "" => error!(InvalidArgument, "it depends on itself"),

@@ -8,8 +8,10 @@ use crate::kernel::Reduction;
 use crate::kernel::elementwise::{Binary, Unary};
 use crate::tensor::{ElementType, Shape, Tensor};
 
-#[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Graph {
+/// A program that every device runs on its own data. It comes from a [`Builder`](super::Builder) or a file.
+#[derive(Clone, Debug, PartialEq)]
+#[cfg_attr(test, derive(Default))]
+pub struct Graph {
     pub(crate) name: String,
     pub(crate) replicas: Option<usize>,
     pub(crate) partitions: Option<usize>,
@@ -18,16 +20,31 @@ pub(crate) struct Graph {
     pub(crate) entry: Option<String>,
 }
 
+impl Graph {
+    /// The same graph for another number of replicas. It is verified for that number when it is run.
+    #[must_use]
+    pub fn with_replicas(self, replicas: usize) -> Self {
+        Self { replicas: Some(replicas), ..self }
+    }
+
+    /// The same graph for another number of partitions. It is verified for that number when it is run.
+    #[must_use]
+    pub fn with_partitions(self, partitions: usize) -> Self {
+        Self { partitions: Some(partitions), ..self }
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Computation {
     pub(crate) name: String,
-    pub(crate) nodes: Vec<Node>,
+    pub(crate) nodes: Vec<Instruction>,
     /// By default the last node.
     pub(crate) root: Option<String>,
 }
 
+/// What is written for one node.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Node {
+pub(crate) struct Instruction {
     pub(crate) name: String,
     pub(crate) inputs: Vec<String>,
     pub(crate) control_inputs: Vec<String>,
@@ -35,10 +52,20 @@ pub(crate) struct Node {
     pub(crate) op: Op,
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum ValueShape {
+/// The shape of a node's value.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ValueShape {
+    /// An array's element type and dimensions.
     Array(Shape),
+    /// The shapes of a tuple's elements.
     Tuple(Vec<ValueShape>),
+}
+
+impl From<Shape> for ValueShape {
+    fn from(shape: Shape) -> Self {
+        Self::Array(shape)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

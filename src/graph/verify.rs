@@ -7,7 +7,7 @@ use super::exchange::Exchange;
 use super::order::Order;
 use super::program::{Action, Body, Step};
 use super::value::{Array, Value};
-use super::{Collective, Computation, Graph, Node, Op, Parameter, Program, ValueShape, infer};
+use super::{Collective, Computation, Graph, Instruction, Op, Parameter, Program, ValueShape, infer};
 use crate::collective::groups::{Coverage, Grid, GroupMode, Groups, Pairs, ReplicaGroup};
 use crate::error::{Error, Quoted, Result, check_name, counted, error, require};
 use crate::kernel::elementwise;
@@ -92,7 +92,7 @@ impl Verifier {
         Ok((verifier.body, values.swap_remove(order.root).expect("every node has a value")))
     }
 
-    fn node(&mut self, node: &Node, inputs: Vec<Value>) -> Result<Value> {
+    fn node(&mut self, node: &Instruction, inputs: Vec<Value>) -> Result<Value> {
         self.node = node.name.as_str().into();
         match input_count(&node.op) {
             Some(count) => require!(
@@ -121,7 +121,7 @@ impl Verifier {
         Ok(value)
     }
 
-    fn on_arrays(&mut self, node: &Node, inputs: &[Array]) -> Result<Value> {
+    fn on_arrays(&mut self, node: &Instruction, inputs: &[Array]) -> Result<Value> {
         let id = Shape::scalar(ElementType::U32);
         let (action, shape) = match &node.op {
             &Op::Parameter { number } => (Action::Argument(number), self.parameter(node, number)?),
@@ -157,7 +157,7 @@ impl Verifier {
         Ok(self.step(action, inputs, &shape, 1).remove(0))
     }
 
-    fn parameter(&mut self, node: &Node, number: usize) -> Result<Shape> {
+    fn parameter(&mut self, node: &Instruction, number: usize) -> Result<Shape> {
         let Some(ValueShape::Array(shape)) = &node.shape else {
             return Err(error!(
                 InvalidArgument,
@@ -249,7 +249,7 @@ fn input_count(op: &Op) -> Option<usize> {
     }
 }
 
-fn arrays(node: &Node, inputs: Vec<Value>) -> Result<Vec<Array>> {
+fn arrays(node: &Instruction, inputs: Vec<Value>) -> Result<Vec<Array>> {
     let array = |(input, name): (Value, &String)| match input {
         Value::Array(array) => Ok(array),
         tuple => Err(error!(InvalidArgument, "{} takes arrays, but {} is {tuple}", node.op, Quoted(name))),

@@ -4,7 +4,7 @@ use super::proto::v1::{self, node};
 use super::tensor::element_type;
 use crate::collective::groups::{GroupMode, ReplicaGroup};
 use crate::error::{Error, Result, error, require};
-use crate::graph::{Collective, Computation, Graph, Node, Op, ValueShape};
+use crate::graph::{Collective, Computation, Graph, Instruction, Op, ValueShape};
 use crate::kernel::Reduction;
 use crate::kernel::elementwise::{Binary, Unary};
 
@@ -51,7 +51,7 @@ impl TryFrom<&v1::Graph> for Graph {
     type Error = Error;
 
     fn try_from(message: &v1::Graph) -> Result<Self> {
-        let node = |node: &v1::Node| Node::try_from(node).map_err(|error| error.at_node(&node.name));
+        let node = |node: &v1::Node| Instruction::try_from(node).map_err(|error| error.at_node(&node.name));
         let computation = |message: &v1::Computation| {
             let nodes = message.nodes.iter().map(node).collect::<Result<_>>()?;
             Ok(Computation { name: message.name.clone(), nodes, root: unless_empty(&message.root) })
@@ -85,7 +85,7 @@ impl From<&Graph> for v1::Graph {
     }
 }
 
-impl TryFrom<&v1::Node> for Node {
+impl TryFrom<&v1::Node> for Instruction {
     type Error = Error;
 
     fn try_from(message: &v1::Node) -> Result<Self> {
@@ -102,8 +102,8 @@ impl TryFrom<&v1::Node> for Node {
     }
 }
 
-impl From<&Node> for v1::Node {
-    fn from(node: &Node) -> Self {
+impl From<&Instruction> for v1::Node {
+    fn from(node: &Instruction) -> Self {
         Self {
             name: node.name.clone(),
             inputs: node.inputs.clone(),

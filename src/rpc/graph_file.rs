@@ -2,20 +2,22 @@
 
 use std::fmt::Display;
 use std::fs::File;
-use std::io::Read;
+use std::io::{Read, Write};
 use std::path::Path;
 use std::sync::LazyLock;
 
 use bytesize::ByteSize;
 use miette::Diagnostic;
 use prost::Message;
+use prost_reflect::text_format::FormatOptions;
 use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor};
 
 use super::proto::{DESCRIPTORS, v1};
 use super::status::{printable, shortened};
+use super::tensor;
 use crate::error::{Error, Result, error, require};
-use crate::graph::Graph;
-use crate::tensor::file::in_file;
+use crate::graph::{Graph, Op};
+use crate::tensor::file::{self, in_file};
 
 const FILE_BYTES_MAX: u64 = 64 << 20;
 /// The text parser recurses without a limit of its own.
@@ -49,19 +51,67 @@ impl Format {
     }
 }
 
-pub(crate) fn read(path: &Path) -> Result<Graph> {
-    let read = || {
-        let format = Format::of(path)?;
-        let mut bytes = Vec::new();
-        File::open(path)?.take(FILE_BYTES_MAX + 1).read_to_end(&mut bytes)?;
-        require!(
-            bytes.len() as u64 <= FILE_BYTES_MAX,
-            "a graph file may have at most {}; pass large tensors as arguments",
-            ByteSize(FILE_BYTES_MAX)
-        );
-        parse(&bytes, format)
+impl Graph {
+    /// Reads a `.txtpb`, `.json` or `.binpb` file of at most 64 MiB. The graph is verified when it is run.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let load = || {
+            let format = Format::of(path)?;
+            let mut bytes = Vec::new();
+            File::open(path)?.take(FILE_BYTES_MAX + 1).read_to_end(&mut bytes)?;
+            check_size(&bytes)?;
+            parse(&bytes, format)
+        };
+        load().map_err(in_file(path))
+    }
+
+    /// Writes a file that [`load`](Self::load) and `crossrep run` read. The extension chooses the format.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        let bytes = Format::of(path).and_then(|format| print(self, format)).map_err(in_file(path))?;
+        file::replace(path, |writer| Ok(writer.write_all(&bytes)?))
+    }
+}
+
+fn check_size(bytes: &[u8]) -> Result<()> {
+    require!(
+        bytes.len() as u64 <= FILE_BYTES_MAX,
+        "a graph file may have at most {}; pass large tensors as arguments",
+        ByteSize(FILE_BYTES_MAX)
+    );
+    Ok(())
+}
+
+fn print(graph: &Graph, format: Format) -> Result<Vec<u8>> {
+    require!(graph.replicas != Some(0) && graph.partitions != Some(0), "a count of 0 cannot be saved");
+    let bytes = match format {
+        Format::Text => {
+            (readable(graph)?.to_text_format_with_options(&FormatOptions::new().pretty(true)) + "\n").into()
+        }
+        Format::Json => (serde_json::to_string_pretty(&readable(graph)?).map_err(quoting)? + "\n").into(),
+        Format::Binary => v1::Graph::from(graph).encode_to_vec(),
     };
-    read().map_err(in_file(path))
+    check_size(&bytes)?;
+    Ok(bytes)
+}
+
+/// Small constants are listed, unless they hold a NaN, whose bits a list does not keep.
+fn readable(graph: &Graph) -> Result<DynamicMessage> {
+    const LISTED_ELEMENTS_MAX: usize = 1024;
+    let mut message = v1::Graph::from(graph);
+    let written = message.computations.iter_mut().flat_map(|computation| &mut computation.nodes);
+    for (node, written) in graph.computations.iter().flat_map(|computation| &computation.nodes).zip(written) {
+        if let Op::Constant(constant) = &node.op
+            && constant.shape().element_count() <= LISTED_ELEMENTS_MAX
+            && let listed = tensor::encode(constant, v1::TensorEncoding::Lists)
+            && !listed.floats.iter().any(|value| value.is_nan())
+        {
+            written.op = Some(v1::node::Op::Constant(listed));
+        }
+    }
+    let mut readable = DynamicMessage::new(GRAPH.clone());
+    readable.transcode_from(&message).map_err(quoting)?;
+    Ok(readable)
 }
 
 pub(crate) fn parse(bytes: &[u8], format: Format) -> Result<Graph> {
@@ -98,6 +148,8 @@ fn decode(bytes: &[u8]) -> Result<std::borrow::Cow<'_, str>> {
 }
 
 fn parse_text(text: &str) -> Result<DynamicMessage> {
+    // A comment ends only at a line feed, and would otherwise swallow the lines after it.
+    let text = &text.replace("\r\n", "\n").replace('\r', "\n");
     check_nesting(text)?;
     DynamicMessage::parse_text_format(GRAPH.clone(), text).map_err(|cause| {
         let label = cause.labels().and_then(|mut labels| labels.next());
@@ -129,9 +181,19 @@ fn check_nesting(text: &str) -> Result<()> {
 
 fn parse_json(text: &str) -> Result<DynamicMessage> {
     let mut deserializer = serde_json::Deserializer::from_str(text);
-    let message = DynamicMessage::deserialize(GRAPH.clone(), &mut deserializer).map_err(quoting)?;
-    deserializer.end().map_err(quoting)?;
-    Ok(message)
+    let message = DynamicMessage::deserialize(GRAPH.clone(), &mut deserializer);
+    message.and_then(|message| deserializer.end().map(|()| message)).map_err(|cause| {
+        let line = text.lines().nth(cause.line().saturating_sub(1)).unwrap_or_default();
+        let rest = line.get(cause.column().saturating_sub(1)..).unwrap_or_default();
+        match cause.is_data() {
+            true => quoting(cause),
+            // Python writes these unless told not to.
+            false if rest.starts_with("NaN") || rest.starts_with("Infinity") => {
+                quoting(format_args!("JSON needs \"NaN\" and \"Infinity\" in quotes: {cause}"))
+            }
+            false => quoting(cause).context("not valid JSON"),
+        }
+    })
 }
 
 #[cfg(test)]
@@ -150,8 +212,23 @@ mod tests {
         for (text, format) in [(TEXT, Format::Text), (JSON, Format::Json)] {
             let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
             let wide: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
-            for bytes in [text.as_bytes(), windows.as_bytes(), &wide] {
+            for bytes in [text.as_bytes(), windows.as_bytes(), &wide, text.replace('\n', "\r").as_bytes()] {
                 assert_eq!(parse(bytes, format).unwrap(), graph);
+            }
+        }
+    }
+
+    #[test]
+    fn printed_constants_keep_every_bit() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut graph = parse(TEXT.as_bytes(), Format::Text).unwrap();
+        for (kind, len) in crate::ElementType::ALL.into_iter().flat_map(|kind| [(kind, 0), (kind, 2000)]) {
+            let sizes = std::iter::repeat_n(1, len / 10).chain([len]);
+            for tensor in sizes.map(|size| crate::kernel::model::random(&mut random, kind, size)) {
+                graph.computations[0].nodes[0].op = Op::Constant(tensor);
+                for format in [Format::Text, Format::Json, Format::Binary] {
+                    assert_eq!(parse(&print(&graph, format).unwrap(), format).unwrap(), graph);
+                }
             }
         }
     }
@@ -162,7 +239,7 @@ mod tests {
         let floats: Vec<f64> = (0..1000).map(|_| random.f64() * 1e-5).collect();
         let constant = serde_json::json!({"elementType": 12, "dimensions": [1000], "floats": floats});
         let json = serde_json::json!({"computations": [{"nodes": [{"constant": constant}]}]}).to_string();
-        let expected = crate::graph::Op::Constant(crate::Tensor::new(&[1000], &floats).unwrap());
+        let expected = Op::Constant(crate::Tensor::new(&[1000], &floats).unwrap());
         assert_eq!(parse(json.as_bytes(), Format::Json).unwrap().computations[0].nodes[0].op, expected);
     }
 
@@ -182,7 +259,11 @@ mod tests {
             refusal(b"{\n\"\\u001b\": 1}", Format::Json),
             "unrecognized field name ' ' at line 2 column 8"
         );
-        assert_eq!(refusal(b"{} {}", Format::Json), "trailing characters at line 1 column 4");
+        assert_eq!(refusal(b"{} {}", Format::Json), "not valid JSON: trailing characters at line 1 column 4");
+        for number in ["NaN", "Infinity", "-Infinity"] {
+            let json = format!(r#"{{"computations": [{{"nodes": [{{"constant": {{"floats": [{number}]"#);
+            assert!(refusal(json.as_bytes(), Format::Json).contains("in quotes"), "{number}");
+        }
     }
 
     #[test]

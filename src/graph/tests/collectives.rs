@@ -4,7 +4,7 @@ use fastrand::Rng;
 
 use super::run;
 use crate::collective::groups::{GroupMode, ReplicaGroup};
-use crate::graph::{Collective, Computation, Graph, Node, Op, Program, ValueShape};
+use crate::graph::{Collective, Computation, Graph, Instruction, Op, Program, ValueShape};
 use crate::kernel::{Reduction, model};
 use crate::rpc::proto::v1;
 use crate::tensor::{ElementType, Shape, Tensor};
@@ -121,12 +121,13 @@ impl Case {
     }
 
     fn run(&self, op: Op, arguments: &[Vec<Tensor>]) -> Vec<Vec<Tensor>> {
-        let node = |name, inputs, shape, op| Node { name, inputs, control_inputs: Vec::new(), shape, op };
+        let node =
+            |name, inputs, shape, op| Instruction { name, inputs, control_inputs: Vec::new(), shape, op };
         let parameter = |(number, argument): (usize, &Tensor)| {
             let shape = Some(ValueShape::Array(argument.shape().clone()));
             node(format!("p{number}"), Vec::new(), shape, Op::Parameter { number })
         };
-        let mut nodes: Vec<Node> = arguments[0].iter().enumerate().map(parameter).collect();
+        let mut nodes: Vec<Instruction> = arguments[0].iter().enumerate().map(parameter).collect();
         nodes.push(node("op".into(), nodes.iter().map(|node| node.name.clone()).collect(), None, op));
         let graph =
             Graph { computations: vec![Computation { nodes, ..Default::default() }], ..Default::default() };

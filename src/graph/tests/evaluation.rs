@@ -6,7 +6,7 @@ use super::{run, verify};
 use crate::collective::Tuning;
 use crate::engine::testing::{Wiring, engines};
 use crate::error::{ErrorKind, Result, error};
-use crate::graph::{Computation, Graph, Node, Op, Program, evaluate};
+use crate::graph::{Computation, Graph, Instruction, Op, Program, evaluate};
 use crate::kernel::elementwise::Unary;
 use crate::tensor::Tensor;
 
@@ -58,7 +58,7 @@ fn peak_memory_follows_liveness() {
 #[test]
 fn a_long_chain_listed_backwards_needs_no_stack() {
     const LENGTH: usize = 100_000;
-    let node = |index: usize| Node {
+    let node = |index: usize| Instruction {
         name: index.to_string(),
         inputs: (index < LENGTH).then(|| (index + 1).to_string()).into_iter().collect(),
         control_inputs: Vec::new(),

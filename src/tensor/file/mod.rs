@@ -3,13 +3,15 @@
 mod npz;
 mod safetensors;
 
-use std::fs::{File, Permissions};
-use std::io::{BufWriter, Write};
+use std::fs::{File, Metadata, Permissions};
+use std::io::{BufWriter, IntoInnerError, Write};
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+
+use tempfile::NamedTempFile;
 
 use super::{Shape, Tensor};
-use crate::error::{Error, Quoted, Result, error};
+use crate::error::{Error, Quoted, Result, error, require};
 
 /// Tensors of one shape, which are written as one with an extra leading dimension.
 pub(crate) struct Stack<'a> {
@@ -30,13 +32,13 @@ impl<'a> Stack<'a> {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Format {
+enum Format {
     Safetensors,
     Npz,
 }
 
 impl Format {
-    pub(crate) fn of(path: &Path) -> Result<Self> {
+    fn of(path: &Path) -> Result<Self> {
         match path.extension().map(|extension| extension.to_ascii_lowercase()) {
             Some(extension) if extension == "safetensors" => Ok(Self::Safetensors),
             Some(extension) if extension == "npz" => Ok(Self::Npz),
@@ -48,7 +50,7 @@ impl Format {
     }
 
     /// Fails if the format has no way to store this shape's element type.
-    pub(crate) fn check(self, shape: &Shape) -> Result<()> {
+    fn check(self, shape: &Shape) -> Result<()> {
         match self {
             Self::Safetensors => safetensors::dtype(shape.element_type()).map(drop),
             Self::Npz => npz::descriptor(shape.element_type()).map(drop),
@@ -73,43 +75,48 @@ pub(crate) fn read(path: &Path) -> Result<Vec<(String, Tensor)>> {
     File::open(path).map_err(Error::from).and_then(read).map_err(in_file(path))
 }
 
-/// A file that takes the place of its path only once it is whole.
-pub(crate) struct Output<'a> {
-    path: &'a Path,
-    format: Format,
-    temporary: tempfile::NamedTempFile,
+/// Fails if `write` is bound to, so that there is no result to lose yet.
+pub(crate) fn check_output(path: &Path, shapes: &[Shape]) -> Result<()> {
+    let format = Format::of(path)?;
+    shapes
+        .iter()
+        .try_for_each(|shape| format.check(shape))
+        .and_then(|()| beside(path))
+        .map_err(in_file(path))?;
+    Ok(())
 }
 
-impl<'a> Output<'a> {
-    /// Fails early if the path cannot be written, before there is a result to lose.
-    pub(crate) fn create(path: &'a Path) -> Result<Self> {
-        let format = Format::of(path)?;
-        if path.is_dir() {
-            return Err(in_file(path)(error!(InvalidArgument, "this is a folder")));
-        }
-        let temporary = tempfile::Builder::new()
-            .permissions(Permissions::from_mode(0o666))
-            .tempfile_in(path.parent().unwrap_or(Path::new(".")))
-            .map_err(|cause| in_file(path)(error!(Io, "cannot write to its folder: {}", cause.kind())))?;
-        Ok(Self { path, format, temporary })
-    }
+pub(crate) fn write(path: &Path, stacks: &[Stack<'_>]) -> Result<()> {
+    let format = Format::of(path)?;
+    replace(path, |writer| match format {
+        Format::Safetensors => safetensors::write(writer, stacks),
+        Format::Npz => npz::write(writer, stacks),
+    })
+}
 
-    pub(crate) fn format(&self) -> Format {
-        self.format
-    }
+/// Writes a file that takes the place of `path` only once it is whole.
+pub(crate) fn replace(path: &Path, write: impl FnOnce(&mut BufWriter<&File>) -> Result<()>) -> Result<()> {
+    let replace = || {
+        let (temporary, target) = beside(path)?;
+        let mut writer = BufWriter::new(temporary.as_file());
+        write(&mut writer)?;
+        writer.into_inner().map_err(IntoInnerError::into_error)?;
+        temporary.persist(target).map_err(|cause| cause.error)?;
+        Ok(())
+    };
+    replace().map_err(in_file(path))
+}
 
-    pub(crate) fn write(self, stacks: &[Stack<'_>]) -> Result<()> {
-        let write = || {
-            let mut writer = BufWriter::new(self.temporary.as_file());
-            match self.format {
-                Format::Safetensors => safetensors::write(&mut writer, stacks)?,
-                Format::Npz => npz::write(&mut writer, stacks)?,
-            }
-            Ok(writer.flush()?)
-        };
-        write().map_err(in_file(self.path))?;
-        self.temporary.persist(self.path).map(drop).map_err(|cause| in_file(self.path)(cause.error.into()))
-    }
+/// A temporary file that can be renamed to `path`, and where `path` leads. A file there lends it its permissions.
+fn beside(path: &Path) -> Result<(NamedTempFile, PathBuf)> {
+    let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
+    let existing = target.metadata().ok();
+    require!(existing.as_ref().is_none_or(Metadata::is_file), "this exists, and is not a plain file");
+    let temporary = tempfile::Builder::new()
+        .permissions(existing.map_or(Permissions::from_mode(0o666), |it| it.permissions()))
+        .tempfile_in(target.parent().unwrap_or(Path::new(".")))
+        .map_err(|cause| error!(Io, "cannot write to its folder: {}", cause.kind()))?;
+    Ok((temporary, target))
 }
 
 #[cfg(test)]
@@ -122,7 +129,7 @@ mod tests {
         let bytes: Vec<u8> = (0..shape.byte_count() as u8).collect();
         let whole = Tensor::from_bytes(shape, &bytes)?;
         let rows = [whole.row(0), whole.row(1)];
-        Output::create(path)?.write(&[Stack::new("out0".into(), rows[0].shape(), &rows)?])?;
+        write(path, &[Stack::new("out0".into(), rows[0].shape(), &rows)?])?;
         Ok(whole)
     }
 

@@ -1,0 +1,111 @@
+//! `crossrep run`.
+
+mod inputs;
+mod progress;
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::check::ProgramArgs;
+use crate::client::progress::Progress;
+use crate::client::{Client, Cluster, Value};
+use crate::collective::groups::Grid;
+use crate::error::{Result, error};
+use crate::tensor::file::{self, Stack};
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    #[command(flatten)]
+    program: ProgramArgs,
+    /// The coordinator [default: a cluster inside this process]
+    #[arg(long, value_name = "URL", value_parser = Cluster::remote)]
+    server: Option<Cluster>,
+    /// A .safetensors or .npz file, with tensors named arg0, arg1... or after the parameters
+    #[arg(long, value_name = "FILE")]
+    inputs: Option<PathBuf>,
+    /// A .safetensors or .npz file to write, with tensors named out0, out1... [default: print the results]
+    #[arg(long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Give up after this long, such as 30s or 5m, transfers and time in the queue included [default: no limit]
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    timeout: Option<Duration>,
+    /// Send all tensors through the coordinator, even if workers can be reached
+    #[arg(long, requires = "server")]
+    relay_only: bool,
+}
+
+pub(super) fn run(args: Args) -> Result<()> {
+    let (graph, program) = args.program.load()?;
+    if let Some(path) = &args.output {
+        // The leading axis of devices counts towards the limits on a shape.
+        let stacked = program.results().iter().map(|shape| shape.with_leading(program.device_count()));
+        file::check_output(path, &stacked.collect::<Result<Vec<_>>>().map_err(file::in_file(path))?)?;
+    }
+    let arguments = inputs::read(args.inputs.as_deref(), &program)?;
+
+    let cluster = args.server.unwrap_or_else(Cluster::local).with_relay_only(args.relay_only);
+    let interrupted = Arc::new(AtomicBool::new(false));
+    let mut client = Client::connect(cluster)?.with_interrupt({
+        let interrupted = Arc::clone(&interrupted);
+        move || interrupted.load(Ordering::Relaxed)
+    });
+    if let Some(timeout) = args.timeout {
+        client = client.with_timeout(timeout);
+    }
+    let progress = Arc::clone(&client.progress);
+    let work = move || {
+        let results = client.run(&graph, &arguments)?;
+        drop((client, arguments));
+        match &args.output {
+            Some(path) => save(path, &results),
+            None => super::print(|output| show(output, program.grid(), &results)),
+        }
+    };
+    super::block_on(attend(work, &interrupted, &progress))
+}
+
+/// Shows the progress of `work`. A first signal asks it to clean up and stop, and a second gives up on it.
+async fn attend(
+    work: impl FnOnce() -> Result<()> + Send + 'static,
+    interrupted: &AtomicBool,
+    progress: &Progress,
+) -> Result<()> {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut work = tokio::task::spawn_blocking(work);
+    loop {
+        tokio::select! {
+            ended = &mut work => return ended.map_err(|cause| error!(Internal, "the run failed: {cause}"))?,
+            never = progress::show(progress) => match never {},
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+        if interrupted.swap(true, Ordering::Relaxed) {
+            return Err(error!(Cancelled, "interrupted"));
+        }
+    }
+}
+
+fn save(path: &Path, results: &[Value]) -> Result<()> {
+    let stacks = results.iter().map(Value::tensors).enumerate();
+    let stacks = stacks.map(|(index, rows)| Stack::new(format!("out{index}"), rows[0].shape(), rows));
+    file::write(path, &stacks.collect::<Result<Vec<_>>>()?)
+}
+
+fn show(output: &mut dyn Write, grid: Grid, results: &[Value]) -> std::io::Result<()> {
+    for (index, result) in results.iter().enumerate() {
+        writeln!(output, "out{index}")?;
+        for (device, tensor) in result.tensors().iter().enumerate() {
+            write!(output, "  replica {}", grid.replica_of(device))?;
+            if grid.partitions() > 1 {
+                write!(output, ", partition {}", grid.partition_of(device))?;
+            }
+            writeln!(output, ": {tensor}")?;
+        }
+    }
+    Ok(())
+}

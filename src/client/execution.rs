@@ -1,0 +1,204 @@
+//! Compiling and running a graph.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::call::Call;
+use super::leases::{BufferLease, ProgramLease};
+use super::value::{Layout, Source};
+use super::{Argument, Value};
+use crate::error::{Error, ErrorKind, Quoted, Result, counted, error, require};
+use crate::graph::{self, Graph, Parameter};
+use crate::rpc::duration;
+use crate::rpc::proto::v1::{self, execute_request, value::Kind};
+use crate::tensor::{Shape, Tensor};
+
+/// Half of what the coordinator takes, which leaves room for the messages around the data.
+const INLINE_BYTES_MAX: usize = 2 << 20;
+
+/// An argument or a result.
+pub(super) type Operand = Source<Arc<BufferLease>>;
+
+/// A graph that was verified here, so that nothing is uploaded for a run that would be refused.
+pub(super) struct Prepared {
+    message: v1::Graph,
+    pub(super) replicas: usize,
+    pub(super) partitions: usize,
+    pub(super) parameters: Vec<Parameter>,
+    pub(super) results: Vec<Shape>,
+    /// None if the graph is sent with each run.
+    compiled: Mutex<Option<ProgramLease>>,
+}
+
+impl Prepared {
+    pub(super) fn new(graph: &Graph) -> Result<Arc<Self>> {
+        let program = graph::Program::verify(graph, None, None)?;
+        Ok(Arc::new(Self {
+            message: graph.into(),
+            replicas: program.replicas(),
+            partitions: program.partitions(),
+            parameters: program.parameters().to_vec(),
+            results: program.results().to_vec(),
+            compiled: Mutex::default(),
+        }))
+    }
+
+    fn device_count(&self) -> usize {
+        self.replicas * self.partitions
+    }
+
+    pub(super) fn bind(&self, arguments: &[Argument]) -> Result<Vec<Operand>> {
+        let (count, given) = (self.parameters.len(), arguments.len());
+        require!(given == count, "the program takes {}, but got {given}", counted(count, "argument"));
+        let bind = |(argument, Parameter { name, shape }): (&Argument, &Parameter)| {
+            let (layout, operand) = match &argument.0 {
+                Source::Here(value) => (value.layout(), Source::Here(value.clone())),
+                Source::Resident(it) => {
+                    (Ok(it.lease.layout.clone()), Source::Resident(Arc::clone(&it.lease)))
+                }
+            };
+            match layout.and_then(|layout| layout.check(shape, self.device_count())) {
+                Ok(()) => Ok(operand),
+                Err(error) => Err(error
+                    .context(format_args!("parameter {}", Quoted(name)))
+                    .with_node(Some(name.clone()))),
+            }
+        };
+        arguments.iter().zip(&self.parameters).map(bind).collect()
+    }
+
+    fn source(&self) -> execute_request::Source {
+        match &*self.compiled.lock() {
+            Some(lease) => execute_request::Source::Program(lease.id.clone()),
+            None => execute_request::Source::Graph(self.message.clone()),
+        }
+    }
+}
+
+impl Call {
+    pub(super) async fn compile(&self, program: &Prepared) -> Result<()> {
+        let request = v1::CompileRequest { graph: Some(program.message.clone()), ..Default::default() };
+        let compiled = self.programs().compile(request).await?.into_inner().program.unwrap_or_default();
+        *program.compiled.lock() = Some(self.connection.leases.program(compiled.id));
+        Ok(())
+    }
+
+    pub(super) async fn execute(&self, program: &Prepared, arguments: Vec<Operand>) -> Result<Vec<Value>> {
+        let (mut inline, mut resident) = (Vec::new(), Vec::new());
+        for result in self.submit(program, arguments, false).await? {
+            inline.push(match result {
+                Source::Here(value) => Some(value),
+                Source::Resident(lease) => {
+                    resident.push(lease);
+                    None
+                }
+            });
+        }
+        let mut downloaded = self.download(&resident).await?.into_iter();
+        Ok(inline.into_iter().filter_map(|value| value.or_else(|| downloaded.next())).collect())
+    }
+
+    pub(super) async fn execute_resident(
+        &self,
+        program: &Prepared,
+        arguments: Vec<Operand>,
+    ) -> Result<Vec<Arc<BufferLease>>> {
+        let resident = |result| match result {
+            Source::Resident(lease) => Ok(lease),
+            Source::Here(_) => Err(unexpected_results()),
+        };
+        self.submit(program, arguments, true).await?.into_iter().map(resident).collect()
+    }
+
+    async fn submit(
+        &self,
+        program: &Prepared,
+        arguments: Vec<Operand>,
+        keep_results: bool,
+    ) -> Result<Vec<Operand>> {
+        let arguments = self.upload_large(arguments).await?;
+        let attempt = async || {
+            // The cluster keeps the deadline, so that its error can say what the run was waiting for.
+            let left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            let request = v1::ExecuteRequest {
+                source: Some(program.source()),
+                arguments: arguments.iter().map(encode).collect(),
+                timeout: left.map(|left| duration::encode(left.max(Duration::from_nanos(1)))),
+                keep_results,
+                ..Default::default()
+            };
+            self.programs().execute(request).await.map_err(Error::from)
+        };
+        let response = match attempt().await {
+            // The program may have expired, or the coordinator may have restarted.
+            Err(error) if error.kind() == ErrorKind::NotFound && program.compiled.lock().is_some() => {
+                self.compile(program).await?;
+                attempt().await?
+            }
+            response => response?,
+        };
+        let results = response.into_inner().results;
+        if results.len() != program.results.len() {
+            return Err(unexpected_results());
+        }
+        let layout =
+            |shape: &Shape| Layout { shape: shape.clone(), device_count: Some(program.device_count()) };
+        results
+            .into_iter()
+            .zip(&program.results)
+            .map(|(value, shape)| self.decode(value, layout(shape)))
+            .collect()
+    }
+
+    /// Replaces the arguments that do not fit in the request with buffers.
+    async fn upload_large(&self, mut arguments: Vec<Operand>) -> Result<Vec<Operand>> {
+        let (mut room, mut beside) = (INLINE_BYTES_MAX, None);
+        let (mut places, mut large) = (Vec::new(), Vec::new());
+        for (place, argument) in arguments.iter().enumerate() {
+            match argument {
+                Source::Here(value) if value.byte_count() <= room => room -= value.byte_count(),
+                Source::Here(value) => {
+                    places.push(place);
+                    large.push(value);
+                }
+                Source::Resident(lease) if lease.layout.device_count.is_some() => {
+                    beside.get_or_insert_with(|| Arc::clone(lease));
+                }
+                Source::Resident(_) => {}
+            }
+        }
+        for (place, lease) in places.into_iter().zip(self.upload(&large, beside).await?) {
+            arguments[place] = Source::Resident(lease);
+        }
+        Ok(arguments)
+    }
+
+    fn decode(&self, result: v1::Value, layout: Layout) -> Result<Operand> {
+        match result.kind {
+            Some(Kind::Buffer(id)) => Ok(Source::Resident(self.connection.leases.buffer(id, layout))),
+            Some(Kind::PerDevice(list)) if list.tensors.len() == layout.shard_count() => {
+                let tensors =
+                    list.tensors.iter().map(|it| Tensor::from_bytes(layout.shape.clone(), &it.data));
+                Ok(Source::Here(Value::PerDevice(tensors.collect::<Result<_>>()?)))
+            }
+            _ => Err(unexpected_results()),
+        }
+    }
+}
+
+fn encode(argument: &Operand) -> v1::Value {
+    let kind = match argument {
+        Source::Here(Value::Replicated(tensor)) => Kind::Replicated(tensor.into()),
+        Source::Here(Value::PerDevice(tensors)) => {
+            Kind::PerDevice(v1::TensorList { tensors: tensors.iter().map(Into::into).collect() })
+        }
+        Source::Resident(lease) => Kind::Buffer(lease.id.clone()),
+    };
+    v1::Value { kind: Some(kind) }
+}
+
+fn unexpected_results() -> Error {
+    error!(Internal, "the coordinator's answer does not have the program's results")
+}

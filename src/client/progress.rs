@@ -1,0 +1,37 @@
+//! How far a call's transfers have come.
+
+use parking_lot::Mutex;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Direction {
+    Upload,
+    Download,
+}
+
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only the command shows progress"))]
+pub(crate) struct Transferred {
+    pub(crate) direction: Direction,
+    pub(crate) done_bytes: u64,
+    pub(crate) total_bytes: u64,
+}
+
+/// Holds nothing between transfers.
+#[derive(Default)]
+pub(crate) struct Progress(pub(crate) Mutex<Option<Transferred>>);
+
+impl Progress {
+    pub(super) fn begin(&self, direction: Direction, total_bytes: u64) {
+        *self.0.lock() = Some(Transferred { direction, done_bytes: 0, total_bytes });
+    }
+
+    pub(super) fn advance(&self, bytes: usize) {
+        if let Some(transferred) = &mut *self.0.lock() {
+            transferred.done_bytes += bytes as u64;
+        }
+    }
+
+    pub(super) fn end(&self) {
+        *self.0.lock() = None;
+    }
+}
