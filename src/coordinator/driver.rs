@@ -211,8 +211,12 @@ impl Inner {
                     if let Some(watchers) = self.watchers.remove(&run) {
                         watchers.send_replace(description.clone());
                     }
-                    if let Some(call) = self.verdicts.remove(&run) {
-                        drop(call.send(outcome.map(|outputs| (description, outputs))));
+                    if let Some(call) = self.verdicts.remove(&run)
+                        && let Err(Ok((_, unheard))) =
+                            call.send(outcome.map(|outputs| (description, outputs)))
+                    {
+                        let buffers: Vec<Id> = unheard.iter().filter_map(Output::buffer).collect();
+                        self.state.release_buffers(now, &buffers);
                     }
                 }
             }

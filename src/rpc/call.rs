@@ -9,7 +9,7 @@ use tonic::{Code, Status};
 use tower::{Layer, Service};
 use tracing::Instrument;
 
-use crate::error::{Quoted, error};
+use crate::error::{Error, Quoted, error};
 
 /// tonic has a timer of its own, which answers `CANCELLED`. Ours must fire on an earlier tick.
 const HEAD_START: Duration = Duration::from_millis(2);
@@ -69,6 +69,12 @@ where
                 .get("grpc-status")
                 .map_or(Code::Ok, |code| Code::from_bytes(code.as_bytes()));
             tracing::debug!(?code, elapsed = ?started.elapsed(), "answered");
+            // Only tonic uses this code, for a message over the limit, and it does not say what to do instead.
+            if code == Code::OutOfRange {
+                let refusal =
+                    Status::from_header_map(response.headers()).unwrap_or_else(|| Status::new(code, ""));
+                return Ok(Status::from(Error::from(refusal)).into_http());
+            }
             Ok(response)
         };
         Box::pin(call.instrument(span))

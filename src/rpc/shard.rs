@@ -1,5 +1,6 @@
 //! Tensors as streams of pieces.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -18,10 +19,15 @@ pub(crate) async fn next_piece<T>(messages: &mut Streaming<T>) -> Result<Option<
     Ok(tokio::time::timeout(STALL_MAX, messages.message()).await.map_err(stalled)??)
 }
 
-/// Cuts a tensor's bytes without a copy. There is always a first piece, to carry a header.
+/// Where to cut this many bytes. There is always a first piece, to carry a header.
+pub(crate) fn piece_ranges(bytes: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..bytes.max(1)).step_by(PIECE_BYTES).map(move |start| start..bytes.min(start + PIECE_BYTES))
+}
+
+/// Cuts a tensor's bytes without a copy.
 pub(crate) fn pieces(tensor: &Tensor) -> impl Iterator<Item = Bytes> + Send + use<> {
-    let mut rest = tensor.to_shared_bytes();
-    (0..rest.len().div_ceil(PIECE_BYTES).max(1)).map(move |_| rest.split_to(rest.len().min(PIECE_BYTES)))
+    let bytes = tensor.to_shared_bytes();
+    piece_ranges(bytes.len()).map(move |range| bytes.slice(range))
 }
 
 /// Joins pieces of any size into a tensor, in place.

@@ -96,6 +96,12 @@ fn from_bare_status(status: &Status, message: String) -> Error {
     if status.code() == Code::Cancelled && message == tonic::TimeoutExpired(()).to_string() {
         return Error::new(ErrorKind::Timeout, "the deadline passed");
     }
+    // What tonic says of a message over its size limit.
+    if status.code() == Code::OutOfRange {
+        let advice = "send large tensors in pieces, with the streaming call TransferService.UploadShard";
+        let message = message.trim_start_matches("Error, ");
+        return Error::new(ErrorKind::ResourceExhausted, format_args!("{message}; {advice}"));
+    }
     // Only a status that was made here, from a broken connection, has a source.
     match std::iter::successors(status.source(), |&cause| cause.source()).last() {
         Some(cause) => Error::new(ErrorKind::Unavailable, format_args!("the connection failed: {cause}")),
@@ -106,8 +112,6 @@ fn from_bare_status(status: &Status, message: String) -> Error {
 
 fn kind_of_code(code: Code) -> ErrorKind {
     match code {
-        // What tonic says of a message over its size limit.
-        Code::OutOfRange => ErrorKind::ResourceExhausted,
         Code::Unimplemented | Code::Unauthenticated | Code::PermissionDenied | Code::AlreadyExists => {
             ErrorKind::FailedPrecondition
         }

@@ -27,6 +27,8 @@ use crate::system::limits;
 use crate::tensor::Tensor;
 
 const OUTBOX_MESSAGES_MAX: usize = 64;
+/// Unmapping more than this could delay heartbeats.
+const QUICK_FREE_BYTES_MAX: usize = 256 << 20;
 const WELCOME_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) struct Attachment {
@@ -117,9 +119,12 @@ impl Attachment {
             Command::Forget(pool::Forget { buffers, programs }) => {
                 programs.iter().for_each(|program| drop(self.programs.remove(program)));
                 for buffer in buffers {
-                    // Unmapping gigabytes takes a while, so it happens outside the lock.
                     let tensors = self.shared.state.lock().forget(buffer.parse()?);
-                    drop(tensors);
+                    if tensors.iter().map(|tensor| tensor.as_bytes().len()).sum::<usize>()
+                        > QUICK_FREE_BYTES_MAX
+                    {
+                        tokio::task::spawn_blocking(|| drop(tensors));
+                    }
                 }
             }
             Command::Load(load) => {

@@ -92,7 +92,9 @@ pub(super) async fn run(
                 // The report waits for all devices here, and some of them may be waiting for this one.
                 signals.abort(&error!(PeerLost, "device {device} failed").blaming([device]));
                 if failure.as_ref().is_none_or(|first| is_secondary(first) && !is_secondary(&error)) {
-                    failure = Some(error.context(format_args!("device {device}")));
+                    let names_it = error.ranks() == [device];
+                    failure =
+                        Some(if names_it { error } else { error.context(format_args!("device {device}")) });
                 }
             }
         }

@@ -13,7 +13,7 @@ use super::Shared;
 use crate::error::{Result, error};
 use crate::rpc::proto::v1::transfer_service_client::TransferServiceClient;
 use crate::rpc::proto::v1::{self, transfer_service_server::TransferService};
-use crate::rpc::shard::{self, Assembly, next_piece};
+use crate::rpc::shard::{Assembly, next_piece, piece_ranges};
 use crate::system::id::Id;
 use crate::tensor::{Shape, Tensor};
 
@@ -87,10 +87,14 @@ impl TransferService for Transfers {
     ) -> Result<Response<Self::DownloadShardStream>, Status> {
         let request = request.into_inner();
         let (shared, buffer) = (Arc::clone(&self.0), request.buffer.parse()?);
-        let tensor = shared.state.lock().read(buffer, request.shard as usize)?;
+        let shard = request.shard as usize;
+        let tensor = shared.state.lock().read(buffer, shard)?;
         let mut shape = Some(tensor.shape().into());
-        let messages = shard::pieces(&tensor).map(move |data| {
-            shared.state.lock().touch(buffer)?;
+        // The tensor is looked up for each piece, so that a client that stops reading cannot keep it alive.
+        let messages = piece_ranges(tensor.as_bytes().len()).map(move |range| {
+            let mut state = shared.state.lock();
+            state.touch(buffer)?;
+            let data = state.read(buffer, shard)?.to_shared_bytes().slice(range);
             Ok(v1::DownloadShardResponse { shape: shape.take(), data })
         });
         Ok(Response::new(Box::pin(tokio_stream::iter(messages))))

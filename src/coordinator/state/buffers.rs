@@ -24,7 +24,7 @@ pub(super) struct Buffer {
     /// The unfinished runs that read it.
     readers: usize,
     /// Whether it stays only for those runs.
-    is_released: bool,
+    pub(super) is_released: bool,
     /// The name of the last holder to be lost.
     lost_with: Option<String>,
 }

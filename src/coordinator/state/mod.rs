@@ -23,7 +23,7 @@ pub(super) use self::programs::{Compiled, Recipe};
 pub(super) use self::runs::{Argument, Submission};
 use self::timers::{Timer, Timers};
 pub(super) use self::workers::Registration;
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result};
 use crate::rpc::proto::pool::v1::attach_response::Kind as Command;
 use crate::rpc::proto::v1;
 use crate::system::id::Id;
@@ -34,6 +34,12 @@ pub(super) enum Output {
     /// Each device's bytes.
     Inline(Vec<Bytes>),
     Buffer(Id),
+}
+
+impl Output {
+    pub(super) fn buffer(&self) -> Option<Id> {
+        if let Self::Buffer(id) = self { Some(*id) } else { None }
+    }
 }
 
 /// Something that the driver must do.
@@ -99,13 +105,10 @@ impl State {
     }
 
     pub(super) fn handle_timeout(&mut self, now: Instant) {
-        while let Some(timer) = self.timers.pop_due(now) {
+        while let Some((due, timer)) = self.timers.pop_due(now) {
             match timer {
                 Timer::WarmUp => self.schedule(now),
-                Timer::Worker(worker) => {
-                    let silence = humantime::format_duration(self.settings.heartbeat_timeout);
-                    self.lose_worker(now, worker, error!(Unavailable, "it sent no heartbeat for {silence}"));
-                }
+                Timer::Worker(worker) => self.handle_silence(now, worker, now - due),
                 Timer::Run(run) => self.handle_run_timeout(now, run),
                 Timer::Buffer(buffer) => self.expire_buffer(now, buffer),
                 Timer::Program(program) => self.release_program(program),

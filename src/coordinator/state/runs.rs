@@ -136,14 +136,14 @@ impl State {
         }
         let demand = self.demand(&submission)?;
         let shares = if count == 0 { demand.place(&self.workers, Ledger::free) } else { None };
+        let (id, number) = (submission.id, self.runs.submitted + 1);
         if shares.is_none() {
-            self.check_could_fit(&demand)?;
+            self.check_could_fit(number, &demand)?;
         }
 
         submission.buffers().for_each(|buffer| self.pin_buffer(buffer));
         self.buffers.shard_count += submission.kept_shard_count();
-        self.runs.submitted += 1;
-        let (id, number) = (submission.id, self.runs.submitted);
+        self.runs.submitted = number;
         if let Some(deadline) = submission.deadline {
             self.timers.set(Timer::Run(id), deadline);
         }
@@ -211,8 +211,17 @@ impl State {
         Ok(demand)
     }
 
-    fn check_could_fit(&self, demand: &Demand) -> Result<()> {
+    /// Fails unless waiting may help the run with this `number`.
+    fn check_could_fit(&self, number: u64, demand: &Demand) -> Result<()> {
         if self.warm_up_ends().is_some() || demand.place(&self.workers, Ledger::free_when_idle).is_some() {
+            return Ok(());
+        }
+        // A released buffer goes when the runs that read it end, and the earlier ones do not wait for this one.
+        let earlier = self.runs.active.values().filter(|run| run.number < number);
+        let mut read = earlier.flat_map(|run| run.submission.buffers());
+        if read.any(|buffer| self.buffers.by_id[&buffer].is_released)
+            && demand.place(&self.workers, Ledger::capacity).is_some()
+        {
             return Ok(());
         }
         let shortfall = demand.shortfall(&self.workers, Ledger::free_when_idle);
@@ -221,10 +230,10 @@ impl State {
 
     /// Starts queued runs in order until one does not fit, so that small runs cannot starve a large one.
     pub(super) fn schedule(&mut self, now: Instant) {
-        while let Some((_, &id)) = self.runs.queue.first_key_value() {
+        while let Some((&number, &id)) = self.runs.queue.first_key_value() {
             let attempt = self.demand(&self.runs.active[&id].submission).and_then(|demand| {
                 let Some(shares) = demand.place(&self.workers, Ledger::free) else {
-                    self.check_could_fit(&demand)?;
+                    self.check_could_fit(number, &demand)?;
                     return Ok(Err(demand.shortfall(&self.workers, Ledger::free)));
                 };
                 Ok(Ok(shares))

@@ -44,9 +44,9 @@ impl Timers {
         self.by_time.first().map(|&(due, _)| due)
     }
 
-    pub(super) fn pop_due(&mut self, now: Instant) -> Option<Timer> {
-        let &(_, timer) = self.by_time.first().filter(|&&(due, _)| due <= now)?;
+    pub(super) fn pop_due(&mut self, now: Instant) -> Option<(Instant, Timer)> {
+        let &(due, timer) = self.by_time.first().filter(|&&(due, _)| due <= now)?;
         self.clear(timer);
-        Some(timer)
+        Some((due, timer))
     }
 }

@@ -1,7 +1,7 @@
 //! Workers joining and leaving the pool.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::timers::Timer;
 use super::{Command, Effect, State};
@@ -14,6 +14,12 @@ use crate::worker::ledger::{Ledger, Resources};
 
 const WORKERS_MAX: usize = 4096;
 const HEARTBEATS_PER_TIMEOUT: u32 = 5;
+/// Heartbeats also carry the load and keep buffers in use alive, however long the timeout is.
+const HEARTBEAT_INTERVAL_MAX: Duration = Duration::from_secs(1);
+/// A timer that fires later than this shows that the coordinator itself stood still.
+const TIMER_LATENESS_MAX: Duration = Duration::from_millis(50);
+/// Time to read the heartbeats that came meanwhile.
+const CATCH_UP_TIME: Duration = Duration::from_millis(500);
 
 /// A worker's `Hello`, checked.
 pub(crate) struct Registration {
@@ -48,11 +54,10 @@ impl State {
             return Err(error!(ResourceExhausted, "the pool has reached its limit of {WORKERS_MAX} workers"));
         }
         let name = self.unique_name(name);
+        let interval = (self.settings.heartbeat_timeout / HEARTBEATS_PER_TIMEOUT).min(HEARTBEAT_INTERVAL_MAX);
         let welcome = pool::Welcome {
             name: name.clone(),
-            heartbeat_interval: Some(duration::encode(
-                self.settings.heartbeat_timeout / HEARTBEATS_PER_TIMEOUT,
-            )),
+            heartbeat_interval: Some(duration::encode(interval)),
             incarnation: self.settings.incarnation.to_string(),
         };
         let (ledger, programs) = (Ledger::new(capacity), BTreeSet::new());
@@ -77,6 +82,14 @@ impl State {
         member.load = if load.is_finite() { load.max(0.0) } else { 0.0 };
         self.timers.set(Timer::Worker(worker), now + self.settings.heartbeat_timeout);
         used_buffers.iter().for_each(|&buffer| self.touch_buffer(now, buffer));
+    }
+
+    pub(super) fn handle_silence(&mut self, now: Instant, worker: Id, lateness: Duration) {
+        if lateness > TIMER_LATENESS_MAX {
+            return self.timers.set(Timer::Worker(worker), now + CATCH_UP_TIME);
+        }
+        let silence = humantime::format_duration(self.settings.heartbeat_timeout);
+        self.lose_worker(now, worker, error!(Unavailable, "it sent no heartbeat for {silence}"));
     }
 
     /// Removes a worker, failing its runs. Its shards count as lost until it announces them again.
