@@ -97,7 +97,7 @@ pub struct Client {
 }
 
 impl Client {
-    /// Connects to the cluster, or starts it if it is local. Fails within 5 seconds if it cannot be reached.
+    /// Connects to the cluster, or starts it if it is local. It does not wait for a cluster to come up.
     pub fn connect(cluster: Cluster) -> Result<Self> {
         let background = Background::start()?;
         let connection = Arc::new(background.wait(Connection::open(cluster), &|| false)?);
