@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, oneshot, watch};
+use tokio_util::sync::{CancellationToken, DropGuard};
 use tonic::transport::Channel;
 
 use super::state::{Effect, Output, Registration, State, Submission};
@@ -33,6 +34,15 @@ struct Connection {
     outbox: mpsc::Sender<Result<Command>>,
     /// To its transfer service. Apart from the commands, so that no heartbeat queues behind a tensor.
     transfers: Channel,
+    presence: DropGuard,
+}
+
+/// A worker that holds a shard.
+pub(super) struct Holder {
+    pub(super) name: String,
+    pub(super) transfers: Channel,
+    /// Cancelled when the worker leaves the pool.
+    pub(super) lost: CancellationToken,
 }
 
 struct Inner {
@@ -109,7 +119,8 @@ impl Driver {
             let name = inner.state.worker_name(worker).unwrap_or_default().to_owned();
             tracing::info!(slots, "worker {} joined", Quoted(&name));
             let (outbox, commands) = mpsc::channel(OUTBOX_COMMANDS_MAX);
-            inner.connections.insert(worker, Connection { ticket, name, outbox, transfers });
+            let presence = CancellationToken::new().drop_guard();
+            inner.connections.insert(worker, Connection { ticket, name, outbox, transfers, presence });
             Ok((ticket, commands))
         });
         self.worker_joined.notify_waiters();
@@ -128,11 +139,11 @@ impl Driver {
         })
     }
 
-    /// The name of a worker that holds a shard, and a channel to it.
-    pub(super) fn holder(&self, buffer: Id, shard: usize) -> Result<(String, Channel)> {
+    pub(super) fn holder(&self, buffer: Id, shard: usize) -> Result<Holder> {
         self.with_inner(|inner, now| {
-            let connection = &inner.connections[&inner.state.locate_shard(now, buffer, shard)?];
-            Ok((connection.name.clone(), connection.transfers.clone()))
+            let Connection { name, transfers, presence, .. } =
+                &inner.connections[&inner.state.locate_shard(now, buffer, shard)?];
+            Ok(Holder { name: name.clone(), transfers: transfers.clone(), lost: presence.token().clone() })
         })
     }
 

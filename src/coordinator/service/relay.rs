@@ -10,6 +10,7 @@ use tonic::transport::Channel;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{Answer, Messages, Services};
+use crate::coordinator::driver::Holder;
 use crate::error::{Error, Quoted, Result, error};
 use crate::rpc::proto::v1::transfer_service_client::TransferServiceClient;
 use crate::rpc::proto::v1::{self, transfer_service_server::TransferService};
@@ -18,24 +19,35 @@ use crate::rpc::shard::{STALL_MAX, next_piece};
 pub(super) const RELAYS_MAX: usize = 256;
 
 struct Relay {
-    worker: String,
-    client: TransferServiceClient<Channel>,
+    holder: Holder,
     _permit: OwnedSemaphorePermit,
 }
 
 impl Services {
     fn relay(&self, buffer: &str, shard: u32) -> Result<Relay> {
-        let (worker, channel) = self.driver.holder(buffer.parse()?, shard as usize)?;
+        let holder = self.driver.holder(buffer.parse()?, shard as usize)?;
         let busy =
             |_| error!(ResourceExhausted, "the coordinator is relaying its limit of {RELAYS_MAX} transfers");
         let permit = Arc::clone(&self.relays).try_acquire_owned().map_err(busy)?;
-        Ok(Relay { worker, client: TransferServiceClient::new(channel), _permit: permit })
+        Ok(Relay { holder, _permit: permit })
     }
 }
 
 impl Relay {
-    fn blame(&self, error: impl Into<Error>) -> Status {
-        error.into().context(format_args!("worker {}", Quoted(&self.worker))).into()
+    fn client(&self) -> TransferServiceClient<Channel> {
+        TransferServiceClient::new(self.holder.transfers.clone())
+    }
+
+    /// Waits for the worker, but no longer than it is in the pool: a frozen one keeps its connection open.
+    async fn await_worker<T>(
+        &self,
+        answer: impl Future<Output = Result<T, impl Into<Error>>>,
+    ) -> Result<T, Status> {
+        let outcome = match self.holder.lost.run_until_cancelled(answer).await {
+            Some(outcome) => outcome.map_err(Into::into),
+            None => Err(error!(Unavailable, "it was lost during the transfer")),
+        };
+        outcome.map_err(|error| error.context(format_args!("worker {}", Quoted(&self.holder.name))).into())
     }
 }
 
@@ -72,12 +84,12 @@ impl TransferService for Services {
             .await?
             .ok_or_else(|| error!(InvalidArgument, "the upload has no messages"))?;
         let relay = self.relay(&first.buffer, first.shard)?;
-        let (mut client, (sender, pieces)) = (relay.client.clone(), mpsc::channel(1));
+        let (mut client, (sender, pieces)) = (relay.client(), mpsc::channel(1));
         tokio::select! {
             biased;
             Err(error) = forward(first, messages, sender) => Err(error.into()),
-            answer = client.upload_shard(ReceiverStream::new(pieces)) => {
-                Ok(Response::new(answer.map_err(|status| relay.blame(status))?.into_inner()))
+            answer = relay.await_worker(client.upload_shard(ReceiverStream::new(pieces))) => {
+                Ok(Response::new(answer?.into_inner()))
             }
         }
     }
@@ -89,14 +101,13 @@ impl TransferService for Services {
         request: Request<v1::DownloadShardRequest>,
     ) -> Answer<Self::DownloadShardStream> {
         let request = request.into_inner();
-        let mut relay = self.relay(&request.buffer, request.shard)?;
-        let answer = relay.client.download_shard(request).await;
-        let mut messages = answer.map_err(|status| relay.blame(status))?.into_inner();
+        let relay = self.relay(&request.buffer, request.shard)?;
+        let mut messages = relay.await_worker(relay.client().download_shard(request)).await?.into_inner();
         // A task does the pumping, so that a client that stops reading gives up its place among the relays.
         let (sender, pieces) = mpsc::channel(1);
         tokio::spawn(async move {
             loop {
-                let piece = next_piece(&mut messages).await.map_err(|error| relay.blame(error));
+                let piece = relay.await_worker(next_piece(&mut messages)).await;
                 let is_last = !matches!(piece, Ok(Some(_)));
                 if !matches!(timeout(STALL_MAX, sender.send(piece)).await, Ok(Ok(()))) || is_last {
                     return;

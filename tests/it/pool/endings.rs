@@ -113,7 +113,16 @@ async fn a_frozen_worker_is_dropped_and_comes_back_with_its_shards() {
     let buffer = cluster.empty_buffer(0, 1).await.id;
     upload(cluster.transfers(), &buffer, 0, [bytes_of(&[7])]).await.unwrap();
     cluster.workers[0].signal(Signal::STOP);
-    refused(cluster.programs().execute(sum_of_ids(1)).await, Code::Aborted, "it sent no heartbeat for 3s");
+    let mut programs = cluster.programs();
+    let (run, sent, received) = tokio::join!(
+        programs.execute(sum_of_ids(1)),
+        upload(cluster.transfers(), &buffer, 0, [bytes_of(&[8])]),
+        download(cluster.transfers(), &buffer, 0)
+    );
+    refused(run, Code::Aborted, "it sent no heartbeat for 3s");
+    for transfer in [sent, received.map(drop)] {
+        refused(transfer, Code::Unavailable, r#"worker "w0": it was lost during the transfer"#);
+    }
     cluster.workers[0].signal(Signal::CONT);
     cluster.wait_for_use(&[(0, 8)]).await;
     assert_eq!(cluster.result_of(sum_of(1, 1, Kind::Buffer(buffer))).await, per_device([tensor(&[7])]));
