@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use super::call::Call;
 use super::leases::{BufferLease, ProgramLease};
 use super::value::{Layout, Source};
-use super::{Argument, Value};
+use super::{Argument, Buffer, Value};
 use crate::error::{Error, ErrorKind, Quoted, Result, counted, error, require};
 use crate::graph::{self, Graph, Parameter};
 use crate::rpc::duration;
@@ -49,24 +49,33 @@ impl Prepared {
         self.replicas * self.partitions
     }
 
-    pub(super) fn bind(&self, arguments: &[Argument]) -> Result<Vec<Operand>> {
+    /// Also returns the handles among the arguments, which the calling thread must hold until the call ends:
+    /// one may be the last of another client.
+    pub(super) fn bind(
+        &self,
+        arguments: impl IntoIterator<Item = Argument>,
+    ) -> Result<(Vec<Operand>, Vec<Buffer>)> {
+        let arguments: Vec<_> = arguments.into_iter().collect();
         let (count, given) = (self.parameters.len(), arguments.len());
         require!(given == count, "the program takes {}, but got {given}", counted(count, "argument"));
-        let bind = |(argument, Parameter { name, shape }): (&Argument, &Parameter)| {
-            let (layout, operand) = match &argument.0 {
-                Source::Here(value) => (value.layout(), Source::Here(value.clone())),
-                Source::Resident(it) => {
-                    (Ok(it.lease.layout.clone()), Source::Resident(Arc::clone(&it.lease)))
-                }
+        let (mut operands, mut handles) = (Vec::new(), Vec::new());
+        for (Argument(source), Parameter { name, shape }) in arguments.into_iter().zip(&self.parameters) {
+            let layout = match &source {
+                Source::Here(value) => value.layout(),
+                Source::Resident(buffer) => Ok(buffer.lease.layout.clone()),
             };
-            match layout.and_then(|layout| layout.check(shape, self.device_count())) {
-                Ok(()) => Ok(operand),
-                Err(error) => Err(error
-                    .context(format_args!("parameter {}", Quoted(name)))
-                    .with_node(Some(name.clone()))),
+            layout.and_then(|layout| layout.check(shape, self.device_count())).map_err(|error| {
+                error.context(format_args!("parameter {}", Quoted(name))).with_node(Some(name.clone()))
+            })?;
+            match source {
+                Source::Here(value) => operands.push(Source::Here(value)),
+                Source::Resident(buffer) => {
+                    operands.push(Source::Resident(Arc::clone(&buffer.lease)));
+                    handles.push(buffer);
+                }
             }
-        };
-        arguments.iter().zip(&self.parameters).map(bind).collect()
+        }
+        Ok((operands, handles))
     }
 
     fn source(&self) -> execute_request::Source {

@@ -15,14 +15,14 @@
 //! let client = Client::connect(Cluster::local())?;
 //! let vectors = (0..4).map(|replica| Tensor::new(&[2], &[replica as f32, 1.0]));
 //! let vectors = vectors.collect::<Result<Vec<_>, _>>()?;
-//! let results = client.run(&graph, &[vectors.clone().into()])?;
+//! let results = client.run(&graph, [vectors.clone().into()])?;
 //! assert_eq!(results[0].tensors()[3].as_slice::<f32>()?, [6.0, 4.0]);
 //!
 //! // Compile once, and feed each run's result to the next without a download.
 //! let program = client.compile(&graph)?;
 //! let mut state = client.upload(vectors)?;
 //! for _ in 0..3 {
-//!     state = client.execute_resident(&program, &[state.into()])?.remove(0);
+//!     state = client.execute_resident(&program, [state.into()])?.remove(0);
 //! }
 //! assert_eq!(client.download(&state)?.tensors()[0].as_slice::<f32>()?, [96.0, 64.0]);
 //! # Ok::<(), crossrep::Error>(())
@@ -120,8 +120,8 @@ impl Client {
     }
 
     /// Runs a graph with an argument for each parameter, and returns its results with tuples flattened. Tensors
-    /// may be of any size.
-    pub fn run(&self, graph: &Graph, arguments: &[Argument]) -> Result<Vec<Value>> {
+    /// may be of any size, and large ones are let go of as soon as they are uploaded.
+    pub fn run(&self, graph: &Graph, arguments: impl IntoIterator<Item = Argument>) -> Result<Vec<Value>> {
         self.execute_prepared(Prepared::new(graph)?, arguments)
     }
 
@@ -133,14 +133,22 @@ impl Client {
     }
 
     /// Like [`run`](Self::run), for a program that this client or a clone of it compiled.
-    pub fn execute(&self, program: &Program, arguments: &[Argument]) -> Result<Vec<Value>> {
+    pub fn execute(
+        &self,
+        program: &Program,
+        arguments: impl IntoIterator<Item = Argument>,
+    ) -> Result<Vec<Value>> {
         self.execute_prepared(self.own(program)?, arguments)
     }
 
     /// Like [`execute`](Self::execute), but leaves the results on the workers.
-    pub fn execute_resident(&self, program: &Program, arguments: &[Argument]) -> Result<Vec<Buffer>> {
+    pub fn execute_resident(
+        &self,
+        program: &Program,
+        arguments: impl IntoIterator<Item = Argument>,
+    ) -> Result<Vec<Buffer>> {
         let program = self.own(program)?;
-        let arguments = program.bind(arguments)?;
+        let (arguments, _handles) = program.bind(arguments)?;
         let leases = self.call(|call| async move { call.execute_resident(&program, arguments).await })?;
         Ok(leases.into_iter().map(|lease| self.buffer(lease)).collect())
     }
@@ -162,8 +170,12 @@ impl Client {
         Ok(self.call(|call| async move { call.download(&[lease]).await })?.remove(0))
     }
 
-    fn execute_prepared(&self, program: Arc<Prepared>, arguments: &[Argument]) -> Result<Vec<Value>> {
-        let arguments = program.bind(arguments)?;
+    fn execute_prepared(
+        &self,
+        program: Arc<Prepared>,
+        arguments: impl IntoIterator<Item = Argument>,
+    ) -> Result<Vec<Value>> {
+        let (arguments, _handles) = program.bind(arguments)?;
         self.call(|call| async move { call.execute(&program, arguments).await })
     }
 

@@ -3,6 +3,7 @@
 mod inputs;
 mod progress;
 
+use std::convert::Infallible;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -12,7 +13,6 @@ use std::time::Duration;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::check::ProgramArgs;
-use crate::client::progress::Progress;
 use crate::client::{Client, Cluster, Value};
 use crate::collective::groups::Grid;
 use crate::error::{Result, error};
@@ -58,29 +58,30 @@ pub(super) fn run(args: Args) -> Result<()> {
         client = client.with_timeout(timeout);
     }
     let progress = Arc::clone(&client.progress);
-    let work = move || {
-        let results = client.run(&graph, &arguments)?;
-        drop((client, arguments));
-        match &args.output {
+    super::block_on(async {
+        let results =
+            attend(move || client.run(&graph, arguments), &interrupted, progress::show(&progress)).await?;
+        // The bar is gone by now, so it cannot overwrite what is printed.
+        let deliver = move || match &args.output {
             Some(path) => save(path, &results),
             None => super::print(|output| show(output, program.grid(), &results)),
-        }
-    };
-    super::block_on(attend(work, &interrupted, &progress))
+        };
+        attend(deliver, &interrupted, std::future::pending()).await
+    })
 }
 
-/// Shows the progress of `work`. A first signal asks it to clean up and stop, and a second gives up on it.
-async fn attend(
-    work: impl FnOnce() -> Result<()> + Send + 'static,
+/// Polls `meanwhile` until `work` ends. A first signal sets `interrupted`, and a second gives up on the work.
+async fn attend<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
     interrupted: &AtomicBool,
-    progress: &Progress,
-) -> Result<()> {
+    meanwhile: impl Future<Output = Infallible>,
+) -> Result<T> {
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let mut work = tokio::task::spawn_blocking(work);
+    let (mut work, mut meanwhile) = (tokio::task::spawn_blocking(work), std::pin::pin!(meanwhile));
     loop {
         tokio::select! {
             ended = &mut work => return ended.map_err(|cause| error!(Internal, "the run failed: {cause}"))?,
-            never = progress::show(progress) => match never {},
+            never = &mut meanwhile => match never {},
             _ = interrupt.recv() => {}
             _ = terminate.recv() => {}
         }

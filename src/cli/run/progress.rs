@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 
-use crate::client::progress::{Direction, Progress};
+use crate::client::progress::{Direction, Progress, Transferred};
 
 const REDRAW_INTERVAL: Duration = Duration::from_millis(200);
 const TEMPLATE: &str = "{msg} {wide_bar} {bytes}/{total_bytes} ({bytes_per_sec}, {eta} left)";
@@ -17,15 +17,23 @@ pub(super) async fn show(progress: &Progress) -> std::convert::Infallible {
         let transferred = *progress.0.lock();
         shown = shown.filter(|(direction, _)| transferred.is_some_and(|it| it.direction == *direction));
         if let Some(it) = transferred.filter(|it| it.total_bytes > 0) {
-            let (_, bar) = shown.get_or_insert_with(|| (it.direction, bar(it.direction, it.total_bytes)));
-            bar.set_position(it.done_bytes.min(it.total_bytes));
+            match &shown {
+                Some((_, bar)) => bar.set_position(it.done_bytes.min(it.total_bytes)),
+                None => shown = Some((it.direction, bar(it))),
+            }
         }
     }
 }
 
-fn bar(direction: Direction, total_bytes: u64) -> ProgressBar {
-    ProgressBar::new(total_bytes)
+fn bar(Transferred { direction, done_bytes, total_bytes }: Transferred) -> ProgressBar {
+    let bar = ProgressBar::with_draw_target(Some(total_bytes), ProgressDrawTarget::hidden())
         .with_style(ProgressStyle::with_template(TEMPLATE).expect("the template is valid"))
         .with_message(if direction == Direction::Upload { "uploading" } else { "downloading" })
         .with_finish(ProgressFinish::AndClear)
+        .with_position(done_bytes);
+    // What moved before the bar appeared must not count towards its rate.
+    bar.tick();
+    bar.reset_eta();
+    bar.set_draw_target(ProgressDrawTarget::stderr());
+    bar
 }

@@ -19,7 +19,7 @@ fn check(builder: &Builder, cases: &[(Node<'_>, &[i32])]) {
         graph.save(folder.file(name)).unwrap();
         assert_eq!(Graph::load(folder.file(name)).unwrap(), graph);
     }
-    let results = Client::connect(Cluster::local()).unwrap().run(&graph, &[]).unwrap();
+    let results = Client::connect(Cluster::local()).unwrap().run(&graph, []).unwrap();
     assert_eq!(results.len(), cases.len());
     for (index, (result, (_, expected))) in results.iter().zip(cases).enumerate() {
         let values: Vec<&[i32]> = result.tensors().iter().map(|it| it.as_slice().unwrap()).collect();
@@ -141,6 +141,6 @@ fn a_made_up_name_never_takes_a_chosen_one() {
 #[test]
 fn a_graph_runs_with_other_counts() {
     let graph = super::sum_graph(1, 1).with_replicas(3).with_partitions(2);
-    let results = Client::connect(Cluster::local()).unwrap().run(&graph, &[vector(1, |_| 5).into()]).unwrap();
+    let results = Client::connect(Cluster::local()).unwrap().run(&graph, [vector(1, |_| 5).into()]).unwrap();
     assert_eq!(results[0].tensors(), vec![vector(1, |_| 15); 6]);
 }

@@ -28,7 +28,7 @@ fn per_device(count: u32, len: usize) -> Vec<Tensor> {
 }
 
 fn check_sum(client: &Client, len: usize) {
-    let results = client.run(&sum_graph(3, len), &[per_device(3, len).into()]).unwrap();
+    let results = client.run(&sum_graph(3, len), [per_device(3, len).into()]).unwrap();
     assert_eq!(results, [Value::PerDevice(vec![vector(len, |index| 3 * index + 3); 3])]);
 }
 
@@ -58,7 +58,7 @@ fn small_large_and_resident_values_keep_their_order() {
             last.clone().into(),
         ];
         let expected = [vec![shared; 2], tiny, large, kept, vec![last; 2]].map(Value::PerDevice);
-        assert_eq!(client.run(&graph, &arguments).unwrap(), expected);
+        assert_eq!(client.run(&graph, arguments).unwrap(), expected);
     });
 }
 
@@ -74,10 +74,10 @@ fn a_compiled_program_feeds_its_results_to_its_next_run() {
         let step = client.upload(per_device(3, 4)).unwrap();
         let mut total = client.upload_beside(vector(4, |_| 0), &step).unwrap();
         for _ in 0..9 {
-            total = client.execute_resident(&program, &[total.into(), (&step).into()]).unwrap().remove(0);
+            total = client.execute_resident(&program, [total.into(), (&step).into()]).unwrap().remove(0);
         }
         assert_eq!(client.download(&total).unwrap().tensors()[2], vector(4, |index| 27 * index + 27));
-        let results = client.execute(&program, &[total.into(), step.into()]).unwrap();
+        let results = client.execute(&program, [total.into(), step.into()]).unwrap();
         assert_eq!(results[0].tensors()[1], vector(4, |index| 30 * index + 30));
     });
 }
@@ -104,7 +104,7 @@ fn a_buffer_goes_with_its_last_handle() {
 fn a_refused_run_releases_what_it_uploaded() {
     let cluster = Cluster::start(1, &["--slots=1"]);
     let client = connect(&cluster.url);
-    let error = client.run(&sum_graph(2, LARGE), &[vector(LARGE, |_| 1).into()]).unwrap_err();
+    let error = client.run(&sum_graph(2, LARGE), [vector(LARGE, |_| 1).into()]).unwrap_err();
     assert!(error.to_string().contains("it needs 2 slots"), "{error}");
     assert_eq!(buffer_count(&cluster), 0);
 }
@@ -120,17 +120,17 @@ fn bad_arguments_are_refused_with_their_parameter() {
         (per_device(0, 3).into(), "the value has no tensors"),
         (vec![vector(3, |_| 0), vector(2, |_| 0)].into(), "device 0 has u32[3], but device 1 has u32[2]"),
     ] {
-        let error = client.run(&graph, &[argument]).unwrap_err();
+        let error = client.run(&graph, [argument]).unwrap_err();
         assert_eq!((error.node(), error.to_string()), (Some("x"), format!("parameter \"x\": {expected}")));
     }
-    assert_eq!(client.run(&graph, &[]).unwrap_err().to_string(), "the program takes 1 argument, but got 0");
+    assert_eq!(client.run(&graph, []).unwrap_err().to_string(), "the program takes 1 argument, but got 0");
 
     let (program, buffer) = (client.compile(&graph).unwrap(), client.upload(vector(3, |_| 0)).unwrap());
     assert_eq!(
-        local().execute(&program, &[]).unwrap_err().to_string(),
+        local().execute(&program, []).unwrap_err().to_string(),
         "another client compiled this program"
     );
-    assert_eq!(local().run(&graph, &[buffer.into()]).unwrap_err().kind(), ErrorKind::NotFound);
+    assert_eq!(local().run(&graph, [buffer.into()]).unwrap_err().kind(), ErrorKind::NotFound);
 }
 
 #[test]
@@ -168,7 +168,7 @@ fn a_client_carries_on_after_an_interrupt_and_a_timeout() {
     let mut cluster = Cluster::start(2, &["--slots=3"]);
     let client = connect(&cluster.url);
     let attempt =
-        |client: Client| client.run(&sum_graph(2, 1), &[vector(1, |_| 0).into()]).unwrap_err().kind();
+        |client: Client| client.run(&sum_graph(2, 1), [vector(1, |_| 0).into()]).unwrap_err().kind();
     cluster.workers[1].signal(Signal::STOP);
     std::thread::scope(|scope| {
         let call = scope.spawn(|| attempt(client.with_interrupt(|| INTERRUPTED.load(Ordering::Relaxed))));
@@ -195,7 +195,7 @@ fn programs_and_buffers_outlive_a_coordinator_s_restart() {
 
     let restarted = Cluster::serve(&["--listen", cluster.url.trim_start_matches("http://")]);
     wait_for("the worker to announce its buffer", || (buffer_count(&restarted) == 1).then_some(()));
-    assert_eq!(client.execute(&program, &[buffer.into()]).unwrap()[0].tensors()[0], vector(1, |_| 1));
+    assert_eq!(client.execute(&program, [buffer.into()]).unwrap()[0].tensors()[0], vector(1, |_| 1));
 }
 
 #[test]
