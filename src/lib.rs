@@ -1,11 +1,11 @@
 //! XLA's cross-replica ops as a gRPC service and a library.
-#![allow(dead_code, unused_imports)]
 
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
 pub mod client;
 mod collective;
+mod communicator;
 mod coordinator;
 mod engine;
 mod error;
@@ -18,6 +18,10 @@ mod transport;
 mod worker;
 
 pub use collective::groups::ReplicaGroup;
+pub use communicator::{
+    Collective, CollectiveExt, Communicator, CommunicatorBuilder, LocalCollective, Pending,
+};
 pub use error::{Error, ErrorKind, Result};
 pub use kernel::Reduction;
 pub use tensor::{Element, ElementType, Shape, Tensor};
+pub use transport::Transport;

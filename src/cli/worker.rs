@@ -50,8 +50,8 @@ pub(super) struct OfferArgs {
     /// Labels for status to show, with commas between them
     #[arg(long, env = "CROSSREP_LABELS", value_name = "KEY=VALUE", value_delimiter = ',', value_parser = label)]
     labels: Vec<(String, String)>,
-    /// The links to use for collectives with other workers
-    #[arg(long, env = "CROSSREP_TRANSPORT", value_enum, default_value_t)]
+    /// The links to use for collectives with other workers: shm, tcp, or auto for the fastest to each
+    #[arg(long, env = "CROSSREP_TRANSPORT", value_name = "KIND", default_value = "auto")]
     transport: Transport,
 }
 

@@ -11,4 +11,4 @@ mod schedule;
 pub(crate) use algorithm::{Algorithm, Tuning, schedule};
 pub(crate) use cursor::Cursor;
 pub(crate) use op::Op;
-pub(crate) use schedule::{Arrival, Buffer, Operand, Schedule, Span, Transmit};
+pub(crate) use schedule::{Arrival, Buffer, Operand, Schedule, Span};

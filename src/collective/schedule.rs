@@ -63,6 +63,7 @@ impl Arrival {
         into
     }
 
+    #[cfg(test)]
     pub(crate) fn operands(&self) -> &[Operand] {
         match self {
             Self::Move { from, .. } => std::slice::from_ref(from),

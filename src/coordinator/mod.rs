@@ -1,6 +1,7 @@
 //! The coordinator: it knows the workers, verifies programs, and decides what runs where.
 
 mod driver;
+mod groups;
 mod request;
 mod service;
 mod state;
@@ -12,6 +13,7 @@ use std::time::{Duration, Instant};
 use tokio::task::JoinSet;
 
 use self::driver::Driver;
+use self::groups::Groups;
 use self::state::{Settings, State};
 use crate::error::{Error, Result, error};
 use crate::rpc::connect::Address;
@@ -62,8 +64,9 @@ impl Coordinator {
         let mut coordinator =
             Self { bound: listener.local_addr()?, driver: Arc::clone(&driver), tasks: JoinSet::new() };
 
-        let (routes, clock) =
-            (service::routes(Arc::clone(&driver), coordinator.address()), Arc::clone(&driver));
+        let routes =
+            service::routes(Arc::clone(&driver), Groups::new(heartbeat_timeout), coordinator.address());
+        let clock = Arc::clone(&driver);
         coordinator.tasks.spawn(async move { match clock.keep_time().await {} });
         coordinator.tasks.spawn(async move {
             let ended = server::serve(listener, routes, &service::PUBLIC, Window::Narrow).await;

@@ -29,6 +29,21 @@ impl<'a> Buffers<'a> {
         self.output.len()
     }
 
+    pub(crate) fn output(&mut self) -> &mut [u8] {
+        self.output
+    }
+
+    pub(crate) fn reborrow(&mut self) -> Buffers<'_> {
+        Buffers { input: self.input, output: self.output }
+    }
+
+    /// What every collective does in a world of one.
+    pub(crate) fn pass_through(self) {
+        if let Some(input) = self.input.filter(|input| input.len() == self.output.len()) {
+            self.output.copy_from_slice(input);
+        }
+    }
+
     /// The span's bytes, within the buffer that holds it.
     #[inline]
     fn range(&self, plan: &Plan, span: Span) -> Range<usize> {

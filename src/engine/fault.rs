@@ -7,7 +7,7 @@ use crate::transport::{Header, LinkError};
 #[derive(Debug)]
 pub(crate) enum Fault {
     Aborted(Error),
-    /// The deadline passed while the call waited for these ranks.
+    /// The call ran out of patience with these ranks.
     Late(Vec<usize>),
     Lost {
         peer: usize,

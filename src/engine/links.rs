@@ -10,7 +10,9 @@ use crate::transport::{Dialing, Link, LinkError, Session, Want};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Role {
     /// Both ends make every call, and the lower rank opens the link.
-    Peer,
+    Member,
+    /// The same, but both ends run one program. So no message is left unread, and the link can be used again.
+    Replica,
     /// Opens the link, so that a small message need not wait for its receiver, and may close it at any time.
     Sender,
     /// When a link closes, waits for the sender's next.
@@ -66,11 +68,14 @@ impl Links {
         for &peer in peers {
             if let Slot::Unused = self.slots[peer] {
                 self.slots[peer] = match self.role {
-                    Role::Peer if self.rank() > peer => Slot::Accepting,
+                    Role::Member | Role::Replica if self.rank() > peer => Slot::Accepting,
                     Role::Receiver => Slot::Accepting,
-                    role => {
-                        Slot::Dialing(self.session.dial(peer, self.channel, role == Role::Peer, &self.waker))
-                    }
+                    role => Slot::Dialing(self.session.dial(
+                        peer,
+                        self.channel,
+                        role == Role::Replica,
+                        &self.waker,
+                    )),
                 };
             }
         }
@@ -123,14 +128,18 @@ impl Links {
 
     #[cold]
     fn try_open(&mut self, peer: usize) -> Result<(), Fault> {
+        // In this order, a link that came just before the peer left is not missed.
+        let has_left = self.session.has_left(peer);
         let link = match &mut self.slots[peer] {
             Slot::Dialing(dialing) => {
                 dialing.try_finish().map_err(|error| Fault::on_link(peer, error.into()))?
             }
             _ => self.session.accept(peer, self.channel, &self.waker),
         };
-        if let Some(link) = link {
-            self.slots[peer] = Slot::Open(link);
+        match link {
+            Some(link) => self.slots[peer] = Slot::Open(link),
+            None if has_left => return Err(Fault::Lost { peer, cause: "it has left".to_owned() }),
+            None => {}
         }
         Ok(())
     }
@@ -168,7 +177,7 @@ impl Links {
 
 impl Drop for Links {
     fn drop(&mut self) {
-        if self.in_call || self.failed || self.role != Role::Peer {
+        if self.in_call || self.failed || self.role != Role::Replica {
             return;
         }
         for (peer, slot) in self.slots.drain(..).enumerate() {

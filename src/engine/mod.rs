@@ -12,7 +12,7 @@ mod transfer;
 mod waiter;
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::Duration;
 
 pub(crate) use buffers::Buffers;
 pub(crate) use fault::Fault;
@@ -50,13 +50,6 @@ pub(crate) struct Plan {
     in_place_starts: Option<(usize, usize)>,
 }
 
-impl Plan {
-    /// The ranks that the call exchanges messages with.
-    pub(crate) fn peers(&self) -> &[usize] {
-        &self.peers
-    }
-}
-
 /// One rank's end of one channel. When it is dropped its links go back to the pool, unless a call failed.
 pub(crate) struct Engine {
     links: Links,
@@ -70,7 +63,7 @@ pub(crate) struct Engine {
 impl Engine {
     /// Each engine needs a signal of its own.
     pub(crate) fn new(session: Arc<Session>, channel: u64, signal: Arc<Signal>) -> Self {
-        Self::with_role(session, channel, signal, Role::Peer)
+        Self::with_role(session, channel, signal, Role::Replica)
     }
 
     pub(crate) fn with_role(session: Arc<Session>, channel: u64, signal: Arc<Signal>, role: Role) -> Self {
@@ -107,17 +100,17 @@ impl Engine {
     }
 
     /// Blocks until the call is complete and its links are flushed. The buffers must be as long as
-    /// [`Op::buffer_counts`] says, and aligned for their elements.
+    /// [`Op::buffer_counts`] says, and aligned for their elements. Fails if nothing moves for `patience`.
     pub(crate) fn run(
         &mut self,
         plan: &Plan,
         stamp: Stamp,
         buffers: Buffers<'_>,
-        deadline: Option<Instant>,
+        patience: Option<Duration>,
     ) -> Result<(), Fault> {
         let stamp = Stamp { fingerprint: stamp.fingerprint ^ self.salt, ..stamp };
         self.links.begin_call(&plan.peers);
-        let outcome = self.drive(Transfer::new(plan, stamp, buffers), deadline);
+        let outcome = self.drive(Transfer::new(plan, stamp, buffers), patience);
         self.waiter.finish(&self.signal, outcome.is_ok());
         if outcome.is_ok() {
             self.links.finish_call();
@@ -125,13 +118,13 @@ impl Engine {
         outcome.map_err(|fault| fault.unsalted(self.salt))
     }
 
-    fn drive(&mut self, mut transfer: Transfer<'_>, deadline: Option<Instant>) -> Result<(), Fault> {
+    fn drive(&mut self, mut transfer: Transfer<'_>, patience: Option<Duration>) -> Result<(), Fault> {
         loop {
             self.signal.check().map_err(Fault::Aborted)?;
             match transfer.advance(&mut self.links)? {
                 Progress::Done => return Ok(()),
                 Progress::Moved => self.waiter.note_progress(),
-                Progress::Blocked => self.waiter.wait(&mut self.links, &self.signal, deadline)?,
+                Progress::Blocked => self.waiter.wait(&mut self.links, &self.signal, patience)?,
             }
         }
     }

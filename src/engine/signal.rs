@@ -26,6 +26,11 @@ impl Signal {
         self.waker.wake();
     }
 
+    /// Makes a sleeping call look again.
+    pub(crate) fn wake(&self) {
+        self.waker.wake();
+    }
+
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {
         self.reason.get().map_or(Ok(()), |reason| Err(reason.clone()))

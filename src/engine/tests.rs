@@ -1,5 +1,5 @@
 use std::io::{Read, Write};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::testing::{Wiring, engines, on_each, roster};
 use super::*;
@@ -56,8 +56,7 @@ impl Case {
             }
             None => Buffers::separate(input, &mut memory[..output_bytes]),
         };
-        let deadline = Instant::now() + Duration::from_secs(60);
-        engine.run(&plan, Stamp { sequence, fingerprint: 7 }, buffers, Some(deadline))?;
+        engine.run(&plan, Stamp { sequence, fingerprint: 7 }, buffers, Some(Duration::from_secs(60)))?;
         Ok(memory[output_start..][..output_bytes].to_vec())
     }
 }
@@ -189,11 +188,11 @@ fn a_blocked_call_shows_whom_it_waits_for_and_ends_on_abort_or_deadline() {
             .plan(&Op::AllReduce { count: 0, reduction: Reduction::Or }, ElementType::U8, &[1, 0])
             .unwrap();
         let signal = Arc::clone(engine.signal());
-        let mut run = |deadline| {
+        let mut run = |patience| {
             let stamp = Stamp { sequence: 0, fingerprint: 0 };
-            Error::from(engine.run(&plan, stamp, Buffers::in_place(&mut []), deadline).unwrap_err())
+            Error::from(engine.run(&plan, stamp, Buffers::in_place(&mut []), patience).unwrap_err())
         };
-        let late = run(Some(Instant::now() + Duration::from_millis(5)));
+        let late = run(Some(Duration::from_millis(5)));
         assert_eq!((late.kind(), late.ranks()), (ErrorKind::Timeout, &[0][..]));
 
         signal.set_waiting_for(std::iter::empty());

@@ -47,13 +47,13 @@ impl Waiter {
         &mut self,
         links: &mut Links,
         signal: &Signal,
-        deadline: Option<Instant>,
+        patience: Option<Duration>,
     ) -> Result<(), Fault> {
         self.passes = self.passes.saturating_add(1);
         // A link that is still opening needs a core for its handshake.
         let opening = links.wanted().iter().any(|&(peer, _)| links.get(peer).is_none());
         if opening || self.crowded && self.passes > CROWDED_YIELDS {
-            return self.sleep(links, signal, deadline);
+            return self.sleep(links, signal, patience);
         }
         if self.crowded {
             std::thread::yield_now();
@@ -63,16 +63,17 @@ impl Waiter {
         match now - *self.blocked_since.get_or_insert(now) {
             blocked if blocked < SPIN_TIME => std::hint::spin_loop(),
             blocked if blocked < YIELD_TIME => std::thread::yield_now(),
-            _ => return self.sleep(links, signal, deadline),
+            _ => return self.sleep(links, signal, patience),
         }
         Ok(())
     }
 
     #[cold]
-    fn sleep(&mut self, links: &mut Links, signal: &Signal, deadline: Option<Instant>) -> Result<(), Fault> {
+    fn sleep(&mut self, links: &mut Links, signal: &Signal, patience: Option<Duration>) -> Result<(), Fault> {
         self.has_slept = true;
         signal.set_waiting_for(links.wanted().iter().map(|&(peer, _)| peer));
-        let mut remaining = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        let blocked = self.blocked_since.get_or_insert_with(Instant::now).elapsed();
+        let mut remaining = patience.map(|patience| patience.saturating_sub(blocked));
         if remaining == Some(Duration::ZERO) {
             return Err(Fault::Late(signal.waiting_for()));
         }

@@ -27,6 +27,7 @@ pub enum Reduction {
 }
 
 impl Reduction {
+    #[cfg(test)]
     pub(crate) const ALL: [Self; 8] =
         [Self::Sum, Self::Product, Self::Min, Self::Max, Self::And, Self::Or, Self::Xor, Self::Mean];
 }

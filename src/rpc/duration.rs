@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::error::{Result, error};
 
 /// Long enough to mean "never", and short enough to add to any instant.
-const DURATION_MAX: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+pub(crate) const DURATION_MAX: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 /// Reads an optional field, which must be positive if it is set.
 pub(crate) fn decode(field: &str, message: Option<prost_types::Duration>) -> Result<Option<Duration>> {

@@ -7,8 +7,11 @@ mod graph;
 pub(crate) mod graph_file;
 pub(crate) mod pool;
 pub(crate) mod proto;
+pub(crate) mod reach;
 pub(crate) mod server;
 pub(crate) mod shard;
 mod status;
 pub(crate) mod tensor;
 pub(crate) mod tuning;
+
+pub(crate) use status::printable;

@@ -15,6 +15,17 @@ pub(crate) const PROTOCOL_VERSION: u32 = 1;
 pub(crate) const MESSAGE_BYTES_MAX: usize = 256 << 20;
 const SHARDS_PER_BUFFER_MAX: usize = 1 << 14;
 
+/// Checks the version of a worker or a rank that joins.
+pub(crate) fn check_version(role: &str, theirs: u32) -> Result<()> {
+    match theirs {
+        PROTOCOL_VERSION => Ok(()),
+        _ => Err(error!(
+            FailedPrecondition,
+            "the {role} speaks protocol version {theirs} and the coordinator {PROTOCOL_VERSION}; run one release on both"
+        )),
+    }
+}
+
 /// What never changes about a buffer.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct BufferSpec {

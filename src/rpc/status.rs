@@ -41,7 +41,7 @@ fn kind_of(failure: FailureKind) -> ErrorKind {
 }
 
 /// Another process's text must not steer a terminal or forge a line of a log.
-pub(super) fn printable(text: &str) -> String {
+pub(crate) fn printable(text: &str) -> String {
     text.replace(char::is_control, " ")
 }
 

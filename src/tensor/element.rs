@@ -74,6 +74,7 @@ impl ElementType {
     }
 
     /// Whether it is a real floating-point type that has arithmetic.
+    #[cfg(test)]
     pub(crate) fn is_float(self) -> bool {
         matches!(self, F16 | Bf16 | F32 | F64)
     }

@@ -80,6 +80,7 @@ async fn welcome(node: Id, directory: Arc<Directory>, connection: Connection) ->
     }
     match connection {
         Connection::Tcp(socket) if hello.channel == Hello::WATCH => {
+            mailbox.check(&hello)?;
             let watches = mailbox.watches.as_ref().ok_or_else(|| io::Error::other("nobody is watching"))?;
             Reply::Welcome.send(socket.as_fd())?;
             let watch = (hello.from as usize, TcpStream::from_std(socket.into())?);

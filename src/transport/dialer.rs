@@ -28,8 +28,17 @@ pub(super) fn within_process(mailbox: &Mailbox, hello: &Hello) -> io::Result<Lin
 
 /// Waits for as long as the peer's rank has not started. Its caller has the deadline.
 pub(super) async fn link(transport: Transport, endpoint: &Endpoint, hello: &Hello) -> io::Result<Link> {
-    // Two ranks share a host if this socket connects, whatever their host names say.
-    while transport != Transport::Tcp {
+    if transport != Transport::Tcp
+        && let Some(link) = shared_memory(transport, endpoint, hello).await?
+    {
+        return Ok(link);
+    }
+    Ok(TcpLink::new(tcp(endpoint, hello).await?)?.into())
+}
+
+/// Two ranks share a host if this socket connects, whatever their host names say. `None` if TCP is to be tried.
+async fn shared_memory(transport: Transport, endpoint: &Endpoint, hello: &Hello) -> io::Result<Option<Link>> {
+    loop {
         let socket = match UnixStream::connect(socket_path(endpoint.node)).await {
             Ok(socket) => socket.into_std()?.into(),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
@@ -39,7 +48,7 @@ pub(super) async fn link(transport: Transport, endpoint: &Endpoint, hello: &Hell
             Err(error)
                 if transport == Transport::Auto && error.kind() == io::ErrorKind::ConnectionRefused =>
             {
-                break;
+                return Ok(None);
             }
             Err(error) => {
                 return Err(io::Error::other(format!("cannot reach it through shared memory: {error}")));
@@ -47,10 +56,9 @@ pub(super) async fn link(transport: Transport, endpoint: &Endpoint, hello: &Hell
         };
         if let Some(memory) = greet(&socket, hello).await? {
             let memory = memory.ok_or_else(|| io::Error::other("its shared memory did not arrive"))?;
-            return Ok(MemoryLink::between_processes(ring::open(memory)?, socket).into());
+            return Ok(Some(MemoryLink::between_processes(ring::open(memory)?, socket).into()));
         }
     }
-    Ok(TcpLink::new(tcp(endpoint, hello).await?)?.into())
 }
 
 pub(super) async fn tcp(endpoint: &Endpoint, hello: &Hello) -> io::Result<OwnedFd> {

@@ -18,6 +18,7 @@ const UNCLAIMED_PER_PEER_MAX: usize = 1024;
 /// One rank's incoming links.
 pub(super) struct Mailbox {
     peers: Mutex<HashMap<u64, Peer>>,
+    world_size: usize,
     pub watches: Option<Watches>,
 }
 
@@ -31,6 +32,13 @@ struct Peer {
 }
 
 impl Mailbox {
+    pub(super) fn check(&self, hello: &Hello) -> io::Result<()> {
+        match hello.from < self.world_size as u64 && hello.from != hello.to.rank {
+            true => Ok(()),
+            false => Err(io::Error::other("the handshake names no peer")),
+        }
+    }
+
     /// `answer` runs under the lock, so that a peer's links are listed in the order in which it opened them.
     pub(super) fn deliver(
         &self,
@@ -38,6 +46,7 @@ impl Mailbox {
         link: Link,
         answer: impl FnOnce(&Link, Reply) -> io::Result<()>,
     ) -> io::Result<()> {
+        self.check(hello)?;
         let mut peers = self.peers.lock();
         let peer = peers.entry(hello.from).or_default();
         if peer.unclaimed.len() >= UNCLAIMED_PER_PEER_MAX {
@@ -74,8 +83,13 @@ pub(super) struct Directory {
 
 impl Directory {
     /// `None` if the address is taken.
-    pub(super) fn add(&self, address: Address, watches: Option<Watches>) -> Option<Arc<Mailbox>> {
-        let mailbox = Arc::new(Mailbox { peers: Mutex::default(), watches });
+    pub(super) fn add(
+        &self,
+        address: Address,
+        world_size: usize,
+        watches: Option<Watches>,
+    ) -> Option<Arc<Mailbox>> {
+        let mailbox = Arc::new(Mailbox { peers: Mutex::default(), world_size, watches });
         match self.mailboxes.lock().entry(address) {
             Entry::Occupied(_) => return None,
             Entry::Vacant(entry) => entry.insert(Arc::clone(&mailbox)),

@@ -18,5 +18,6 @@ mod tcp_link;
 
 pub(crate) use frame::{Header, LinkError, SEGMENT_BYTES_MAX};
 pub(crate) use link::{Link, Sleep, Want};
-pub(crate) use node::{Endpoint, Node, Transport};
+pub use node::Transport;
+pub(crate) use node::{Endpoint, Node};
 pub(crate) use session::{Dialing, Roster, Session};

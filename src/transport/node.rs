@@ -1,6 +1,7 @@
 //! A process's presence on the data plane: one TCP port, and one Unix socket for its neighbours.
 
 use std::net::SocketAddr;
+use std::str::FromStr;
 use std::sync::Arc;
 
 use tokio::net::UnixListener;
@@ -11,14 +12,14 @@ use super::acceptor::{self, Connection};
 use super::mailbox::Directory;
 use super::pool::{IDLE_TIME_MAX, Pool};
 use super::session::{Roster, Session};
-use crate::error::Result;
+use crate::error::{Error, Result, error};
 use crate::system::id::Id;
 use crate::system::{limits, net};
 
 /// The kinds of link that a process may use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
-pub(crate) enum Transport {
+#[non_exhaustive]
+pub enum Transport {
     /// The fastest that reaches each peer.
     #[default]
     Auto,
@@ -26,6 +27,20 @@ pub(crate) enum Transport {
     Shm,
     /// Only TCP.
     Tcp,
+}
+
+/// Reads `auto`, `shm` or `tcp`.
+impl FromStr for Transport {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match &*text.to_ascii_lowercase() {
+            "auto" => Ok(Self::Auto),
+            "shm" => Ok(Self::Shm),
+            "tcp" => Ok(Self::Tcp),
+            _ => Err(error!(InvalidArgument, "the transports are auto, shm and tcp")),
+        }
+    }
 }
 
 /// How to reach a node.

@@ -1,8 +1,10 @@
 //! One rank's view of its peers, and the opening and releasing of its links to them.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 use tokio_util::task::AbortOnDropHandle;
@@ -55,6 +57,7 @@ pub(crate) struct Session {
     roster: Roster,
     rank: usize,
     mailbox: Arc<Mailbox>,
+    departed: Mutex<BTreeSet<usize>>,
 }
 
 /// A link that is being opened. Dropping it gives up.
@@ -87,10 +90,11 @@ impl Session {
             "rank {rank} is not in a roster of {}",
             roster.endpoints.len()
         );
-        let mailbox = (node.directory.add(roster.address(rank), watches)).ok_or_else(|| {
-            error!(FailedPrecondition, "rank {rank} of this roster is already running here")
-        })?;
-        Ok(Arc::new(Self { node, roster, rank, mailbox }))
+        let mailbox = (node.directory.add(roster.address(rank), roster.endpoints.len(), watches))
+            .ok_or_else(|| {
+                error!(FailedPrecondition, "rank {rank} of this roster is already running here")
+            })?;
+        Ok(Arc::new(Self { node, roster, rank, mailbox, departed: Mutex::default() }))
     }
 
     /// A session whose peers may [`Self::watch`] it. Their connections go to `watches`, with the rank they claim.
@@ -104,6 +108,15 @@ impl Session {
 
     pub(crate) fn rank(&self) -> usize {
         self.rank
+    }
+
+    /// Records that the peer will open and accept no more links.
+    pub(crate) fn note_departure(&self, peer: usize) {
+        self.departed.lock().insert(peer);
+    }
+
+    pub(crate) fn has_left(&self, peer: usize) -> bool {
+        self.departed.lock().contains(&peer)
     }
 
     fn hello(&self, peer: usize, channel: u64) -> Hello {

@@ -10,12 +10,11 @@ mod transfer;
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
 use tokio::sync::Notify;
 use tonic::service::Routes;
 
@@ -29,6 +28,7 @@ use crate::rpc::connect::Address;
 use crate::rpc::pool::PROTOCOL_VERSION;
 use crate::rpc::proto::pool::v1 as pool;
 use crate::rpc::proto::v1::transfer_service_server::{self, TransferServiceServer};
+use crate::rpc::reach::{Retries, bind_and_advertise, locate};
 use crate::rpc::server;
 use crate::rpc::tuning::Window;
 use crate::system::{limits, net};
@@ -96,10 +96,7 @@ impl Worker {
                 Err(error) => retries.wait(&error).await,
             }
         };
-        let any = if routed.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-        let ip = listening.bind.unwrap_or(if listening.advertise.is_some() { any } else { routed });
-        let host =
-            listening.advertise.unwrap_or_else(|| if ip.is_unspecified() { routed } else { ip }.to_string());
+        let (ip, host) = bind_and_advertise(routed, listening.bind, listening.advertise);
         let listener = net::listen(SocketAddr::new(ip, listening.transfer_port))?;
         let node = Node::bind(SocketAddr::new(ip, listening.data_port), offer.transport)?;
         let hello = pool::Hello {
@@ -152,35 +149,5 @@ async fn stay_attached(shared: &Arc<Shared>, server: &Address, mut hello: pool::
             }
             Err(error) => retries.wait(&error).await,
         }
-    }
-}
-
-/// The address at which `server` answers now. A name may have several, and they may change.
-async fn locate(server: &Address) -> Result<SocketAddr> {
-    const TIMEOUT: Duration = Duration::from_secs(5);
-    let connected =
-        tokio::time::timeout(TIMEOUT, TcpStream::connect((server.host.as_str(), server.port))).await;
-    let found = connected.map_err(std::io::Error::from).and_then(|stream| stream?.peer_addr());
-    found.map_err(|cause| error!(Unavailable, "cannot reach the coordinator at {server}: {cause}"))
-}
-
-/// Exponential back-off that says what it waits for, without flooding the log.
-#[derive(Default)]
-struct Retries {
-    delay: Duration,
-    last_said: Option<(Instant, Error)>,
-}
-
-impl Retries {
-    async fn wait(&mut self, error: &Error) {
-        // The longest delay is well inside the time for which a new coordinator waits for workers.
-        self.delay = (self.delay * 2).clamp(Duration::from_millis(50), Duration::from_secs(1));
-        let is_news =
-            |(when, said): &(Instant, Error)| said != error || when.elapsed() > Duration::from_secs(30);
-        if self.last_said.as_ref().is_none_or(is_news) {
-            tracing::warn!("{error}; trying again");
-            self.last_said = Some((Instant::now(), error.clone()));
-        }
-        tokio::time::sleep(self.delay).await;
     }
 }

@@ -13,6 +13,7 @@ impl ClusterService for Services {
         Ok(Response::new(v1::GetStatusResponse {
             workers,
             runs,
+            groups: self.groups.describe(),
             version: env!("CARGO_PKG_VERSION").to_owned(),
         }))
     }

@@ -15,9 +15,11 @@ use tonic::service::Routes;
 use tonic::{Response, Status};
 
 use super::driver::Driver;
+use super::groups::Groups;
 use crate::error::{Error, Quoted, Result, error};
 use crate::rpc::connect::Address;
 use crate::rpc::pool::MESSAGE_BYTES_MAX;
+use crate::rpc::proto::pool::v1::group_service_server::GroupServiceServer;
 use crate::rpc::proto::pool::v1::pool_service_server::PoolServiceServer;
 use crate::rpc::proto::v1::buffer_service_server::{self, BufferServiceServer};
 use crate::rpc::proto::v1::cluster_service_server::{self, ClusterServiceServer};
@@ -38,20 +40,26 @@ type Messages<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
 
 struct Services {
     driver: Arc<Driver>,
+    groups: Groups,
     /// Where the coordinator reaches itself, and so the workers that advertise no host.
     address: Address,
     relays: Arc<Semaphore>,
 }
 
-pub(super) fn routes(driver: Arc<Driver>, address: Address) -> Routes {
-    let services =
-        Arc::new(Services { driver, address, relays: Arc::new(Semaphore::new(relay::RELAYS_MAX)) });
+pub(super) fn routes(driver: Arc<Driver>, groups: Groups, address: Address) -> Routes {
+    let services = Arc::new(Services {
+        driver,
+        groups: groups.clone(),
+        address,
+        relays: Arc::new(Semaphore::new(relay::RELAYS_MAX)),
+    });
     let shared = || Arc::clone(&services);
     Routes::new(ProgramServiceServer::from_arc(shared()).max_decoding_message_size(REQUEST_BYTES_MAX))
         .add_service(BufferServiceServer::from_arc(shared()))
         .add_service(TransferServiceServer::from_arc(shared()))
         .add_service(ClusterServiceServer::from_arc(shared()))
         .add_service(PoolServiceServer::from_arc(shared()).max_decoding_message_size(MESSAGE_BYTES_MAX))
+        .add_service(GroupServiceServer::new(groups).max_decoding_message_size(Groups::MESSAGE_BYTES_MAX))
 }
 
 /// Where a page starts, and its size.

@@ -13,7 +13,7 @@ use super::{Answer, Messages, Services};
 use crate::coordinator::driver::{Driver, Ticket};
 use crate::coordinator::state::Registration;
 use crate::error::{Result, check_name, error, require};
-use crate::rpc::pool::{Holding, PROTOCOL_VERSION, endpoint};
+use crate::rpc::pool::{Holding, check_version, endpoint};
 use crate::rpc::proto::pool::v1::attach_request::Kind as Message;
 use crate::rpc::proto::pool::v1::{self as pool, pool_service_server::PoolService};
 use crate::rpc::tuning::Window;
@@ -106,13 +106,7 @@ fn closed() -> crate::Error {
 }
 
 fn registration(hello: pool::Hello) -> Result<Registration> {
-    if hello.protocol_version != PROTOCOL_VERSION {
-        let theirs = hello.protocol_version;
-        return Err(error!(
-            FailedPrecondition,
-            "the worker speaks protocol version {theirs} and the coordinator {PROTOCOL_VERSION}; run one release on both"
-        ));
-    }
+    check_version("worker", hello.protocol_version)?;
     check_name("the worker's name", &hello.name)?;
     require!(hello.slots > 0, "a worker needs at least one slot");
     require!(

@@ -1,0 +1,98 @@
+//! `crossrep bench`: starts a coordinator, and this program again as each rank.
+
+mod rank;
+
+use std::process::Stdio;
+
+use bytesize::ByteSize;
+use clap::ValueEnum;
+use tokio::process::Command;
+use tokio::task::JoinSet;
+
+use crate::communicator::variables;
+use crate::coordinator::{Coordinator, Options};
+use crate::error::{Result, error};
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// The collective to time, on f32
+    op: Op,
+    /// The number of processes
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = clap::value_parser!(u16).range(1..=256))]
+    ranks: u16,
+    /// The links between them
+    #[arg(long, value_enum, default_value = "shm")]
+    transport: Link,
+    /// Sizes such as 1024 or 16MiB: the larger of a rank's input and output, rounded up to whole blocks
+    #[arg(long, value_name = "A,B,...", value_delimiter = ',', default_value = "16,1KiB,64KiB,1MiB,16MiB")]
+    bytes: Vec<ByteSize>,
+    /// Whose memory holds the tensors
+    #[arg(long, value_enum, default_value = "private")]
+    buffers: Memory,
+    /// Print a line of JSON for each size
+    #[arg(long)]
+    json: bool,
+    #[arg(long, hide = true)]
+    as_rank: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Op {
+    AllReduce,
+    AllGather,
+    ReduceScatter,
+    AllToAll,
+    Broadcast,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Link {
+    /// Shared memory
+    Shm,
+    /// TCP on loopback
+    Tcp,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Memory {
+    /// The program's own
+    Private,
+    /// The library's, which peers read in place
+    Shared,
+}
+
+fn name(value: impl ValueEnum) -> String {
+    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+}
+
+pub(super) fn run(args: Args) -> Result<()> {
+    if args.as_rank { rank::run(&args) } else { super::block_on(supervise(args)) }
+}
+
+async fn supervise(args: Args) -> Result<()> {
+    let coordinator = Coordinator::start(Options { workers: Vec::new(), ..Options::local(0) }).await?;
+    let mut ranks = JoinSet::new();
+    for rank in 0..args.ranks {
+        let mut process = Command::new(std::env::current_exe()?)
+            .args(std::env::args_os().skip(1))
+            .arg("--as-rank")
+            .env(variables::SERVER, coordinator.address().to_string())
+            .env(variables::GROUP, "bench")
+            .env(variables::WORLD_SIZE, args.ranks.to_string())
+            .env(variables::RANK, rank.to_string())
+            .env(variables::TRANSPORT, name(args.transport))
+            .env_remove(variables::BIND)
+            .env_remove(variables::ADVERTISE)
+            .stdin(Stdio::null())
+            .kill_on_drop(true)
+            .spawn()?;
+        ranks.spawn(async move { (rank, process.wait().await) });
+    }
+    while let Some(Ok((rank, status))) = ranks.join_next().await {
+        let status = status?;
+        if !status.success() {
+            return Err(error!(PeerLost, "rank {rank} failed, with {status}"));
+        }
+    }
+    Ok(())
+}

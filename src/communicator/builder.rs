@@ -1,0 +1,205 @@
+//! How a process says which group it joins.
+
+use std::fmt::Display;
+use std::net::{IpAddr, SocketAddr};
+use std::str::FromStr;
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use super::channel::Channel;
+use super::membership::MonitorThread;
+use super::pending::Promise;
+use super::rendezvous::{Admission, Application, persist};
+use super::{Communicator, Pending};
+use crate::error::{Quoted, Result, error, require};
+use crate::rpc::connect::{Address, check_host};
+use crate::rpc::duration::DURATION_MAX;
+use crate::rpc::reach::{bind_and_advertise, locate};
+use crate::system::{limits, net};
+use crate::transport::{Node, Transport};
+
+/// The names of the environment variables that describe a rank.
+pub(crate) mod variables {
+    pub(crate) const SERVER: &str = "CROSSREP_SERVER";
+    pub(crate) const GROUP: &str = "CROSSREP_GROUP";
+    pub(crate) const WORLD_SIZE: &str = "CROSSREP_WORLD_SIZE";
+    pub(crate) const RANK: &str = "CROSSREP_RANK";
+    pub(crate) const TIMEOUT: &str = "CROSSREP_TIMEOUT";
+    pub(crate) const TRANSPORT: &str = "CROSSREP_TRANSPORT";
+    pub(crate) const BIND: &str = "CROSSREP_BIND";
+    pub(crate) const ADVERTISE: &str = "CROSSREP_ADVERTISE";
+}
+
+/// Describes a group, and this process's place in it.
+///
+/// ```no_run
+/// use std::time::Duration;
+///
+/// let group = crossrep::Communicator::builder("training", 4)
+///     .server("http://coordinator:7420")
+///     .rank(2)
+///     .timeout(Duration::from_secs(60))
+///     .join()?;
+/// # Ok::<(), crossrep::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct CommunicatorBuilder {
+    application: Application,
+    /// Set if the environment names no group.
+    is_alone: bool,
+    server: String,
+    transport: Transport,
+    bind: Option<IpAddr>,
+    advertise: Option<String>,
+}
+
+impl CommunicatorBuilder {
+    pub(super) fn new(group: String, world_size: usize) -> Self {
+        let process =
+            format!("pid {} on {}", std::process::id(), rustix::system::uname().nodename().to_string_lossy());
+        Self {
+            application: Application {
+                group,
+                world_size,
+                rank: None,
+                process,
+                timeout: Duration::from_secs(600),
+            },
+            is_alone: false,
+            server: "http://127.0.0.1:7420".to_owned(),
+            transport: Transport::Auto,
+            bind: None,
+            advertise: None,
+        }
+    }
+
+    /// Reads `CROSSREP_GROUP` and `CROSSREP_WORLD_SIZE`, and the optional `CROSSREP_RANK`, `CROSSREP_SERVER`,
+    /// `CROSSREP_TIMEOUT` (such as `90s`), `CROSSREP_TRANSPORT`, `CROSSREP_BIND` and `CROSSREP_ADVERTISE`.
+    ///
+    /// If none of the first three is set, joining gives a world of one rank, with no thread or socket.
+    pub fn from_env() -> Result<Self> {
+        use variables::*;
+        let (group, world_size, rank) = (variable::<String>(GROUP)?, variable(WORLD_SIZE)?, variable(RANK)?);
+        let is_alone = group.is_none() && world_size.is_none() && rank.is_none();
+        require!(
+            is_alone || group.is_some() && world_size.is_some(),
+            "a rank needs both {GROUP} and {WORLD_SIZE} to be set"
+        );
+        let mut builder = Self { is_alone, ..Self::new(group.unwrap_or_default(), world_size.unwrap_or(1)) };
+        builder.application.rank = rank;
+        if let Some(timeout) = variable::<humantime::Duration>(TIMEOUT)? {
+            builder = builder.timeout(timeout.into());
+        }
+        Ok(Self {
+            server: variable(SERVER)?.unwrap_or(builder.server),
+            transport: variable(TRANSPORT)?.unwrap_or_default(),
+            bind: variable(BIND)?,
+            advertise: variable(ADVERTISE)?,
+            ..builder
+        })
+    }
+
+    /// The rank to be. By default the coordinator assigns one that nobody asks for.
+    pub fn rank(mut self, rank: usize) -> Self {
+        self.application.rank = Some(rank);
+        self
+    }
+
+    /// The coordinator's address. The default is `http://127.0.0.1:7420`.
+    pub fn server(self, address: impl Into<String>) -> Self {
+        Self { server: address.into(), ..self }
+    }
+
+    /// How long to wait for the group to form, and how long any call may wait with nothing moving.
+    /// The default is ten minutes.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.application.timeout = timeout.min(DURATION_MAX);
+        self
+    }
+
+    /// The kinds of link to use. By default, the fastest that reaches each peer.
+    pub fn transport(self, transport: Transport) -> Self {
+        Self { transport, ..self }
+    }
+
+    /// The address to listen on. By default the one that routes to the coordinator, or all if
+    /// [`advertise`](Self::advertise) is set.
+    pub fn bind(self, address: IpAddr) -> Self {
+        Self { bind: Some(address), ..self }
+    }
+
+    /// The host name or IP address at which peers reach this rank. By default the address that it listens on.
+    pub fn advertise(self, host: impl Into<String>) -> Self {
+        Self { advertise: Some(host.into()), ..self }
+    }
+
+    /// Blocks until every rank has joined. If the coordinator is not up yet, it keeps trying until the timeout.
+    ///
+    /// It fails at once if the rank is taken or the group has another size. A timeout lists who is missing.
+    pub fn join(self) -> Result<Communicator> {
+        self.start().wait()
+    }
+
+    /// Starts to [`join`](Self::join) in the background.
+    pub fn start(self) -> Pending<Communicator> {
+        if self.is_alone {
+            return Pending::ready(Ok(Communicator::new(None)));
+        }
+        let ((promise, pending), (hand_over, own_handle)) = (Pending::new(), mpsc::channel());
+        match thread::Builder::new()
+            .name("crossrep-rank".into())
+            .spawn(move || self.live(promise, &own_handle))
+        {
+            Ok(handle) => drop(hand_over.send(handle)),
+            Err(cause) => {
+                return Pending::ready(Err(error!(ResourceExhausted, "cannot start a thread: {cause}")));
+            }
+        }
+        pending
+    }
+
+    /// The rank's thread: it joins, and then runs the monitor.
+    fn live(self, promise: Promise<Communicator>, own_handle: &mpsc::Receiver<JoinHandle<()>>) {
+        limits::raise_descriptor_limit();
+        let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+            Ok(runtime) => runtime,
+            Err(error) => return promise.keep(Err(error.into())),
+        };
+        runtime.block_on(async {
+            let (mut membership, monitor) = match self.apply().await {
+                Ok(admission) => admission.into_parts(),
+                Err(error) => return promise.keep(Err(error)),
+            };
+            membership.thread = MonitorThread(own_handle.recv().ok());
+            // If nobody wants the communicator any more, it is closed there, which needs the monitor to run here.
+            let world =
+                move || promise.keep(Channel::world(Arc::new(membership)).map(Some).map(Communicator::new));
+            drop(tokio::task::spawn_blocking(world));
+            monitor.await;
+        });
+        // A name lookup that is stuck must not hold up the rank.
+        runtime.shutdown_background();
+    }
+
+    async fn apply(self) -> Result<Admission> {
+        self.application.check()?;
+        self.advertise.as_deref().map_or(Ok(()), check_host)?;
+        let (server, deadline) = (self.server.parse::<Address>()?, Instant::now() + self.application.timeout);
+        let routed = net::local_ip_towards(persist(deadline, || locate(&server)).await?)?;
+        let (ip, host) = bind_and_advertise(routed, self.bind, self.advertise);
+        let node = Node::bind(SocketAddr::new(ip, 0), self.transport)?;
+        self.application.submit(&server, &node, &node.endpoint(host), deadline).await
+    }
+}
+
+/// An empty variable counts as unset.
+fn variable<T: FromStr<Err: Display>>(name: &str) -> Result<Option<T>> {
+    let value = std::env::var_os(name).unwrap_or_default();
+    let text = value.to_string_lossy();
+    let parse = |text: &str| {
+        text.parse().map_err(|cause| error!(InvalidArgument, "{name} is {}: {cause}", Quoted(text)))
+    };
+    Some(text.trim()).filter(|text| !text.is_empty()).map(parse).transpose()
+}

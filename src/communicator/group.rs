@@ -1,0 +1,91 @@
+//! The handle to a real group.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::backend::Backend;
+use super::channel::Channel;
+use super::collective::Sealed;
+use super::{Collective, CommunicatorBuilder};
+use crate::error::{Quoted, Result, error};
+
+/// This process as one rank of a group, or of a sub-group. Its calls are those of [`Collective`] and
+/// [`CollectiveExt`](crate::CollectiveExt).
+///
+/// It has a thread of its own for heartbeats, and needs no async runtime. Calls block the thread that makes them,
+/// so async code awaits them through [`spawn`](crate::CollectiveExt::spawn). Errors name ranks of the whole group.
+///
+/// ```
+/// use crossrep::{Collective, CollectiveExt, Communicator, Reduction};
+///
+/// // Under `crossrep launch -n 4`, this is one of four ranks. Started alone, it is the only one.
+/// let group = Communicator::from_env()?;
+/// let mut counts = [1u32, 10];
+/// group.all_reduce(&mut counts, Reduction::Sum)?;
+/// assert_eq!(counts[0] as usize, group.world_size());
+/// group.close()?;
+/// # Ok::<(), crossrep::Error>(())
+/// ```
+pub struct Communicator(Option<Arc<Channel>>);
+
+impl Communicator {
+    pub(super) fn new(channel: Option<Arc<Channel>>) -> Self {
+        Self(channel)
+    }
+
+    /// Starts to describe the group to join.
+    pub fn builder(group: impl Into<String>, world_size: usize) -> CommunicatorBuilder {
+        CommunicatorBuilder::new(group.into(), world_size)
+    }
+
+    /// Joins the group that [the environment](CommunicatorBuilder::from_env) describes, or else is a world of one.
+    pub fn from_env() -> Result<Self> {
+        CommunicatorBuilder::from_env()?.join()
+    }
+
+    /// Breaks the whole group, from any thread. Calls that are blocked fail, and the peers learn the reason.
+    pub fn abort(&self, reason: &str) {
+        if let Some(channel) = &self.0 {
+            channel.membership.give_up(error!(Cancelled, "it was aborted: {}", Quoted(reason)));
+        }
+    }
+
+    /// Waits until the peers have finished the calls that this rank made, and fails if they made others or the
+    /// group is broken. It does not wait for them to close, nor at all in a broken group.
+    ///
+    /// Dropping does the same, without the error. The process leaves the group when its sub-groups are closed too.
+    pub fn close(mut self) -> Result<()> {
+        self.0.take().map_or(Ok(()), |channel| channel.close())
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        let Some(channel) = self.0.take() else { return };
+        if std::thread::panicking() {
+            channel.membership.give_up(error!(Cancelled, "it panicked"));
+        }
+        let was_whole = channel.membership.check().is_ok();
+        if let (Err(error), true) = (channel.close(), was_whole) {
+            tracing::warn!("a group failed as it was dropped: {error}");
+        }
+    }
+}
+
+impl Sealed for Communicator {
+    #[inline]
+    fn backend(&self) -> Backend<'_> {
+        Backend(self.0.as_ref())
+    }
+}
+
+impl Collective for Communicator {}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Communicator")
+            .field("rank", &self.rank())
+            .field("world_size", &self.world_size())
+            .finish()
+    }
+}

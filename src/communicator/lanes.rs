@@ -1,0 +1,122 @@
+//! Tagged messages. Each peer, tag and direction has a *lane* with its own link, so none waits behind another.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::journal::{Journal, Scope};
+use super::membership::Membership;
+use super::monitor::Trouble;
+use super::queue::Queue;
+use super::signature::{Kind, Signature};
+use crate::collective::Op;
+use crate::engine::{Buffers, Engine, Fault, Role, Stamp};
+use crate::error::Result;
+use crate::tensor::ElementType;
+
+/// Past this many, idle lanes are closed, since each takes two descriptors.
+const LANES_KEPT: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Route {
+    pub peer: usize,
+    pub tag: u64,
+    pub is_outgoing: bool,
+}
+
+impl Route {
+    pub(crate) fn to(peer: usize, tag: u64) -> Self {
+        Self { peer, tag, is_outgoing: true }
+    }
+
+    pub(crate) fn from(peer: usize, tag: u64) -> Self {
+        Self { peer, tag, is_outgoing: false }
+    }
+}
+
+pub(super) struct Lane {
+    pub queue: Arc<Queue>,
+    /// With the peer's rank in the whole group.
+    route: Route,
+    journal: Arc<Journal>,
+    engine: Mutex<Engine>,
+}
+
+impl Lane {
+    pub(super) fn new(membership: &Membership, id: u64, route: Route) -> Result<Self> {
+        let Route { peer, tag, is_outgoing } = route;
+        let role = if is_outgoing { Role::Sender } else { Role::Receiver };
+        let (journal, engine) = membership.open(id, Scope::Lane { peer, tag, is_outgoing }, role)?;
+        Ok(Self { queue: Arc::default(), route, journal, engine: Mutex::new(engine) })
+    }
+
+    pub(super) fn pass(
+        &self,
+        membership: &Membership,
+        element_type: ElementType,
+        buffers: Buffers<'_>,
+    ) -> Result<()> {
+        self.queue.wait_for_turn();
+        let mut engine = self.engine.lock();
+        self.journal.signal.check()?;
+        let Route { peer, is_outgoing, .. } = self.route;
+        let count = buffers.input_len().unwrap_or(buffers.output_len()) / element_type.size();
+        let (kind, target, source) =
+            if is_outgoing { (Kind::Send, Some(1), None) } else { (Kind::Receive, None, Some(1)) };
+        let plan = engine.plan(
+            &Op::Permute { count, target, source },
+            element_type,
+            &[membership.session.rank(), peer],
+        )?;
+        self.journal.begin(Signature::of(kind, element_type, Some(count)));
+        // Either end may replace its lane, so messages are not numbered.
+        let stamp = Stamp { sequence: 0, fingerprint: element_type as u64 };
+        let outcome = match is_outgoing && membership.session.has_left(peer) {
+            true => Err(Fault::Lost { peer, cause: "it has left".to_owned() }),
+            false => engine.run(&plan, stamp, buffers, Some(membership.timeout)),
+        };
+        outcome.map_err(|fault| membership.explain(&self.journal, Trouble::Fault(fault)))?;
+        self.journal.finish();
+        Ok(())
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Lanes {
+    /// Each with the time of its last use, counted in uses.
+    open: HashMap<Route, (Arc<Lane>, u64)>,
+    uses: u64,
+    /// The lanes that were left after the last sweep.
+    kept: usize,
+}
+
+impl Lanes {
+    pub(super) fn get(&mut self, route: Route, open: impl FnOnce() -> Result<Lane>) -> Result<Arc<Lane>> {
+        self.uses += 1;
+        if let Some((lane, used)) = self.open.get_mut(&route) {
+            *used = self.uses;
+            return Ok(Arc::clone(lane));
+        }
+        if self.open.len() >= self.kept + LANES_KEPT {
+            self.sweep();
+        }
+        let lane = Arc::new(open()?);
+        self.open.insert(route, (Arc::clone(&lane), self.uses));
+        Ok(lane)
+    }
+
+    /// A sender may close its lane at any time. A receiver follows, once it has read everything.
+    fn sweep(&mut self) {
+        let recent = self.uses.saturating_sub(LANES_KEPT as u64);
+        self.open.retain(|route, (lane, used)| {
+            let is_in_use = Arc::strong_count(lane) > 1;
+            is_in_use || if route.is_outgoing { *used > recent } else { !lane.engine.lock().is_spent() }
+        });
+        self.kept = self.open.len();
+    }
+
+    pub(super) fn all(&self) -> impl Iterator<Item = Arc<Lane>> {
+        self.open.values().map(|(lane, _)| Arc::clone(lane))
+    }
+}

@@ -1,0 +1,79 @@
+//! What a rank's channels share: its place in the roster, and its monitor.
+
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use tokio::sync::mpsc;
+
+use super::Pending;
+use super::journal::{Journal, Scope};
+use super::monitor::{Board, Request, Trouble};
+use super::pending::Promise;
+use crate::engine::{Engine, Role, Signal};
+use crate::error::{Error, Result, error};
+use crate::transport::Session;
+
+/// The rank leaves the group when this is dropped.
+pub(super) struct Membership {
+    pub session: Arc<Session>,
+    /// How long a call may wait with nothing moving.
+    pub timeout: Duration,
+    pub board: Arc<Board>,
+    /// The monitor ends when this closes, so it comes before the thread.
+    pub requests: mpsc::UnboundedSender<Request>,
+    pub thread: MonitorThread,
+}
+
+/// Waits for the monitor's last words, since the process may exit next. Empty if it runs on a shared runtime.
+pub(super) struct MonitorThread(pub Option<JoinHandle<()>>);
+
+impl Drop for MonitorThread {
+    fn drop(&mut self) {
+        self.0.take().map(JoinHandle::join);
+    }
+}
+
+impl Membership {
+    pub(super) fn open(&self, channel: u64, scope: Scope, role: Role) -> Result<(Arc<Journal>, Engine)> {
+        let signal = Arc::new(Signal::new()?);
+        let journal = Arc::new(Journal::new(channel, scope, Arc::clone(&signal)));
+        self.board.add(&journal);
+        Ok((journal, Engine::with_role(Arc::clone(&self.session), channel, signal, role)))
+    }
+
+    /// Fails if the group is broken.
+    pub(super) fn check(&self) -> Result<()> {
+        self.board.verdict().map_or(Ok(()), Err)
+    }
+
+    /// Breaks the group for a call that cannot go on, and returns the best reason that the members can find.
+    #[cold]
+    pub(super) fn explain(&self, journal: &Arc<Journal>, trouble: Trouble) -> Error {
+        self.await_verdict(|promise| Request::Explain(Arc::clone(journal), trouble, promise))
+    }
+
+    /// Breaks the group for a reason of this rank's own, unless it is broken. Returns why it is.
+    #[cold]
+    pub(super) fn give_up(&self, cause: Error) -> Error {
+        self.await_verdict(|promise| Request::GiveUp(cause, promise))
+    }
+
+    /// Closes a channel, and waits until the peers have finished its calls.
+    pub(super) fn settle(&self, journal: &Arc<Journal>) -> Result<()> {
+        self.ask(|promise| Request::Close(Arc::clone(journal), promise))
+    }
+
+    fn await_verdict(&self, request: impl FnOnce(Promise<()>) -> Request) -> Error {
+        let error = self.ask(request).err().unwrap_or_else(|| error!(Internal, "the monitor gave no reason"));
+        // Matters only if the monitor has stopped.
+        self.board.publish(error)
+    }
+
+    fn ask(&self, request: impl FnOnce(Promise<()>) -> Request) -> Result<()> {
+        self.check()?;
+        let (promise, pending) = Pending::new();
+        drop(self.requests.send(request(promise)));
+        pending.wait()
+    }
+}

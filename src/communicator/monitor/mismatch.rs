@@ -1,0 +1,126 @@
+//! Finds ranks that made different calls, even if their messages never meet.
+
+use std::time::Instant;
+
+use super::{ACCOUNT_WAIT_MAX, Monitor, Notice};
+use crate::communicator::journal::{Journal, Scope};
+use crate::error::{counted, error};
+use crate::rpc::printable;
+use crate::rpc::proto::pool::v1::notice::{self, history::Call};
+use crate::tensor::ElementType;
+use crate::transport::Header;
+
+/// A call that is held up is compared with this many of the ranks that it waits for, besides the neighbours.
+const AWAITED_TOLD_MAX: usize = 4;
+
+impl Monitor {
+    /// Tells peers of each channel that has moved, or is held up.
+    pub(super) fn share_positions(&mut self, now: Instant) {
+        let earlier = std::mem::take(&mut self.seen);
+        for journal in self.board.journals() {
+            let position = journal.position();
+            let (calls, since) = earlier.get(&journal.channel).copied().unwrap_or((0, now));
+            let has_moved = calls != position.begun;
+            self.seen.insert(journal.channel, (position.begun, if has_moved { now } else { since }));
+            let told = match &journal.scope {
+                Scope::Members(members) if has_moved => self.neighbours(members),
+                // A lane has no calls to compare, but a rank that is in touch learns when its peer leaves.
+                _ if position.is_in_call => {
+                    journal.signal.waiting_for().into_iter().take(AWAITED_TOLD_MAX).collect()
+                }
+                _ => Vec::new(),
+            };
+            let position =
+                notice::Position { channel: journal.channel, calls: position.begun, digest: position.digest };
+            told.into_iter().for_each(|peer| self.send(now, peer, Notice::Position(position)));
+        }
+    }
+
+    /// Whether this rank has begun the same calls as the peer, and perhaps more. A rank that is behind does
+    /// nothing, because the peer will get its position in turn.
+    pub(super) fn compare(&mut self, now: Instant, peer: usize, theirs: notice::Position) -> bool {
+        let journal =
+            self.board.journal(theirs.channel).filter(|journal| matches!(journal.scope, Scope::Members(_)));
+        let (Some(journal), Some(number)) = (&journal, theirs.calls.checked_sub(1)) else {
+            return journal.is_some();
+        };
+        let Some((digest, _)) = journal.call(number) else { return false };
+        if digest != theirs.digest {
+            self.dispute(now, peer, journal);
+        }
+        digest == theirs.digest
+    }
+
+    fn dispute(&mut self, now: Instant, peer: usize, journal: &Journal) {
+        if self.suspicion.is_none() {
+            let rank = self.settings.rank;
+            let error =
+                error!(Mismatch, "rank {peer} made other calls than rank {rank}, whose last was {journal}");
+            self.suspect(now + ACCOUNT_WAIT_MAX, error.blaming([rank.min(peer), rank.max(peer)]));
+            self.send_history(now, peer, journal);
+        }
+    }
+
+    pub(super) fn send_history(&mut self, now: Instant, peer: usize, journal: &Journal) {
+        if let Scope::Members(_) = journal.scope {
+            let (first, calls) = journal.history();
+            let calls =
+                calls.into_iter().map(|(digest, call)| Call { digest, text: call.to_string() }).collect();
+            self.send(now, peer, Notice::History(notice::History { channel: journal.channel, first, calls }));
+        }
+    }
+
+    pub(super) fn find_difference(&mut self, now: Instant, peer: usize, theirs: &notice::History) {
+        let Some(journal) = self.board.journal(theirs.channel) else { return };
+        let difference = (theirs.first..=u64::MAX).zip(&theirs.calls).find_map(|(number, call)| {
+            let (_, own) = journal.call(number).filter(|(digest, _)| *digest != call.digest)?;
+            Some((number, [(self.settings.rank, own.to_string()), (peer, printable(&call.text))]))
+        });
+        let Some((number, mut calls)) = difference else { return };
+        calls.sort();
+        let [(first, its_call), (second, other_call)] = calls;
+        let hidden = if its_call == other_call { ", which differs in a part that is not shown" } else { "" };
+        let error = error!(
+            Mismatch,
+            "ranks disagree on {}: rank {first} made {its_call}, but rank {second} made {other_call}{hidden}",
+            journal.name_call(number)
+        );
+        self.decide(now, error.blaming([first, second]));
+    }
+
+    /// Explains a message whose header is not the one that the call expects.
+    pub(super) fn explain_message(
+        &mut self,
+        now: Instant,
+        journal: &Journal,
+        peer: usize,
+        expected: Header,
+        found: Header,
+    ) {
+        let rank = self.settings.rank;
+        let own_type = journal.latest().and_then(|call| call.element_type).unwrap_or(ElementType::U8);
+        let count =
+            |header: Header, element_type: ElementType| header.span_bytes as usize / element_type.size();
+        let error = match journal.scope {
+            Scope::Lane { tag, .. } => {
+                let sent_type = i32::try_from(found.fingerprint).ok().and_then(ElementType::from_number);
+                let sent_type = sent_type.unwrap_or(ElementType::U8);
+                error!(
+                    Mismatch,
+                    "ranks disagree on a message with tag {tag}: rank {peer} sends {sent_type}[{}], but rank {rank} \
+                     receives {own_type}[{}]",
+                    count(found, sent_type),
+                    count(expected, own_type)
+                )
+            }
+            _ if (found.sequence, found.fingerprint) == (expected.sequence, expected.fingerprint) => error!(
+                Mismatch,
+                "ranks disagree on {journal}: rank {peer} sends {} to rank {rank}, which expects {}",
+                counted(count(found, own_type), "element"),
+                count(expected, own_type)
+            ),
+            _ => return self.dispute(now, peer, journal),
+        };
+        self.decide(now, error.blaming([rank.min(peer), rank.max(peer)]));
+    }
+}

@@ -1,0 +1,173 @@
+//! Which peers a rank is in touch with, and whether they live.
+//!
+//! A rank watches its *neighbours* from the start, and any other peer once it has something to tell it. Bad
+//! news is passed on, so it reaches every rank in a few hops.
+
+use std::time::{Duration, Instant};
+
+use super::{ACCOUNT_WAIT_MAX, Effect, Monitor, Notice, TICK};
+use crate::communicator::journal::Journal;
+use crate::error::error;
+use crate::rpc::proto::pool::v1::notice;
+
+/// In a group up to this size, all ranks are neighbours.
+const MESH_SIZE_MAX: usize = 16;
+const BEATS_PER_TIMEOUT: u32 = 5;
+
+pub(super) struct Peer {
+    heard: Instant,
+    /// Two ranks may dial each other at once. Each then writes to one connection, and reads from both.
+    connections: usize,
+    /// A rank that is no neighbour, and has never answered, may have left in good order long ago.
+    is_known_to_stay: bool,
+    /// One of its connections has ended, and its last words may yet come on another.
+    faltering: Option<(Instant, String)>,
+    /// Why it is gone.
+    departure: Option<String>,
+}
+
+/// The distances ahead at which a rank has neighbours. It is as far behind each of its other neighbours.
+fn distances(size: usize) -> impl Iterator<Item = usize> {
+    (1..=size / 2).filter(move |distance| size <= MESH_SIZE_MAX || distance.is_power_of_two())
+}
+
+impl Monitor {
+    /// This rank's neighbours among `members`. It is a neighbour of each of them.
+    pub(super) fn neighbours(&self, members: &[usize]) -> Vec<usize> {
+        let size = members.len();
+        let place = members.iter().position(|&member| member == self.settings.rank).unwrap_or(0);
+        let places = distances(size).flat_map(|distance| [place + distance, place + size - distance]);
+        let mut neighbours: Vec<usize> = places.map(|place| members[place % size]).collect();
+        neighbours.dedup();
+        neighbours
+    }
+
+    /// Every rank is dialed by another, so that one that dies at once is missed at once.
+    pub(super) fn meet_neighbours(&mut self, now: Instant) {
+        let (rank, size) = (self.settings.rank, self.settings.world_size);
+        for distance in distances(size) {
+            self.peer(now, (rank + size - distance) % size).is_known_to_stay = true;
+            self.peer(now, (rank + distance) % size).is_known_to_stay = true;
+            self.reach(now, (rank + distance) % size);
+        }
+    }
+
+    fn peer(&mut self, now: Instant, rank: usize) -> &mut Peer {
+        let stranger =
+            Peer { heard: now, connections: 0, is_known_to_stay: false, faltering: None, departure: None };
+        self.peers.entry(rank).or_insert(stranger)
+    }
+
+    /// Returns whether notices can go to the peer.
+    fn reach(&mut self, now: Instant, rank: usize) -> bool {
+        let peer = self.peer(now, rank);
+        if peer.departure.is_some() {
+            return false;
+        }
+        if peer.connections == 0 {
+            peer.connections = 1;
+            self.effects.push_back(Effect::Dial(rank));
+        }
+        true
+    }
+
+    pub(super) fn send(&mut self, now: Instant, peer: usize, notice: Notice) {
+        if self.verdict.is_none() && self.reach(now, peer) {
+            self.effects.push_back(Effect::Send(peer, notice));
+        }
+    }
+
+    pub(super) fn tell_all(&mut self, now: Instant, notice: &Notice) {
+        for peer in self.peers.keys().copied().collect::<Vec<_>>() {
+            self.send(now, peer, notice.clone());
+        }
+    }
+
+    pub(super) fn leave(&mut self, now: Instant) {
+        self.tell_all(now, &Notice::Goodbye(notice::Goodbye {}));
+    }
+
+    pub(super) fn has_departed(&self, rank: usize) -> bool {
+        self.peers.get(&rank).is_some_and(|peer| peer.departure.is_some())
+    }
+
+    pub(super) fn hear(&mut self, now: Instant, rank: usize) {
+        let peer = self.peer(now, rank);
+        (peer.heard, peer.is_known_to_stay) = (now, true);
+    }
+
+    pub(super) fn handle_accepted(&mut self, now: Instant, rank: usize) {
+        self.hear(now, rank);
+        self.peer(now, rank).connections += 1;
+        if let Some(verdict) = &self.verdict {
+            self.effects.push_back(Effect::Send(rank, Notice::Broken(verdict.into())));
+        }
+    }
+
+    /// A connection has ended, or could not be opened.
+    pub(super) fn handle_disconnected(&mut self, now: Instant, rank: usize, cause: String) {
+        let peer = self.peer(now, rank);
+        peer.connections = peer.connections.saturating_sub(1);
+        if peer.connections == 0 {
+            self.lose(now, rank, cause);
+        } else {
+            peer.faltering.get_or_insert((now + ACCOUNT_WAIT_MAX, cause));
+        }
+    }
+
+    fn lose(&mut self, now: Instant, rank: usize, cause: String) {
+        if !self.has_departed(rank) {
+            let error =
+                error!(PeerLost, "rank {} lost rank {rank}: {cause}", self.settings.rank).blaming([rank]);
+            self.part_with(rank, cause);
+            if self.peers[&rank].is_known_to_stay {
+                self.decide(now, error);
+            }
+        }
+    }
+
+    pub(super) fn part_with(&mut self, rank: usize, cause: String) {
+        if let Some(peer) = self.peers.get_mut(&rank) {
+            peer.departure.get_or_insert(cause);
+        }
+        self.effects.push_back(Effect::Departed(rank));
+        for channel in self.partings.keys().copied().collect::<Vec<_>>() {
+            self.handle_settled(rank, channel);
+        }
+    }
+
+    pub(super) fn check_peers(&mut self, now: Instant) {
+        // Time in which this process did not run is not the peers' silence.
+        let overslept = now.saturating_duration_since(self.next_tick + TICK);
+        let timeout = self.settings.heartbeat_timeout;
+        let mut lost = Vec::new();
+        for (&rank, peer) in &mut self.peers {
+            peer.heard = now.min(peer.heard + overslept);
+            if let Some((_, cause)) = peer.faltering.take_if(|(due, _)| *due <= now) {
+                lost.push((rank, cause));
+            } else if peer.departure.is_none() && now - peer.heard > timeout {
+                lost.push((
+                    rank,
+                    format!("nothing came from it for {}", humantime::format_duration(timeout)),
+                ));
+            }
+        }
+        lost.into_iter().for_each(|(rank, cause)| self.lose(now, rank, cause));
+        if now >= self.next_beat {
+            self.next_beat = now + (timeout / BEATS_PER_TIMEOUT).max(Duration::from_millis(1));
+            let connected = self.peers.iter().filter(|(_, peer)| peer.connections > 0);
+            for rank in connected.map(|(&rank, _)| rank).collect::<Vec<_>>() {
+                self.send(now, rank, Notice::Beat(notice::Beat {}));
+            }
+        }
+    }
+
+    /// A link may close because its peer found the group broken, and then the peer's reason is on its way.
+    pub(super) fn explain_loss(&mut self, now: Instant, journal: &Journal, rank: usize, cause: &str) {
+        let departure = self.peers.get(&rank).and_then(|peer| peer.departure.as_deref());
+        let (cause, due) = departure.map_or((cause, now + ACCOUNT_WAIT_MAX), |departure| (departure, now));
+        let error = error!(PeerLost, "rank {} lost rank {rank} in {journal}: {cause}", self.settings.rank);
+        self.suspect(due, error.blaming([rank]));
+        self.send_history(now, rank, journal);
+    }
+}

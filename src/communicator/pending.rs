@@ -1,0 +1,92 @@
+//! The outcome of work that goes on in the background.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+
+use parking_lot::{Condvar, Mutex};
+
+use crate::error::{Result, error};
+
+/// Work that goes on in the background. Get its outcome with [`wait`](Self::wait), or await it in any runtime.
+///
+/// Dropping it does not stop the work.
+#[must_use = "the work may fail"]
+pub struct Pending<T>(Arc<Slot<T>>);
+
+/// The other end of a [`Pending`], which fails if this is dropped unkept.
+pub(crate) struct Promise<T>(Option<Arc<Slot<T>>>);
+
+struct Slot<T> {
+    state: Mutex<(Option<Result<T>>, Option<Waker>)>,
+    filled: Condvar,
+}
+
+impl<T> Pending<T> {
+    pub(crate) fn new() -> (Promise<T>, Self) {
+        let slot = Arc::new(Slot { state: Mutex::new((None, None)), filled: Condvar::new() });
+        (Promise(Some(Arc::clone(&slot))), Self(slot))
+    }
+
+    pub(crate) fn ready(outcome: Result<T>) -> Self {
+        Self(Arc::new(Slot { state: Mutex::new((Some(outcome), None)), filled: Condvar::new() }))
+    }
+
+    /// Whether [`wait`](Self::wait) would return at once.
+    pub fn is_finished(&self) -> bool {
+        self.0.state.lock().0.is_some()
+    }
+
+    /// Blocks until the work has finished.
+    pub fn wait(self) -> Result<T> {
+        let mut state = self.0.state.lock();
+        loop {
+            match state.0.take() {
+                Some(outcome) => return outcome,
+                None => self.0.filled.wait(&mut state),
+            }
+        }
+    }
+}
+
+impl<T> Future for Pending<T> {
+    type Output = Result<T>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
+        let mut state = self.0.state.lock();
+        state.1 = Some(context.waker().clone());
+        match state.0.take() {
+            Some(outcome) => {
+                state.0 = Some(Err(error!(FailedPrecondition, "the outcome has already been taken")));
+                Poll::Ready(outcome)
+            }
+            None => Poll::Pending,
+        }
+    }
+}
+
+impl<T> fmt::Debug for Pending<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pending").field("is_finished", &self.is_finished()).finish()
+    }
+}
+
+impl<T> Promise<T> {
+    pub(crate) fn keep(mut self, outcome: Result<T>) {
+        self.fill(|| outcome);
+    }
+
+    fn fill(&mut self, outcome: impl FnOnce() -> Result<T>) {
+        let Some(slot) = self.0.take() else { return };
+        let (_, waker) = std::mem::replace(&mut *slot.state.lock(), (Some(outcome()), None));
+        slot.filled.notify_all();
+        waker.into_iter().for_each(Waker::wake);
+    }
+}
+
+impl<T> Drop for Promise<T> {
+    fn drop(&mut self) {
+        self.fill(|| Err(error!(Internal, "the background work ended without an outcome")));
+    }
+}

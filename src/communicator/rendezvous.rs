@@ -1,0 +1,188 @@
+//! Meeting the other ranks through the coordinator, and keeping it informed afterwards.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use prost::Message;
+use tokio::sync::{mpsc, watch};
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::WatchStream;
+use tonic::Streaming;
+
+use super::Communicator;
+use super::channel::Channel;
+use super::membership::{Membership, MonitorThread};
+use super::monitor::{Board, Driver, Settings};
+use crate::error::{ErrorKind, Quoted, Result, check_name, error, require};
+use crate::rpc::connect::Address;
+use crate::rpc::duration;
+use crate::rpc::pool::{MESSAGE_BYTES_MAX, PROTOCOL_VERSION, endpoint};
+use crate::rpc::proto::pool::v1::group_service_client::GroupServiceClient;
+use crate::rpc::proto::pool::v1::{self as pool, join_request::Kind};
+use crate::rpc::reach::{Retries, locate};
+use crate::transport::{Endpoint, Node, Roster, Session};
+
+pub(crate) const WORLD_SIZE_MAX: usize = 4096;
+/// The coordinator keeps the time, since it knows who is missing. This is how much longer it may take to say so.
+const VERDICT_WAIT_MAX: Duration = Duration::from_secs(2);
+/// How long a rank that leaves waits for the coordinator to free its place.
+const FAREWELL_WAIT_MAX: Duration = Duration::from_millis(250);
+
+/// A request to be a rank.
+#[derive(Clone, Debug)]
+pub(crate) struct Application {
+    pub group: String,
+    pub world_size: usize,
+    pub rank: Option<usize>,
+    /// Who asks, for the cluster's status.
+    pub process: String,
+    /// For the group to form, and then for each call.
+    pub timeout: Duration,
+}
+
+/// The place of a rank in a complete group.
+pub(super) struct Admission {
+    session: Arc<Session>,
+    settings: Settings,
+    accepted: mpsc::Receiver<(usize, tokio::net::TcpStream)>,
+    activity: watch::Sender<pool::Activity>,
+    /// The rank holds its place for as long as this is open.
+    answers: Streaming<pool::JoinResponse>,
+}
+
+impl Application {
+    pub(crate) fn check(&self) -> Result<()> {
+        let size = self.world_size;
+        require!(!self.group.is_empty(), "the group's name is empty");
+        check_name("the group's name", &self.group)?;
+        require!(
+            (1..=WORLD_SIZE_MAX).contains(&size),
+            "the world size is {size}, but must be from 1 to {WORLD_SIZE_MAX}"
+        );
+        require!(!self.timeout.is_zero(), "the timeout must be more than zero");
+        match self.rank {
+            Some(rank) if rank >= size => {
+                Err(error!(InvalidArgument, "a world of {size} has no rank {rank}; ranks count from 0"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Joins on the present runtime, with a node that is there already. Dropping the future withdraws.
+    pub(crate) async fn join(
+        &self,
+        server: &Address,
+        node: &Node,
+        endpoint: &Endpoint,
+    ) -> Result<Communicator> {
+        let admission = self.submit(server, node, endpoint, Instant::now() + self.timeout).await?;
+        let (membership, monitor) = admission.into_parts();
+        tokio::spawn(monitor);
+        Ok(Communicator::new(Some(Channel::world(Arc::new(membership))?)))
+    }
+
+    /// Tries until the deadline, while the coordinator is not there or goes away.
+    pub(super) async fn submit(
+        &self,
+        server: &Address,
+        node: &Node,
+        own: &Endpoint,
+        deadline: Instant,
+    ) -> Result<Admission> {
+        self.check()?;
+        let attempt = || async { self.attempt(&locate(server).await?.into(), node, own, deadline).await };
+        let admission = persist(deadline, attempt).await;
+        admission.map_err(|error| error.context(format_args!("cannot join group {}", Quoted(&self.group))))
+    }
+
+    async fn attempt(
+        &self,
+        server: &Address,
+        node: &Node,
+        own: &Endpoint,
+        deadline: Instant,
+    ) -> Result<Admission> {
+        let remaining = deadline.saturating_duration_since(Instant::now()).max(Duration::from_millis(1));
+        let application = pool::Application {
+            protocol_version: PROTOCOL_VERSION,
+            group: self.group.clone(),
+            world_size: self.world_size as u32,
+            rank: self.rank.map(|rank| rank as u32),
+            endpoint: Some(own.into()),
+            process: self.process.clone(),
+            timeout: Some(duration::encode(remaining)),
+        };
+        let (activity, changes) = watch::channel(pool::Activity::default());
+        let messages = tokio_stream::once(Kind::Application(application))
+            .chain(WatchStream::from_changes(changes).map(Kind::Activity));
+        let mut client =
+            GroupServiceClient::new(server.connect().await?).max_decoding_message_size(MESSAGE_BYTES_MAX);
+        let mut answers =
+            client.join(messages.map(|kind| pool::JoinRequest { kind: Some(kind) })).await?.into_inner();
+        let formation = answers.message().await?.and_then(|answer| answer.formation);
+        let formation =
+            formation.ok_or_else(|| error!(Unavailable, "the coordinator closed the connection"))?;
+
+        let message = pool::Roster::decode(formation.roster).map_err(|cause| error!(Internal, "{cause}"))?;
+        let endpoints =
+            message.endpoints.iter().map(|message| endpoint(message, &server.host)).collect::<Result<_>>()?;
+        let roster = Roster { secret: message.secret.parse()?, epoch: 0, endpoints };
+        let heartbeat_timeout = duration::decode("heartbeat_timeout", message.heartbeat_timeout)?;
+        let settings = Settings {
+            rank: formation.rank as usize,
+            world_size: roster.endpoints.len(),
+            heartbeat_timeout: heartbeat_timeout
+                .ok_or_else(|| error!(Internal, "the roster is incomplete"))?,
+            call_timeout: self.timeout,
+        };
+        let (watches, accepted) = mpsc::channel(64);
+        Ok(Admission {
+            session: Session::watched(node, roster, settings.rank, watches)?,
+            settings,
+            accepted,
+            activity,
+            answers,
+        })
+    }
+}
+
+/// Repeats what fails for want of the coordinator, with back-off.
+pub(super) async fn persist<T, F: Future<Output = Result<T>>>(
+    deadline: Instant,
+    attempt: impl Fn() -> F,
+) -> Result<T> {
+    let mut retries = Retries::default();
+    loop {
+        match tokio::time::timeout_at((deadline + VERDICT_WAIT_MAX).into(), attempt()).await {
+            Ok(Err(error)) if error.kind() == ErrorKind::Unavailable => {
+                tokio::time::timeout_at(deadline.into(), retries.wait(&error)).await.map_err(|_| error)?;
+            }
+            Ok(outcome) => return outcome,
+            Err(_) => return Err(error!(Unavailable, "the coordinator does not answer")),
+        }
+    }
+}
+
+impl Admission {
+    /// The membership, and the monitor that must run for as long as it lasts.
+    pub(super) fn into_parts(self) -> (Membership, impl Future<Output = ()> + Send) {
+        let Self { session, settings, accepted, activity, mut answers } = self;
+        let (board, (requests, asked)) = (Arc::<Board>::default(), mpsc::unbounded_channel());
+        let driver = Driver::new(settings, Arc::clone(&board), Arc::clone(&session), activity);
+        let monitor = async move {
+            driver.run(asked, accepted).await;
+            // Once the coordinator has ended the stream, this rank can join by the same name again.
+            drop(tokio::time::timeout(FAREWELL_WAIT_MAX, answers.message()).await);
+        };
+        (
+            Membership {
+                session,
+                timeout: settings.call_timeout,
+                board,
+                requests,
+                thread: MonitorThread(None),
+            },
+            monitor,
+        )
+    }
+}

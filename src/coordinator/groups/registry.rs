@@ -1,0 +1,291 @@
+//! Who is in which group, as a state machine with no I/O, clock or randomness.
+//!
+//! A name has at most one group that is forming, and any number of complete ones whose members are leaving.
+//! So a job that starts again can reuse its name, each rank as soon as its earlier self has left.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use prost::Message;
+
+use crate::communicator::Application;
+use crate::error::{Error, Result, counted, error, named};
+use crate::rpc::proto::pool::v1 as pool;
+use crate::rpc::proto::v1::{self, GroupState};
+
+const MEMBERS_MAX: usize = 1 << 16;
+/// Past this, a status leaves members out, so that a stock client can still read it.
+const DESCRIPTION_BYTES_MAX: usize = 1 << 20;
+
+/// Identifies one application. Later ones are greater.
+pub(super) type Ticket = u64;
+
+/// A group's name, and the ticket of its first member.
+type Key = (String, Ticket);
+
+struct Member {
+    rank: Option<usize>,
+    process: String,
+    endpoint: pool::Endpoint,
+    activity: pool::Activity,
+}
+
+struct Group {
+    world_size: usize,
+    members: BTreeMap<Ticket, Member>,
+    /// The members that have a rank.
+    holders: BTreeMap<usize, Ticket>,
+    is_complete: bool,
+    /// The ranks that stopped waiting for it to form.
+    withdrawn: BTreeSet<usize>,
+    failure: Option<v1::Failure>,
+}
+
+/// A group that has just become complete, by rank.
+pub(super) type Formation = Vec<(Ticket, pool::Endpoint)>;
+
+#[derive(Default)]
+pub(super) struct Registry {
+    groups: BTreeMap<Key, Group>,
+    places: BTreeMap<Ticket, Key>,
+    tickets: Ticket,
+}
+
+impl Group {
+    fn missing(&self) -> impl Iterator<Item = usize> {
+        (0..self.world_size).filter(|rank| !self.holders.contains_key(rank))
+    }
+
+    fn admit(&self, application: &Application) -> Result<()> {
+        let (size, is_winding_down) =
+            (self.world_size, self.is_complete && self.members.len() < self.world_size);
+        if self.failure.is_some() {
+            return Ok(());
+        }
+        if size != application.world_size && !is_winding_down {
+            return Err(error!(
+                FailedPrecondition,
+                "the group has a world size of {size}, not {}", application.world_size
+            ));
+        }
+        match application.rank.and_then(|rank| Some((rank, self.holders.get(&rank)?))) {
+            Some((rank, holder)) => {
+                Err(error!(FailedPrecondition, "rank {rank} is taken by {}", self.members[holder].process)
+                    .blaming([rank]))
+            }
+            None if self.members.len() == size => {
+                Err(error!(FailedPrecondition, "all {} are taken", counted(size, "rank")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Members that take any rank get the free ones, in the order in which they came.
+    fn complete(&mut self) -> Formation {
+        let free: Vec<usize> = self.missing().collect();
+        let unranked = self.members.iter_mut().filter(|(_, member)| member.rank.is_none());
+        for ((&ticket, member), rank) in unranked.zip(free) {
+            member.rank = Some(rank);
+            self.holders.insert(rank, ticket);
+        }
+        self.is_complete = true;
+        self.holders.values().map(|&ticket| (ticket, self.members[&ticket].endpoint.clone())).collect()
+    }
+}
+
+impl Registry {
+    /// Takes a checked application.
+    pub(super) fn join(
+        &mut self,
+        application: Application,
+        endpoint: pool::Endpoint,
+    ) -> Result<(Ticket, Option<Formation>)> {
+        if self.places.len() >= MEMBERS_MAX {
+            return Err(error!(
+                ResourceExhausted,
+                "the coordinator has reached its limit of {MEMBERS_MAX} ranks"
+            ));
+        }
+        self.tickets += 1;
+        let (ticket, name) = (self.tickets, &application.group);
+        let mut key = (name.clone(), ticket);
+        for (other, group) in self.groups.range((name.clone(), 0)..key.clone()) {
+            group.admit(&application)?;
+            if !group.is_complete {
+                key = other.clone();
+            }
+        }
+        let Application { world_size, rank, process, .. } = application;
+        let group = self.groups.entry(key.clone()).or_insert_with(|| {
+            let (members, holders, withdrawn) = Default::default();
+            Group { world_size, members, holders, is_complete: false, withdrawn, failure: None }
+        });
+        group.members.insert(ticket, Member { rank, process, endpoint, activity: pool::Activity::default() });
+        group.holders.extend(rank.map(|rank| (rank, ticket)));
+        self.places.insert(ticket, key);
+        Ok((ticket, (group.members.len() == world_size).then(|| group.complete())))
+    }
+
+    fn group_of(&mut self, ticket: Ticket) -> Option<&mut Group> {
+        self.groups.get_mut(self.places.get(&ticket)?)
+    }
+
+    pub(super) fn report(&mut self, ticket: Ticket, mut activity: pool::Activity) {
+        let Some(group) = self.group_of(ticket).filter(|group| group.is_complete) else { return };
+        group.failure = group.failure.take().or(activity.failure.take());
+        group.members.entry(ticket).and_modify(|member| member.activity = activity);
+    }
+
+    /// Withdraws a member that has waited too long, and says who is missing; unless its group is complete.
+    pub(super) fn time_out(&mut self, ticket: Ticket) -> Option<Error> {
+        let group = self.group_of(ticket).filter(|group| !group.is_complete)?;
+        let (left, absent): (Vec<usize>, Vec<usize>) =
+            group.missing().partition(|rank| group.withdrawn.contains(rank));
+        let mut findings = vec![format!(
+            "timed out with {} of {} present",
+            group.members.len(),
+            counted(group.world_size, "rank")
+        )];
+        match group.members.len() - group.holders.len() {
+            0 if absent.is_empty() => {}
+            0 => findings.push(format!("{} never joined", named("rank", &absent))),
+            unranked => findings.push(format!(
+                "{} would take any of {}",
+                counted(unranked, "member"),
+                named("rank", &absent)
+            )),
+        }
+        if !left.is_empty() {
+            findings.push(format!("{} stopped waiting", named("rank", &left)));
+        }
+        self.leave(ticket);
+        Some(error!(Timeout, "{}", findings.join("; ")).blaming(if absent.is_empty() {
+            left
+        } else {
+            absent
+        }))
+    }
+
+    pub(super) fn leave(&mut self, ticket: Ticket) {
+        let Some((key, group)) =
+            self.places.remove(&ticket).and_then(|key| Some((key.clone(), self.groups.get_mut(&key)?)))
+        else {
+            return;
+        };
+        if let Some(rank) = group.members.remove(&ticket).and_then(|member| member.rank) {
+            group.holders.remove(&rank);
+            group.withdrawn.insert(rank);
+        }
+        if group.members.is_empty() {
+            self.groups.remove(&key);
+        }
+    }
+
+    pub(super) fn describe(&self) -> Vec<v1::Group> {
+        let mut bytes = 0;
+        let mut fits = |more: usize| {
+            bytes += more;
+            bytes <= DESCRIPTION_BYTES_MAX
+        };
+        let mut groups: Vec<v1::Group> = (self.groups.iter())
+            .map(|((name, _), group)| {
+                let state = match group {
+                    Group { failure: Some(_), .. } => GroupState::Broken,
+                    Group { is_complete: true, .. } => GroupState::Active,
+                    _ => GroupState::Forming,
+                };
+                v1::Group {
+                    name: name.clone(),
+                    world_size: group.world_size as u32,
+                    state: state.into(),
+                    members: Vec::new(),
+                    missing_ranks: group.missing().map(|rank| rank as u32).collect(),
+                    failure: group.failure.clone(),
+                }
+            })
+            .take_while(|group| fits(group.encoded_len()))
+            .collect();
+        for (description, group) in groups.iter_mut().zip(self.groups.values()) {
+            let members = group.members.values().map(|member| v1::group::Member {
+                rank: member.rank.map(|rank| rank as u32),
+                process: member.process.clone(),
+                host: member.endpoint.host.clone(),
+                data_port: member.endpoint.port,
+                calls: member.activity.calls,
+                waits: member.activity.waits.clone(),
+            });
+            description.members = members.take_while(|member| fits(member.encoded_len())).collect();
+            description.members.sort_by_key(|member| member.rank.unwrap_or(u32::MAX));
+        }
+        groups
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    fn join(
+        registry: &mut Registry,
+        world_size: usize,
+        rank: Option<usize>,
+    ) -> Result<(Ticket, Vec<Ticket>), String> {
+        let application =
+            Application { group: "g".into(), world_size, rank, process: "p".into(), timeout: Duration::MAX };
+        let (ticket, formation) =
+            registry.join(application, Default::default()).map_err(|error| error.to_string())?;
+        Ok((ticket, formation.into_iter().flatten().map(|(ticket, _)| ticket).collect()))
+    }
+
+    #[test]
+    fn a_chosen_rank_is_never_assigned_to_an_earlier_member() {
+        let mut registry = Registry::default();
+        assert_eq!(join(&mut registry, 3, None), Ok((1, vec![])));
+        assert_eq!(join(&mut registry, 3, None), Ok((2, vec![])));
+        assert_eq!(join(&mut registry, 3, Some(0)), Ok((3, vec![3, 1, 2])));
+    }
+
+    #[test]
+    fn conflicts_are_refused_while_forming_and_afterwards() {
+        let mut registry = Registry::default();
+        for rank in 0..2 {
+            join(&mut registry, 2, Some(rank)).unwrap();
+            assert_eq!(join(&mut registry, 2, Some(0)).unwrap_err(), "rank 0 is taken by p");
+            assert_eq!(
+                join(&mut registry, 3, Some(2)).unwrap_err(),
+                "the group has a world size of 2, not 3"
+            );
+        }
+        assert_eq!(join(&mut registry, 2, None).unwrap_err(), "all 2 ranks are taken");
+    }
+
+    #[test]
+    fn a_name_is_free_for_each_rank_that_has_left_or_whose_group_is_broken() {
+        let mut registry = Registry::default();
+        let first = [0, 1].map(|rank| join(&mut registry, 2, Some(rank)).unwrap().0);
+        registry.leave(first[0]);
+        let (again, _) = join(&mut registry, 2, Some(0)).unwrap();
+        assert!(join(&mut registry, 2, Some(1)).is_err());
+        registry.report(first[1], pool::Activity { failure: Some(Default::default()), ..Default::default() });
+        let (last, formation) = join(&mut registry, 2, Some(1)).unwrap();
+        assert_eq!(formation, [again, last]);
+        let states: Vec<_> = registry.describe().iter().map(v1::Group::state).collect();
+        assert_eq!(states, [GroupState::Broken, GroupState::Active]);
+        [first[1], again, last].into_iter().for_each(|ticket| registry.leave(ticket));
+        assert!(registry.groups.is_empty() && registry.places.is_empty());
+    }
+
+    #[test]
+    fn a_timeout_tells_those_who_never_came_from_those_who_left() {
+        let mut registry = Registry::default();
+        let tickets = [0, 2].map(|rank| join(&mut registry, 4, Some(rank)).unwrap().0);
+        let [first, second] = tickets.map(|ticket| registry.time_out(ticket).unwrap());
+        assert_eq!(first.to_string(), "timed out with 2 of 4 ranks present; ranks 1, 3 never joined");
+        assert_eq!(
+            second.to_string(),
+            "timed out with 1 of 4 ranks present; ranks 1, 3 never joined; rank 0 stopped waiting"
+        );
+        assert_eq!((first.ranks(), second.ranks()), (&[1, 3][..], &[1, 3][..]));
+    }
+}
