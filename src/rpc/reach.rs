@@ -39,12 +39,13 @@ impl Retries {
     pub(crate) async fn wait(&mut self, error: &Error) {
         // The longest delay is well inside the time for which a new coordinator waits for workers.
         self.delay = (self.delay * 2).clamp(Duration::from_millis(50), Duration::from_secs(1));
+        // This comes first, so that a task that is stopped together with its coordinator says nothing.
+        tokio::time::sleep(self.delay).await;
         let is_news =
             |(when, said): &(Instant, Error)| said != error || when.elapsed() > Duration::from_secs(30);
         if self.last_said.as_ref().is_none_or(is_news) {
             tracing::warn!("{error}; trying again");
             self.last_said = Some((Instant::now(), error.clone()));
         }
-        tokio::time::sleep(self.delay).await;
     }
 }
