@@ -7,7 +7,7 @@ use super::backend::Backend;
 use super::channel::Channel;
 use super::collective::Sealed;
 use super::{Collective, CommunicatorBuilder};
-use crate::error::{Quoted, Result, error};
+use crate::error::{Error, Quoted, Result, error};
 
 /// This process as one rank of a group, or of a sub-group. Its calls are those of [`Collective`] and
 /// [`CollectiveExt`](crate::CollectiveExt).
@@ -45,8 +45,12 @@ impl Communicator {
 
     /// Breaks the whole group, from any thread. Calls that are blocked fail, and the peers learn the reason.
     pub fn abort(&self, reason: &str) {
+        self.give_up(error!(Cancelled, "it was aborted: {}", Quoted(reason)));
+    }
+
+    pub(crate) fn give_up(&self, cause: Error) {
         if let Some(channel) = &self.0 {
-            channel.membership.give_up(error!(Cancelled, "it was aborted: {}", Quoted(reason)));
+            channel.membership.give_up(cause);
         }
     }
 

@@ -25,6 +25,7 @@ pub use builder::CommunicatorBuilder;
 pub(crate) use builder::variables;
 pub use collective::{Collective, LocalCollective};
 pub use group::Communicator;
+pub(crate) use lanes::Route;
 pub use pending::Pending;
 pub(crate) use rendezvous::Application;
 pub use typed::CollectiveExt;

@@ -69,16 +69,17 @@ impl Application {
     }
 
     /// Joins on the present runtime, with a node that is there already. Dropping the future withdraws.
+    /// The task ends after the communicator, once the rank's place is free again.
     pub(crate) async fn join(
         &self,
         server: &Address,
         node: &Node,
         endpoint: &Endpoint,
-    ) -> Result<Communicator> {
+    ) -> Result<(Communicator, tokio::task::JoinHandle<()>)> {
         let admission = self.submit(server, node, endpoint, Instant::now() + self.timeout).await?;
         let (membership, monitor) = admission.into_parts();
-        tokio::spawn(monitor);
-        Ok(Communicator::new(Some(Channel::world(Arc::new(membership))?)))
+        let monitor = tokio::spawn(monitor);
+        Ok((Communicator::new(Some(Channel::world(Arc::new(membership))?)), monitor))
     }
 
     /// Tries until the deadline, while the coordinator is not there or goes away.

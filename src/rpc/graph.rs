@@ -35,6 +35,10 @@ fn decode_enum<T: Copy, Wire: Copy + Into<i32>>(table: &[(T, Wire)], field: &str
     }
 }
 
+pub(crate) fn reduction(number: i32) -> Result<Reduction> {
+    decode_enum(&REDUCTIONS, "reduction", number)
+}
+
 fn encode_enum<T: PartialEq, Wire: Copy + Into<i32>>(table: &[(T, Wire)], value: T) -> i32 {
     table.iter().find(|entry| entry.0 == value).expect("the table is complete").1.into()
 }
@@ -172,7 +176,6 @@ macro_rules! convert_ops {
 convert_ops!(binary: Add Subtract Multiply Divide Remainder Minimum Maximum And Or Xor; unary: Negate Abs Not);
 
 fn decode_op(message: &node::Op) -> Result<Op> {
-    let reduction = |number| decode_enum(&REDUCTIONS, "reduction", number);
     let dimension = |value| index("dimension", value);
     let (collective, groups, mode) = match message {
         node::Op::Parameter(op) => return Ok(Op::Parameter { number: index("number", op.number)? }),

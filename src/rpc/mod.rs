@@ -14,4 +14,5 @@ mod status;
 pub(crate) mod tensor;
 pub(crate) mod tuning;
 
+pub(crate) use graph::reduction;
 pub(crate) use status::printable;
