@@ -22,6 +22,8 @@ pub use communicator::{
     Collective, CollectiveExt, Communicator, CommunicatorBuilder, LocalCollective, Pending,
 };
 pub use error::{Error, ErrorKind, Result};
+pub use half::{bf16, f16};
 pub use kernel::Reduction;
+pub use num_complex::{Complex32, Complex64};
 pub use tensor::{Element, ElementType, Shape, Tensor};
 pub use transport::Transport;

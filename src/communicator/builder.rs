@@ -7,6 +7,8 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use tokio_util::sync::CancellationToken;
+
 use super::channel::Channel;
 use super::membership::MonitorThread;
 use super::pending::Promise;
@@ -142,15 +144,17 @@ impl CommunicatorBuilder {
         self.start().wait()
     }
 
-    /// Starts to [`join`](Self::join) in the background.
+    /// Starts to [`join`](Self::join) in the background, for async code to await. Dropping the result withdraws.
     pub fn start(self) -> Pending<Communicator> {
         if self.is_alone {
             return Pending::ready(Ok(Communicator::new(None)));
         }
         let ((promise, pending), (hand_over, own_handle)) = (Pending::new(), mpsc::channel());
+        let withdrawal = CancellationToken::new();
+        let pending = pending.cancelling(withdrawal.clone().drop_guard());
         match thread::Builder::new()
             .name("crossrep-rank".into())
-            .spawn(move || self.live(promise, &own_handle))
+            .spawn(move || self.live(promise, &own_handle, &withdrawal))
         {
             Ok(handle) => drop(hand_over.send(handle)),
             Err(cause) => {
@@ -161,16 +165,22 @@ impl CommunicatorBuilder {
     }
 
     /// The rank's thread: it joins, and then runs the monitor.
-    fn live(self, promise: Promise<Communicator>, own_handle: &mpsc::Receiver<JoinHandle<()>>) {
+    fn live(
+        self,
+        promise: Promise<Communicator>,
+        own_handle: &mpsc::Receiver<JoinHandle<()>>,
+        withdrawal: &CancellationToken,
+    ) {
         limits::raise_descriptor_limit();
         let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
             Ok(runtime) => runtime,
             Err(error) => return promise.keep(Err(error.into())),
         };
         runtime.block_on(async {
-            let (mut membership, monitor) = match self.apply().await {
-                Ok(admission) => admission.into_parts(),
-                Err(error) => return promise.keep(Err(error)),
+            let (mut membership, monitor) = match withdrawal.run_until_cancelled(self.apply()).await {
+                Some(Ok(admission)) => admission.into_parts(),
+                Some(Err(error)) => return promise.keep(Err(error)),
+                None => return,
             };
             membership.thread = MonitorThread(own_handle.recv().ok());
             // If nobody wants the communicator any more, it is closed there, which needs the monitor to run here.
@@ -187,7 +197,8 @@ impl CommunicatorBuilder {
         self.application.check()?;
         self.advertise.as_deref().map_or(Ok(()), check_host)?;
         let (server, deadline) = (self.server.parse::<Address>()?, Instant::now() + self.application.timeout);
-        let routed = net::local_ip_towards(persist(deadline, || locate(&server)).await?)?;
+        let found = persist(deadline, || locate(&server)).await;
+        let routed = net::local_ip_towards(found.map_err(|error| self.application.refused(error))?)?;
         let (ip, host) = bind_and_advertise(routed, self.bind, self.advertise);
         let node = Node::bind(SocketAddr::new(ip, 0), self.transport)?;
         self.application.submit(&server, &node, &node.endpoint(host), deadline).await

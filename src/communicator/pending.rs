@@ -6,14 +6,18 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use parking_lot::{Condvar, Mutex};
+use tokio_util::sync::DropGuard;
 
 use crate::error::{Result, error};
 
 /// Work that goes on in the background. Get its outcome with [`wait`](Self::wait), or await it in any runtime.
 ///
-/// Dropping it does not stop the work.
+/// Dropping it withdraws from a join, but does not stop calls, since the other ranks count on them.
 #[must_use = "the work may fail"]
-pub struct Pending<T>(Arc<Slot<T>>);
+pub struct Pending<T> {
+    slot: Arc<Slot<T>>,
+    _cancels: Option<DropGuard>,
+}
 
 /// The other end of a [`Pending`], which fails if this is dropped unkept.
 pub(crate) struct Promise<T>(Option<Arc<Slot<T>>>);
@@ -26,25 +30,31 @@ struct Slot<T> {
 impl<T> Pending<T> {
     pub(crate) fn new() -> (Promise<T>, Self) {
         let slot = Arc::new(Slot { state: Mutex::new((None, None)), filled: Condvar::new() });
-        (Promise(Some(Arc::clone(&slot))), Self(slot))
+        (Promise(Some(Arc::clone(&slot))), Self { slot, _cancels: None })
     }
 
     pub(crate) fn ready(outcome: Result<T>) -> Self {
-        Self(Arc::new(Slot { state: Mutex::new((Some(outcome), None)), filled: Condvar::new() }))
+        let (promise, pending) = Self::new();
+        promise.keep(outcome);
+        pending
+    }
+
+    pub(super) fn cancelling(self, guard: DropGuard) -> Self {
+        Self { _cancels: Some(guard), ..self }
     }
 
     /// Whether [`wait`](Self::wait) would return at once.
     pub fn is_finished(&self) -> bool {
-        self.0.state.lock().0.is_some()
+        self.slot.state.lock().0.is_some()
     }
 
     /// Blocks until the work has finished.
     pub fn wait(self) -> Result<T> {
-        let mut state = self.0.state.lock();
+        let mut state = self.slot.state.lock();
         loop {
             match state.0.take() {
                 Some(outcome) => return outcome,
-                None => self.0.filled.wait(&mut state),
+                None => self.slot.filled.wait(&mut state),
             }
         }
     }
@@ -54,7 +64,7 @@ impl<T> Future for Pending<T> {
     type Output = Result<T>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
-        let mut state = self.0.state.lock();
+        let mut state = self.slot.state.lock();
         state.1 = Some(context.waker().clone());
         match state.0.take() {
             Some(outcome) => {

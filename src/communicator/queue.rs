@@ -34,8 +34,14 @@ struct State {
 }
 
 impl Queue {
+    /// A job that another one pushes runs at once, as a part of it. Queued, it could never be waited for.
     pub(super) fn push(self: &Arc<Self>, job: impl FnOnce() + Send + 'static) -> Result<()> {
         let mut state = self.state.lock();
+        if state.thread == Some(thread::current().id()) {
+            drop(state);
+            job();
+            return Ok(());
+        }
         if state.thread.is_none() {
             let queue = Arc::clone(self);
             let started = thread::Builder::new().name("crossrep-calls".into()).spawn(move || queue.work());

@@ -13,7 +13,7 @@ use super::Communicator;
 use super::channel::Channel;
 use super::membership::{Membership, MonitorThread};
 use super::monitor::{Board, Driver, Settings};
-use crate::error::{ErrorKind, Quoted, Result, check_name, error, require};
+use crate::error::{Error, ErrorKind, Quoted, Result, check_name, error, require};
 use crate::rpc::connect::Address;
 use crate::rpc::duration;
 use crate::rpc::pool::{MESSAGE_BYTES_MAX, PROTOCOL_VERSION, endpoint};
@@ -92,8 +92,11 @@ impl Application {
     ) -> Result<Admission> {
         self.check()?;
         let attempt = || async { self.attempt(&locate(server).await?.into(), node, own, deadline).await };
-        let admission = persist(deadline, attempt).await;
-        admission.map_err(|error| error.context(format_args!("cannot join group {}", Quoted(&self.group))))
+        persist(deadline, attempt).await.map_err(|error| self.refused(error))
+    }
+
+    pub(super) fn refused(&self, cause: Error) -> Error {
+        cause.context(format_args!("cannot join group {}", Quoted(&self.group)))
     }
 
     async fn attempt(

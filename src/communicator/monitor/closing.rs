@@ -62,6 +62,7 @@ impl Monitor {
             parting.waiting.insert(peer, (position, now));
             parting.earliest = parting.earliest.into_iter().chain([(position.calls, peer)]).min();
             self.review(now, position.channel);
+            self.reply_if_behind(now, peer, position);
         }
     }
 

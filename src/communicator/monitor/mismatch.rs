@@ -36,8 +36,23 @@ impl Monitor {
         }
     }
 
-    /// Whether this rank has begun the same calls as the peer, and perhaps more. A rank that is behind does
-    /// nothing, because the peer will get its position in turn.
+    pub(super) fn handle_position(&mut self, now: Instant, peer: usize, theirs: notice::Position) {
+        self.reply_if_behind(now, peer, theirs);
+        self.compare(now, peer, theirs);
+    }
+
+    /// Only the rank that is ahead can compare, and it may have been behind when this rank last moved.
+    pub(super) fn reply_if_behind(&mut self, now: Instant, peer: usize, theirs: notice::Position) {
+        let journal =
+            self.board.journal(theirs.channel).filter(|journal| matches!(journal.scope, Scope::Members(_)));
+        let position = journal.map(|journal| journal.position()).unwrap_or_default();
+        if (1..theirs.calls).contains(&position.begun) {
+            let own = notice::Position { calls: position.begun, digest: position.digest, ..theirs };
+            self.send(now, peer, Notice::Position(own));
+        }
+    }
+
+    /// Whether this rank has begun the same calls as the peer, and perhaps more.
     pub(super) fn compare(&mut self, now: Instant, peer: usize, theirs: notice::Position) -> bool {
         let journal =
             self.board.journal(theirs.channel).filter(|journal| matches!(journal.scope, Scope::Members(_)));

@@ -136,7 +136,7 @@ impl Monitor {
         self.hear(now, peer);
         match notice {
             Notice::Beat(_) => {}
-            Notice::Position(position) => drop(self.compare(now, peer, position)),
+            Notice::Position(position) => self.handle_position(now, peer, position),
             Notice::History(history) => self.find_difference(now, peer, &history),
             Notice::Question(channel) => self.answer(now, peer, channel),
             Notice::Answer(answer) => self.handle_answer(now, peer, answer),

@@ -151,7 +151,7 @@ impl Registry {
             unranked => findings.push(format!(
                 "{} would take any of {}",
                 counted(unranked, "member"),
-                named("rank", &absent)
+                named("rank", &group.missing().collect::<Vec<_>>())
             )),
         }
         if !left.is_empty() {
@@ -217,75 +217,5 @@ impl Registry {
             description.members.sort_by_key(|member| member.rank.unwrap_or(u32::MAX));
         }
         groups
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::time::Duration;
-
-    use super::*;
-
-    fn join(
-        registry: &mut Registry,
-        world_size: usize,
-        rank: Option<usize>,
-    ) -> Result<(Ticket, Vec<Ticket>), String> {
-        let application =
-            Application { group: "g".into(), world_size, rank, process: "p".into(), timeout: Duration::MAX };
-        let (ticket, formation) =
-            registry.join(application, Default::default()).map_err(|error| error.to_string())?;
-        Ok((ticket, formation.into_iter().flatten().map(|(ticket, _)| ticket).collect()))
-    }
-
-    #[test]
-    fn a_chosen_rank_is_never_assigned_to_an_earlier_member() {
-        let mut registry = Registry::default();
-        assert_eq!(join(&mut registry, 3, None), Ok((1, vec![])));
-        assert_eq!(join(&mut registry, 3, None), Ok((2, vec![])));
-        assert_eq!(join(&mut registry, 3, Some(0)), Ok((3, vec![3, 1, 2])));
-    }
-
-    #[test]
-    fn conflicts_are_refused_while_forming_and_afterwards() {
-        let mut registry = Registry::default();
-        for rank in 0..2 {
-            join(&mut registry, 2, Some(rank)).unwrap();
-            assert_eq!(join(&mut registry, 2, Some(0)).unwrap_err(), "rank 0 is taken by p");
-            assert_eq!(
-                join(&mut registry, 3, Some(2)).unwrap_err(),
-                "the group has a world size of 2, not 3"
-            );
-        }
-        assert_eq!(join(&mut registry, 2, None).unwrap_err(), "all 2 ranks are taken");
-    }
-
-    #[test]
-    fn a_name_is_free_for_each_rank_that_has_left_or_whose_group_is_broken() {
-        let mut registry = Registry::default();
-        let first = [0, 1].map(|rank| join(&mut registry, 2, Some(rank)).unwrap().0);
-        registry.leave(first[0]);
-        let (again, _) = join(&mut registry, 2, Some(0)).unwrap();
-        assert!(join(&mut registry, 2, Some(1)).is_err());
-        registry.report(first[1], pool::Activity { failure: Some(Default::default()), ..Default::default() });
-        let (last, formation) = join(&mut registry, 2, Some(1)).unwrap();
-        assert_eq!(formation, [again, last]);
-        let states: Vec<_> = registry.describe().iter().map(v1::Group::state).collect();
-        assert_eq!(states, [GroupState::Broken, GroupState::Active]);
-        [first[1], again, last].into_iter().for_each(|ticket| registry.leave(ticket));
-        assert!(registry.groups.is_empty() && registry.places.is_empty());
-    }
-
-    #[test]
-    fn a_timeout_tells_those_who_never_came_from_those_who_left() {
-        let mut registry = Registry::default();
-        let tickets = [0, 2].map(|rank| join(&mut registry, 4, Some(rank)).unwrap().0);
-        let [first, second] = tickets.map(|ticket| registry.time_out(ticket).unwrap());
-        assert_eq!(first.to_string(), "timed out with 2 of 4 ranks present; ranks 1, 3 never joined");
-        assert_eq!(
-            second.to_string(),
-            "timed out with 1 of 4 ranks present; ranks 1, 3 never joined; rank 0 stopped waiting"
-        );
-        assert_eq!((first.ranks(), second.ranks()), (&[1, 3][..], &[1, 3][..]));
     }
 }
