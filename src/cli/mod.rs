@@ -2,6 +2,8 @@
 
 mod bench;
 mod check;
+mod job;
+mod launch;
 mod run;
 mod serve;
 mod status;
@@ -13,7 +15,7 @@ use std::io::Write;
 use clap::{Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::system::limits;
 
 /// XLA's cross-replica ops on a pool of workers.
@@ -40,6 +42,8 @@ enum Command {
     Check(check::Args),
     /// Show a cluster's workers, groups and runs
     Status(status::Args),
+    /// Run a command as each rank of one group on this machine
+    Launch(launch::Args),
     /// Time a collective between processes on this machine
     Bench(bench::Args),
 }
@@ -62,15 +66,18 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Run(args) => run::run(args),
         Command::Check(args) => check::run(args),
         Command::Status(args) => status::run(args),
+        Command::Launch(args) => match launch::run(args) {
+            Ok(Some(failure)) => return fail(&failure.error, failure.exit_status),
+            outcome => outcome.map(drop),
+        },
         Command::Bench(args) => bench::run(args),
     };
-    match outcome {
-        Ok(()) => 0,
-        Err(error) => {
-            let _ = writeln!(std::io::stderr(), "error: {error}");
-            1
-        }
-    }
+    outcome.map_or_else(|error| fail(&error, 1), |()| 0)
+}
+
+fn fail(error: &Error, exit_status: u8) -> u8 {
+    let _ = writeln!(std::io::stderr(), "error: {error}");
+    exit_status
 }
 
 fn start_logging(level: LevelFilter) {

@@ -39,12 +39,12 @@ pub(super) fn run(Args { listen, workers, heartbeat_timeout, warm_up, offer }: A
     })
 }
 
-fn socket_address(text: &str) -> Result<SocketAddr> {
+pub(super) fn socket_address(text: &str) -> Result<SocketAddr> {
     let mut found = text.to_socket_addrs().map_err(|cause| error!(InvalidArgument, "{cause}"))?;
     found.next().ok_or_else(|| error!(InvalidArgument, "the name has no address"))
 }
 
-fn duration(text: &str, min: Duration) -> Result<Duration> {
+pub(super) fn duration(text: &str, min: Duration) -> Result<Duration> {
     const MAX: Duration = Duration::from_secs(24 * 3600);
     let duration = humantime::parse_duration(text).map_err(|cause| error!(InvalidArgument, "{cause}"))?;
     require!((min..=MAX).contains(&duration), "it must be from {} to 24h", humantime::format_duration(min));

@@ -9,7 +9,7 @@ use prost::Message;
 use prost_reflect::{DescriptorPool, DynamicMessage, SerializeOptions};
 use tabwriter::TabWriter;
 
-use crate::error::{Result, error, listed};
+use crate::error::{Result, error, listed, named};
 use crate::rpc::connect::Address;
 use crate::rpc::proto::DESCRIPTORS;
 use crate::rpc::proto::v1::{self, cluster_service_client::ClusterServiceClient};
@@ -56,6 +56,19 @@ fn write_tables(output: &mut dyn Write, server: &Address, status: &v1::GetStatus
     let workers = status.workers.iter().map(|worker| worker_row(server, worker));
     write_table(output, "workers", ["WORKER", "ADDRESS", "SLOTS", "MEMORY", "LOAD", "LABELS"], workers)?;
     writeln!(output)?;
+    let headings = ["GROUP", "STATE", "RANKS", "DETAILS"];
+    write_table(output, "groups", headings, status.groups.iter().map(group_row))?;
+    writeln!(output)?;
+    let members = status
+        .groups
+        .iter()
+        .flat_map(|group| group.members.iter().map(|member| member_row(server, &group.name, member)));
+    let members: Vec<_> = members.collect();
+    if !members.is_empty() {
+        let headings = ["GROUP", "RANK", "PROCESS", "ADDRESS", "CALLS", "DETAILS"];
+        write_table(output, "members", headings, members.into_iter())?;
+        writeln!(output)?;
+    }
     let headings = ["RUN", "NAME", "STATE", "DEVICES", "TIME", "DETAILS"];
     write_table(output, "runs", headings, status.runs.iter().map(run_row))
 }
@@ -89,6 +102,43 @@ fn worker_row(server: &Address, worker: &v1::Worker) -> [String; 6] {
         format!("{} of {}", ByteSize(worker.memory_used_bytes), ByteSize(worker.memory_bytes)),
         format!("{:.2}", worker.load),
         listed(labels.into_iter().map(|(key, value)| format!("{key}={value}"))),
+    ]
+}
+
+fn group_row(group: &v1::Group) -> [String; 4] {
+    let missing = named("rank", &group.missing_ranks);
+    let unranked = group.members.iter().filter(|member| member.rank.is_none()).count();
+    let details = match (&group.failure, group.state()) {
+        (Some(failure), _) => failure.message.clone(),
+        _ if group.missing_ranks.is_empty() => String::new(),
+        (None, v1::GroupState::Forming) if unranked > 0 => {
+            format!("waits for {} of {missing}", group.missing_ranks.len().saturating_sub(unranked))
+        }
+        (None, v1::GroupState::Forming) => format!("waits for {missing}"),
+        (None, _) => format!("{missing} left"),
+    };
+    let present = (group.world_size as usize + unranked).saturating_sub(group.missing_ranks.len());
+    [
+        group.name.clone(),
+        group.state().as_str_name().trim_start_matches("GROUP_STATE_").to_lowercase(),
+        format!("{present} of {}", group.world_size),
+        details,
+    ]
+}
+
+fn member_row(server: &Address, group: &str, member: &v1::group::Member) -> [String; 6] {
+    let host = if member.host.is_empty() { &server.host } else { &member.host };
+    let waits = member.waits.iter().map(|wait| {
+        let time = wait.duration.and_then(|time| Duration::try_from(time).ok()).unwrap_or_default();
+        format!("waits for {} in {} ({time:.1?})", named("rank", &wait.ranks), wait.call)
+    });
+    [
+        group.to_owned(),
+        member.rank.map_or("any".to_owned(), |rank| rank.to_string()),
+        member.process.clone(),
+        net::authority(host, member.data_port as u16),
+        member.calls.to_string(),
+        waits.collect::<Vec<_>>().join("; "),
     ]
 }
 

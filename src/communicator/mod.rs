@@ -27,5 +27,5 @@ pub use collective::{Collective, LocalCollective};
 pub use group::Communicator;
 pub(crate) use lanes::Route;
 pub use pending::Pending;
-pub(crate) use rendezvous::Application;
+pub(crate) use rendezvous::{Application, WORLD_SIZE_MAX};
 pub use typed::CollectiveExt;

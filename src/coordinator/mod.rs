@@ -50,6 +50,7 @@ impl Options {
 pub(crate) struct Coordinator {
     bound: SocketAddr,
     driver: Arc<Driver>,
+    pub(crate) groups: Groups,
     /// None of them ends unless it fails.
     tasks: JoinSet<Error>,
 }
@@ -61,11 +62,15 @@ impl Coordinator {
         let listener = net::listen(listen)?;
         let settings = Settings { incarnation: Id::random(), heartbeat_timeout, warm_up };
         let driver = Arc::new(Driver::new(State::new(Instant::now(), settings)));
-        let mut coordinator =
-            Self { bound: listener.local_addr()?, driver: Arc::clone(&driver), tasks: JoinSet::new() };
+        let groups = Groups::new(heartbeat_timeout);
+        let mut coordinator = Self {
+            bound: listener.local_addr()?,
+            driver: Arc::clone(&driver),
+            groups,
+            tasks: JoinSet::new(),
+        };
 
-        let routes =
-            service::routes(Arc::clone(&driver), Groups::new(heartbeat_timeout), coordinator.address());
+        let routes = service::routes(Arc::clone(&driver), coordinator.groups.clone(), coordinator.address());
         let clock = Arc::clone(&driver);
         coordinator.tasks.spawn(async move { match clock.keep_time().await {} });
         coordinator.tasks.spawn(async move {

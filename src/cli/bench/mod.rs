@@ -2,16 +2,14 @@
 
 mod rank;
 
-use std::process::Stdio;
-
 use bytesize::ByteSize;
 use clap::ValueEnum;
 use tokio::process::Command;
-use tokio::task::JoinSet;
 
+use super::job::Job;
 use crate::communicator::variables;
 use crate::coordinator::{Coordinator, Options};
-use crate::error::{Result, error};
+use crate::error::Result;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -71,28 +69,13 @@ pub(super) fn run(args: Args) -> Result<()> {
 
 async fn supervise(args: Args) -> Result<()> {
     let coordinator = Coordinator::start(Options { workers: Vec::new(), ..Options::local(0) }).await?;
-    let mut ranks = JoinSet::new();
-    for rank in 0..args.ranks {
-        let mut process = Command::new(std::env::current_exe()?)
-            .args(std::env::args_os().skip(1))
-            .arg("--as-rank")
-            .env(variables::SERVER, coordinator.address().to_string())
-            .env(variables::GROUP, "bench")
-            .env(variables::WORLD_SIZE, args.ranks.to_string())
-            .env(variables::RANK, rank.to_string())
-            .env(variables::TRANSPORT, name(args.transport))
-            .env_remove(variables::BIND)
-            .env_remove(variables::ADVERTISE)
-            .stdin(Stdio::null())
-            .kill_on_drop(true)
-            .spawn()?;
-        ranks.spawn(async move { (rank, process.wait().await) });
-    }
-    while let Some(Ok((rank, status))) = ranks.join_next().await {
-        let status = status?;
-        if !status.success() {
-            return Err(error!(PeerLost, "rank {rank} failed, with {status}"));
-        }
-    }
-    Ok(())
+    let program = std::env::current_exe()?;
+    let command = || {
+        let mut command = Command::new(&program);
+        command.args(std::env::args_os().skip(1)).arg("--as-rank");
+        command.env(variables::TRANSPORT, name(args.transport));
+        command
+    };
+    let job = Job { group: "bench", ranks: args.ranks.into(), labels_output: false };
+    job.run(coordinator, command).await?.map_or(Ok(()), |failure| Err(failure.error))
 }

@@ -2,5 +2,7 @@
 
 mod registry;
 mod service;
+#[cfg(test)]
+mod tests;
 
-pub(super) use self::service::Groups;
+pub(crate) use self::service::Groups;

@@ -24,7 +24,7 @@ use crate::system::id::Id;
 const APPLICATION_WAIT_MAX: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
-pub(in crate::coordinator) struct Groups {
+pub(crate) struct Groups {
     heartbeat_timeout: Duration,
     inner: Arc<Mutex<Inner>>,
 }
@@ -33,6 +33,7 @@ pub(in crate::coordinator) struct Groups {
 struct Inner {
     registry: Registry,
     applicants: HashMap<Ticket, oneshot::Sender<pool::Formation>>,
+    first_failure: Option<v1::Failure>,
 }
 
 /// A member's place, which it gives up when this is dropped.
@@ -57,7 +58,13 @@ impl Groups {
         Self { heartbeat_timeout, inner: Arc::default() }
     }
 
-    pub(in crate::coordinator) fn describe(&self) -> Vec<v1::Group> {
+    /// The first reason that any member has given for a broken group. It outlasts the group.
+    #[cfg(feature = "cli")]
+    pub(crate) fn first_failure(&self) -> Option<v1::Failure> {
+        self.inner.lock().first_failure.clone()
+    }
+
+    pub(crate) fn describe(&self) -> Vec<v1::Group> {
         self.inner.lock().registry.describe()
     }
 
@@ -120,7 +127,9 @@ impl GroupService for Groups {
             while let Ok(Some(pool::JoinRequest { kind: Some(Kind::Activity(activity)) })) =
                 messages.message().await
             {
-                place.groups.inner.lock().registry.report(place.ticket, activity);
+                let mut inner = place.groups.inner.lock();
+                inner.first_failure = inner.first_failure.take().or_else(|| activity.failure.clone());
+                inner.registry.report(place.ticket, activity);
             }
             // In this order, the end of the stream tells the rank that its place is free.
             drop((place, answer));

@@ -1,0 +1,46 @@
+//! `crossrep launch`.
+
+use std::ffi::OsString;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use tokio::process::Command;
+
+use super::job::{Failure, Job};
+use super::serve::{duration, socket_address};
+use crate::communicator::WORLD_SIZE_MAX;
+use crate::coordinator::{Coordinator, Options};
+use crate::error::Result;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// The number of processes
+    #[arg(short = 'n', long, value_name = "N")]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=WORLD_SIZE_MAX as i64))]
+    ranks: u16,
+    /// Where the job's coordinator listens, and `crossrep status` finds it. Port 0 picks a free one
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:0", value_parser = socket_address)]
+    listen: SocketAddr,
+    /// How long a rank may be frozen, as by a debugger, before the group breaks
+    #[arg(long, env = "CROSSREP_HEARTBEAT_TIMEOUT", value_name = "TIME", default_value = "5s")]
+    #[arg(value_parser = |text: &str| duration(text, Duration::from_millis(100)))]
+    heartbeat_timeout: Duration,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+pub(super) fn run(Args { ranks, listen, heartbeat_timeout, command }: Args) -> Result<Option<Failure>> {
+    super::block_on(async {
+        // The worker inside is for ranks that join through gRPC, and for their programs.
+        let options = Options { listen, heartbeat_timeout, ..Options::local(WORLD_SIZE_MAX) };
+        let coordinator = Coordinator::start(options).await?;
+        tracing::info!("listening on {}", coordinator.address());
+        let command = || {
+            let mut process = Command::new(&command[0]);
+            process.args(&command[1..]);
+            process
+        };
+        Job { group: "launch", ranks: ranks.into(), labels_output: true }.run(coordinator, command).await
+    })
+}
