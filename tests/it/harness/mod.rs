@@ -3,11 +3,13 @@
 mod cluster;
 mod process;
 pub(crate) mod proto;
+mod script;
 
 use std::time::{Duration, Instant};
 
 pub(crate) use self::cluster::Cluster;
-pub(crate) use self::process::{Process, crossrep, run};
+pub(crate) use self::process::{Process, crossrep, reserve_port, run};
+pub(crate) use self::script::Script;
 
 /// The bound on every wait. Only a failing test comes near it.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(120);

@@ -5,18 +5,33 @@ use std::process::{Child, Command, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::NamedTempFile;
+use tokio::net::TcpSocket;
 
 use super::wait_for;
 
 /// The real binary with these arguments, and with none of the caller's `CROSSREP_*` variables.
 pub(crate) fn crossrep(arguments: &[&str]) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_crossrep"));
+    let mut command = without_settings(env!("CARGO_BIN_EXE_crossrep"));
+    command.args(arguments);
+    command
+}
+
+pub(super) fn without_settings(program: &str) -> Command {
+    let mut command = Command::new(program);
     for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"CROSSREP_"))
     {
         command.env_remove(name);
     }
-    command.args(arguments);
     command
+}
+
+/// A port at which nothing listens, and which the system gives to nobody else while the socket lives.
+pub(crate) fn reserve_port() -> (TcpSocket, u16) {
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.set_reuseaddr(true).unwrap();
+    socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let port = socket.local_addr().unwrap().port();
+    (socket, port)
 }
 
 /// Runs a command to its end.

@@ -5,19 +5,9 @@ use std::net::TcpListener;
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
-use tokio::net::TcpSocket;
 
 use super::*;
-use crate::harness::{Process, crossrep, run};
-
-/// A port at which nothing listens, and which the system gives to nobody else while the socket lives.
-fn reserve_port() -> (TcpSocket, u16) {
-    let socket = TcpSocket::new_v4().unwrap();
-    socket.set_reuseaddr(true).unwrap();
-    socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
-    let port = socket.local_addr().unwrap().port();
-    (socket, port)
-}
+use crate::harness::{Process, crossrep, reserve_port, run};
 
 #[tokio::test]
 async fn status_shows_what_workers_offer_and_what_ran() {
