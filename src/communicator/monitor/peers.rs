@@ -116,14 +116,18 @@ impl Monitor {
     }
 
     fn lose(&mut self, now: Instant, rank: usize, cause: String) {
-        if !self.has_departed(rank) {
-            let error =
-                error!(PeerLost, "rank {} lost rank {rank}: {cause}", self.settings.rank).blaming([rank]);
-            self.part_with(rank, cause);
-            if self.peers[&rank].is_known_to_stay {
-                self.decide(now, error);
-            }
+        let peer = self.peer(now, rank);
+        if peer.departure.is_some() {
+            return;
         }
+        // A peer that is only silent is told too, in case it wakes.
+        peer.departure = (peer.connections == 0).then(|| cause.clone());
+        // This comes first, or a close that waits only for this peer would succeed.
+        if peer.is_known_to_stay {
+            let error = error!(PeerLost, "rank {} lost rank {rank}: {cause}", self.settings.rank);
+            self.decide(now, error.blaming([rank]));
+        }
+        self.part_with(rank, cause);
     }
 
     pub(super) fn part_with(&mut self, rank: usize, cause: String) {

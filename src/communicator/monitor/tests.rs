@@ -335,6 +335,18 @@ fn a_close_waits_for_a_peer_that_is_behind_until_the_timeout() {
 }
 
 #[test]
+fn a_close_fails_if_the_only_peer_dies_before_it_has_caught_up() {
+    let mut world = World::new(2, 0);
+    world.call(0, 5);
+    world.close(0);
+    world.run_for(SECOND);
+    world.kill(1);
+    world.run_for(SECOND);
+    assert!(!world.ranks[0].is_gone);
+    world.assert_broken(ErrorKind::PeerLost, 1, &["lost rank 1"]);
+}
+
+#[test]
 fn a_link_that_a_failing_peer_closes_does_not_hide_its_reason() {
     let mut world = World::new(2, 0);
     world.run_for(SECOND);
