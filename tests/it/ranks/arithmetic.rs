@@ -22,10 +22,11 @@ impl<T: Element + bytemuck::Pod> Sum<T> {
         let (mut random, len) = (fastrand::Rng::with_seed(size as u64), BYTES_MAX / size_of::<T>() + 1);
         let mut inputs: Vec<Vec<T>> = Vec::new();
         for rank in 0..size {
-            // Rank 2 takes back some of rank 0's values, which bares the rounding of what came between.
-            let value = |index: usize| match rank == 2 && index % 2 == 0 {
-                true => narrow(-widen(inputs[0][index])),
-                false => narrow((random.f32() - 0.5) * (1u32 << random.u32(..30)) as f32),
+            // At even places rank 2 takes back a huge value of rank 0, which bares the rounding in between.
+            let value = |index: usize| match (rank, index % 2) {
+                (0, 0) => narrow(random.f32() * 1e9),
+                (2, 0) => narrow(-widen(inputs[0][index])),
+                _ => narrow((random.f32() - 0.5) * (1 << random.u32(..12)) as f32),
             };
             let input = (0..len).map(value).collect();
             inputs.push(input);
@@ -43,8 +44,7 @@ impl<T: Element + bytemuck::Pod> Sum<T> {
         Self { inputs, expected }
     }
 
-    /// Every power of two and the lengths beside it. An algorithm that any range of sizes between two powers
-    /// uses is met on the way, wherever the switches are.
+    /// Every power of two and the lengths beside it, so that each switch of algorithm has some on both sides.
     fn lens() -> impl Iterator<Item = usize> {
         let powers = (0..=(BYTES_MAX / size_of::<T>()).ilog2()).map(|exponent| 1 << exponent);
         powers.flat_map(|power| [power - 1, power, power + 1])

@@ -66,7 +66,7 @@ fn types_of_one_width_reductions_roots_ops_and_groups_that_differ_show_both_call
             true => group.all_to_all(&mut [1u8; 3]),
             false => group.all_reduce(&mut [1u8; 3], Reduction::Sum),
         });
-        check("groups", &[], &["sub_group into", "{1,0}", "{0,1}"], |group, is_odd| {
+        check("groups", &[], &["sub_group into", "{1, 0}, {2}", "{0, 1}, {2}"], |group, is_odd| {
             let pair = ReplicaGroup::new(if is_odd { [1, 0] } else { [0, 1] });
             group.sub_group(&[pair, ReplicaGroup::new([2])]).map(drop)
         });
