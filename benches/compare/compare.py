@@ -1,0 +1,66 @@
+"""Times crossrep beside Open MPI, MPICH and Gloo in alternating rounds, and writes tables and a plot."""
+
+import argparse
+import re
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+import report
+from libraries import Case, Installation
+
+ROOT = Path(__file__).resolve().parents[2]
+OPS = ("all-reduce", "reduce-scatter", "all-gather", "all-to-all", "broadcast")
+SIZES = [16, 1 << 10, 64 << 10, 1 << 20, 16 << 20, 64 << 20]
+CASES = [
+    Case(op, transport, ranks)
+    for transport in ("shm", "tcp")
+    for op, ranks in [*((op, 2) for op in OPS), ("all-reduce", 4)]
+]
+
+
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="benches/compare/run", description=__doc__)
+    parser.add_argument("--peers", type=Path, required=True, help=argparse.SUPPRESS)
+    parser.add_argument("--crossrep", type=Path, help="the binary to time (default: build one)")
+    parser.add_argument("--cases", default="", help="a regular expression, such as 'all-reduce, shm, 2'")
+    parser.add_argument("--libraries", default="", help="a regular expression, such as 'crossrep|MPI'")
+    parser.add_argument("--bytes", type=int, nargs="+", default=SIZES, help="sizes, in multiples of 16")
+    parser.add_argument("--rounds", type=int, default=5, help="the median round is reported (default 5)")
+    parser.add_argument("--output", type=Path, default=ROOT / "target/compare", help="a folder for the results")
+    return parser.parse_args()
+
+
+def compare(installation: Installation, case: Case, libraries: list[str], sizes: list[int], rounds: int) -> report.Result:
+    samples: dict[str, list[list[float]]] = {library: [] for library in libraries}
+    for number in range(rounds):
+        print(f"{case}: round {number + 1} of {rounds}", file=sys.stderr)
+        for library in libraries[:: -1 if number % 2 else 1]:
+            samples[library].append(installation.measure(library, case, sizes))
+    times = {
+        library: [statistics.median(column) for column in zip(*rows, strict=True)] for library, rows in samples.items()
+    }
+    return report.Result(case, sizes, times)
+
+
+def main() -> None:
+    options = arguments()
+    if options.crossrep is None:
+        subprocess.run(["cargo", "build", "--release", "--locked"], cwd=ROOT, check=True)
+    installation = Installation(options.crossrep or ROOT / "target/release/crossrep", options.peers)
+    results = []
+    for case in CASES:
+        libraries = [library for library in case.libraries() if re.search(options.libraries, library)]
+        if libraries and re.search(options.cases, str(case)):
+            results.append(compare(installation, case, libraries, options.bytes, options.rounds))
+    if not results:
+        sys.exit("no case matches")
+    options.output.mkdir(parents=True, exist_ok=True)
+    (options.output / "tables.md").write_text(report.tables(results), encoding="utf-8")
+    report.plot(results, options.output / "speed-up.svg")
+    print(report.tables(results))
+
+
+if __name__ == "__main__":
+    main()
