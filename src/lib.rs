@@ -25,5 +25,5 @@ pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use kernel::Reduction;
 pub use num_complex::{Complex32, Complex64};
-pub use tensor::{Element, ElementType, Shape, Tensor};
+pub use tensor::{Element, ElementType, Shape, SharedBuffer, Tensor};
 pub use transport::Transport;

@@ -3,12 +3,13 @@
 use std::io::Write;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use bytesize::ByteSize;
 
-use crate::collective::Tuning;
-use crate::error::{Quoted, Result, counted, listed};
-use crate::graph::{Graph, Program, Traffic};
+use crate::collective::Estimate;
+use crate::error::{Quoted, Result, counted};
+use crate::graph::{Cost, Graph, Program};
 use crate::tensor::file::in_file;
 
 /// The arguments that `check` shares with `run`.
@@ -35,14 +36,25 @@ impl ProgramArgs {
     }
 }
 
-pub(super) type Args = ProgramArgs;
-
-pub(super) fn run(args: Args) -> Result<()> {
-    let (_, program) = args.load()?;
-    super::print(|output| report(output, &program))
+#[derive(clap::Args)]
+pub(super) struct Args {
+    #[command(flatten)]
+    program: ProgramArgs,
+    /// Plan for hosts that each hold the next N devices [default: show one host, and a host for each device]
+    #[arg(long, value_name = "N")]
+    devices_per_host: Option<NonZeroUsize>,
 }
 
-fn report(output: &mut dyn Write, program: &Program) -> std::io::Result<()> {
+pub(super) fn run(args: Args) -> Result<()> {
+    let (_, program) = args.program.load()?;
+    super::print(|output| report(output, &program, args.devices_per_host))
+}
+
+fn report(
+    output: &mut dyn Write,
+    program: &Program,
+    devices_per_host: Option<NonZeroUsize>,
+) -> std::io::Result<()> {
     let name = if program.name().is_empty() { String::new() } else { format!(" {}", Quoted(program.name())) };
     let (replicas, partitions) = (program.replicas(), program.partitions());
     writeln!(
@@ -58,22 +70,40 @@ fn report(output: &mut dyn Write, program: &Program) -> std::io::Result<()> {
         writeln!(output, "  out{number}: {shape}")?;
     }
     writeln!(output, "  memory: {} a device, besides its arguments", ByteSize(program.peak_bytes()))?;
-    for (near, far) in program.traffic(&Tuning::ONE_HOST).zip(program.traffic(&Tuning::NETWORK)) {
-        writeln!(output, "node {}: {}\n  {}", Quoted(&near.node), near.op, near.participants)?;
-        match (cost(&near), cost(&far)) {
-            (near, far) if near == far => writeln!(output, "  algorithm {near}")?,
-            (near, far) => {
-                writeln!(output, "  on one host, algorithm {near}\n  between hosts, algorithm {far}")?
+    let devices = replicas * partitions;
+    let mut layouts = devices_per_host.map_or(vec![devices, 1], |count| vec![count.get()]);
+    layouts.dedup();
+    let mut traffic: Vec<_> = layouts.iter().map(|&per_host| program.traffic(per_host).peekable()).collect();
+    while let Some(call) = traffic[0].peek() {
+        writeln!(output, "node {}: {}\n  {}", Quoted(&call.node), call.op, call.participants)?;
+        for (per_host, calls) in layouts.iter().zip(&mut traffic) {
+            write!(output, "  on {}, algorithm ", counted(devices.div_ceil(*per_host), "host"))?;
+            match calls.next().and_then(|call| call.cost) {
+                Some(cost) => explain(output, &cost)?,
+                None => writeln!(output, "direct exchange: the bytes moved depend on the data")?,
             }
         }
     }
     Ok(())
 }
 
-fn cost(traffic: &Traffic) -> String {
-    let moved = traffic.sent.map_or("the bytes moved depend on the data".to_owned(), |sent| {
-        let (total, most) = (ByteSize(sent.total_bytes), ByteSize(sent.device_bytes_max));
-        format!("moves {total}, at most {most} from one device")
-    });
-    format!("{}: {moved}", listed(&traffic.algorithms))
+fn explain(output: &mut dyn Write, cost: &Cost) -> std::io::Result<()> {
+    let Some((pick, others)) = cost.estimates.split_first() else { return writeln!(output, "none") };
+    let (total, most) = (ByteSize(cost.total_bytes), ByteSize(cost.device_bytes_max));
+    write!(output, "{}: moves {total}, at most {most} from one device", pick.algorithm)?;
+    if cost.bytes_between_hosts > 0 {
+        write!(output, ", {} between hosts", ByteSize(cost.bytes_between_hosts))?;
+    }
+    let time = |estimate: &Estimate| format!("{:.1?}", Duration::from_secs_f64(estimate.seconds));
+    write!(output, "\n    estimated at {}", time(pick))?;
+    for (index, other) in others.iter().enumerate() {
+        write!(
+            output,
+            "{}{} for {}",
+            if index == 0 { ", against " } else { ", " },
+            time(other),
+            other.algorithm
+        )?;
+    }
+    writeln!(output)
 }

@@ -1,24 +1,37 @@
 //! Proves schedules by running a whole group on symbols, over links that hold one message.
 //!
 //! A rank's sends and arrivals are each a fixed sequence, and taking a step never disables another. So if one
-//! interleaving finishes, all do. What a send reads could still depend on when it runs, so each group runs
-//! twice: with sends as early as the cursor allows, and as late.
+//! interleaving finishes, all do. What a send reads could still depend on when it runs, so each group runs with
+//! sends as early as the cursor allows, and as late; and with spans that may be lent, watched until they are read.
 
-use super::schedule::{Arrival, Buffer, Operand, Schedule, Span};
-use super::{Algorithm, Cursor, Op, Tuning, schedule};
-use crate::kernel::Reduction;
-use crate::tensor::ElementType;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::ops::Range;
+use std::rc::Rc;
+
+use super::{Arrival, Buffer, Cursor, Lending, Op, Operand, Schedule, Span};
+use crate::kernel::{Grouping, Reduction};
 
 /// The input elements, as (rank, index), that were folded into a value, in order.
-type Symbol = Vec<(usize, usize)>;
+type Terms = Vec<(usize, usize)>;
+
+#[derive(Debug, Default)]
+struct Symbol {
+    terms: Terms,
+    /// Equal for values that were computed by the same steps, and so have the same bits.
+    history: u64,
+}
 
 #[derive(Debug, PartialEq)]
-enum Flaw {
+pub(super) enum Flaw {
     Deadlock {
         stuck: Vec<usize>,
     },
-    /// Folding a partial result would regroup the sum, or round it twice.
-    NotOneLeftFold {
+    /// A partial result was folded where that would regroup the sum, or round it twice.
+    Regrouped {
+        rank: usize,
+    },
+    /// A mean would divide too early, or never.
+    WrongTotalMark {
         rank: usize,
     },
     UnequalMessage {
@@ -29,10 +42,19 @@ enum Flaw {
         from: usize,
         to: usize,
     },
+    /// A step wrote to the input, to part of its own operand, or to a span that a peer had yet to read.
+    Overwritten {
+        rank: usize,
+    },
     WrongResult {
         rank: usize,
         index: usize,
-        found: Symbol,
+        found: Terms,
+    },
+    /// The rank has the right terms, but not the bits that rank 0 has.
+    OtherBits {
+        rank: usize,
+        index: usize,
     },
     /// A rank left a barrier without having heard from another.
     LeftEarly {
@@ -41,72 +63,157 @@ enum Flaw {
 }
 
 struct Message {
-    symbols: Vec<Symbol>,
-    heard_from: u64,
+    symbols: Vec<Rc<Symbol>>,
+    /// Where the sender holds them, if it may have lent them.
+    lent: Range<usize>,
+    /// The sender's [`Rank::seen`].
+    seen: Vec<usize>,
 }
 
 struct Rank<'a> {
+    number: usize,
     schedule: &'a Schedule,
     cursor: Cursor<'a>,
-    memory: Vec<Symbol>,
-    starts: (usize, usize),
-    heard_from: u64,
+    memory: Vec<Rc<Symbol>>,
+    /// Of the input, the output and the scratch.
+    starts: [usize; 3],
+    lends: bool,
+    /// For each rank, how many of its steps are known to have come before this rank's next.
+    seen: Vec<usize>,
+    /// Lent ranges, each with its reader and the reader's step that read it. None until it has.
+    loans: Vec<(Range<usize>, usize, Option<usize>)>,
+}
+
+struct Run<'a> {
+    ranks: Vec<Rank<'a>>,
+    /// By receiver and sender.
+    links: Vec<Vec<Option<Message>>>,
+    grouping: Grouping,
 }
 
 impl Rank<'_> {
-    fn segment(&mut self, span: Span, index: usize) -> &mut [Symbol] {
-        let span = self.schedule.segment(span, index);
-        let start = if span.buffer == Buffer::Input { self.starts.0 } else { self.starts.1 };
-        &mut self.memory[start + span.start..][..span.len]
+    fn range(&self, span: Span, segment: usize) -> Range<usize> {
+        let span = self.schedule.segment(span, segment);
+        let start = self.starts[span.buffer as usize] + span.start;
+        start..start + span.len
     }
+}
 
-    fn try_send(&mut self, rank: usize, links: &mut [Vec<Option<Message>>]) -> bool {
-        let Some((send, segment)) = self.cursor.next_send() else { return false };
-        if links[send.to][rank].is_some() {
+fn overlap(one: &Range<usize>, other: &Range<usize>) -> bool {
+    one.start.max(other.start) < one.end.min(other.end)
+}
+
+impl Run<'_> {
+    fn try_send(&mut self, from: usize) -> bool {
+        let rank = &mut self.ranks[from];
+        let Some((send, segment)) = rank.cursor.next_send() else { return false };
+        if self.links[send.to][from].is_some() {
             return false;
         }
-        let symbols = self.segment(send.span, segment).to_vec();
-        links[send.to][rank] = Some(Message { symbols, heard_from: self.heard_from });
-        self.cursor.finish_send();
+        let range = rank.range(send.span, segment);
+        let lent = if rank.lends && range.start < rank.starts[2] { range.clone() } else { 0..0 };
+        if !lent.is_empty() {
+            rank.loans.push((lent.clone(), send.to, None));
+        }
+        rank.seen[from] += 1;
+        let symbols = rank.memory[range].to_vec();
+        self.links[send.to][from] = Some(Message { symbols, lent, seen: rank.seen.clone() });
+        rank.cursor.finish_send();
         true
     }
 
-    fn try_arrive(&mut self, rank: usize, inbox: &mut [Option<Message>]) -> Result<bool, Flaw> {
-        let Some((arrival, segment)) = self.cursor.next_arrival() else { return Ok(false) };
-        if arrival
-            .operands()
-            .iter()
-            .any(|operand| matches!(*operand, Operand::Peer(from) if inbox[from].is_none()))
+    fn receive(&mut self, from: usize, to: usize) -> Result<Vec<Rc<Symbol>>, Flaw> {
+        let message = self.links[to][from].take().ok_or(Flaw::Deadlock { stuck: vec![to] })?;
+        let seen = &mut self.ranks[to].seen;
+        seen.iter_mut().zip(message.seen).for_each(|(mine, theirs)| *mine = theirs.max(*mine));
+        let step = seen[to];
+        if let Some(loan) =
+            self.ranks[from].loans.iter_mut().rfind(|loan| **loan == (message.lent.clone(), to, None))
         {
+            loan.2 = Some(step);
+        }
+        Ok(message.symbols)
+    }
+
+    fn try_arrive(&mut self, rank: usize) -> Result<bool, Flaw> {
+        let Some((arrival, segment)) = self.ranks[rank].cursor.next_arrival() else { return Ok(false) };
+        let is_missing =
+            |operand: &Operand| matches!(*operand, Operand::Peer(from) if self.links[rank][from].is_none());
+        if arrival.operands().iter().any(is_missing) {
             return Ok(false);
         }
-        let mut results = vec![Symbol::new(); self.segment(arrival.target(), segment).len()];
+        self.ranks[rank].seen[rank] += 1;
+        let target = self.ranks[rank].range(arrival.target(), segment);
+        let mut operands = Vec::new();
         for operand in arrival.operands() {
             let (from, symbols) = match *operand {
-                Operand::Own(span) => (rank, self.segment(span, segment).to_vec()),
-                Operand::Peer(from) => {
-                    let message = inbox[from].take().ok_or(Flaw::Deadlock { stuck: vec![rank] })?;
-                    self.heard_from |= message.heard_from;
-                    (from, message.symbols)
-                }
+                Operand::Peer(from) => (from, self.receive(from, rank)?),
+                Operand::Own(span) => match self.ranks[rank].range(span, segment) {
+                    range if range != target && overlap(&range, &target) => {
+                        return Err(Flaw::Overwritten { rank });
+                    }
+                    range => (rank, self.ranks[rank].memory[range].to_vec()),
+                },
             };
-            if symbols.len() != results.len() {
+            if symbols.len() != target.len() {
                 return Err(Flaw::UnequalMessage { from, to: rank });
             }
-            if matches!(arrival, Arrival::Fold { .. }) && symbols.iter().any(|symbol| symbol.len() != 1) {
-                return Err(Flaw::NotOneLeftFold { rank });
-            }
-            results.iter_mut().zip(symbols).for_each(|(result, symbol)| result.extend(symbol));
+            operands.push(symbols);
         }
-        assert_eq!(arrival.target().buffer, Buffer::Output, "an input is never written");
-        self.segment(arrival.target(), segment).swap_with_slice(&mut results);
+        let results = match *arrival {
+            Arrival::Move { .. } => operands.remove(0),
+            Arrival::Fold { is_total, .. } => {
+                let column =
+                    |index: usize| operands.iter().map(|symbols| &*symbols[index]).collect::<Vec<_>>();
+                (0..target.len())
+                    .map(|index| self.fold(rank, &column(index), is_total))
+                    .collect::<Result<_, _>>()?
+            }
+        };
+        self.ranks[rank].write(arrival, target, results).map(|()| true)
+    }
+
+    fn fold(&self, rank: usize, operands: &[&Symbol], is_total: bool) -> Result<Rc<Symbol>, Flaw> {
+        let may_be_partial = match self.grouping {
+            Grouping::OneStep => 0,
+            Grouping::FromTheLeft => 1,
+            Grouping::Any => operands.len(),
+        };
+        if operands[may_be_partial..].iter().any(|symbol| symbol.terms.len() > 1) {
+            return Err(Flaw::Regrouped { rank });
+        }
+        let terms: Terms = operands.iter().flat_map(|symbol| &symbol.terms).copied().collect();
+        if is_total != (terms.len() == self.ranks.len()) {
+            return Err(Flaw::WrongTotalMark { rank });
+        }
+        let histories: Vec<u64> = operands.iter().map(|symbol| symbol.history).collect();
+        Ok(Rc::new(Symbol { terms, history: BuildHasherDefault::<DefaultHasher>::new().hash_one(histories) }))
+    }
+}
+
+impl Rank<'_> {
+    /// A lent span may change only once this rank has heard, at some remove, from its reader's step that read it.
+    fn write(
+        &mut self,
+        arrival: &Arrival,
+        target: Range<usize>,
+        results: Vec<Rc<Symbol>>,
+    ) -> Result<(), Flaw> {
+        self.loans.retain(|(_, reader, step)| step.is_none_or(|step| self.seen[*reader] < step));
+        let changes =
+            !self.memory[target.clone()].iter().zip(&results).all(|(old, new)| Rc::ptr_eq(old, new));
+        let is_lent = self.loans.iter().any(|(range, ..)| overlap(range, &target));
+        if arrival.target().buffer == Buffer::Input || changes && is_lent {
+            return Err(Flaw::Overwritten { rank: self.number });
+        }
+        self.memory[target].clone_from_slice(&results);
         self.cursor.finish_arrival();
-        Ok(true)
+        Ok(())
     }
 }
 
 /// What the op means: the symbols that `rank` must end with. `ops` holds each rank's view of the call.
-pub(crate) fn expected(ops: &[Op], rank: usize) -> Vec<Symbol> {
+pub(crate) fn expected(ops: &[Op], rank: usize) -> Vec<Terms> {
     let ranks = || 0..ops.len();
     let block =
         |from: usize, start: usize, len: usize| (start..start + len).map(move |index| vec![(from, index)]);
@@ -140,58 +247,79 @@ pub(crate) fn expected(ops: &[Op], rank: usize) -> Vec<Symbol> {
     }
 }
 
-fn run(ops: &[Op], schedules: &[Schedule], in_place: bool, send_early: bool) -> Result<(), Flaw> {
+fn run(
+    ops: &[Op],
+    schedules: &[Schedule],
+    grouping: Grouping,
+    in_place: bool,
+    send_early: bool,
+) -> Result<(), Flaw> {
     let size = ops.len();
-    let start = |(rank, schedule)| {
-        let op: &Op = &ops[rank];
-        let (inputs, outputs) = op.buffer_counts(rank, size);
-        let starts = op.in_place_starts(rank).filter(|_| in_place).unwrap_or((0, inputs));
-        let mut memory = vec![Symbol::new(); (starts.0 + inputs).max(starts.1 + outputs)];
-        (0..inputs).for_each(|index| memory[starts.0 + index] = vec![(rank, index)]);
-        Rank { schedule, cursor: Cursor::new(schedule), memory, starts, heard_from: 1 << rank }
+    let start = |number: usize| {
+        let (op, schedule) = (&ops[number], &schedules[number]);
+        let (inputs, outputs) = op.buffer_counts(number, size);
+        let shared = op.in_place_starts(number).filter(|_| in_place);
+        let (input, output) = shared.unwrap_or((0, inputs));
+        let scratch = (input + inputs).max(output + outputs);
+        let mut memory = vec![Rc::default(); scratch + schedule.scratch_len];
+        for index in 0..inputs {
+            memory[input + index] = Rc::new(Symbol { terms: vec![(number, index)], history: number as u64 });
+        }
+        let lends = schedule.lending == Lending::Always
+            || schedule.lending == Lending::OutOfPlace && shared.is_none();
+        let (cursor, starts) = (Cursor::new(schedule), [input, output, scratch]);
+        Rank { number, schedule, cursor, memory, starts, lends, seen: vec![0; size], loans: vec![] }
     };
-    let mut ranks: Vec<Rank<'_>> = schedules.iter().enumerate().map(start).collect();
-    let mut links: Vec<Vec<Option<Message>>> = (0..size).map(|_| (0..size).map(|_| None).collect()).collect();
+    let links = (0..size).map(|_| (0..size).map(|_| None).collect()).collect();
+    let mut run = Run { ranks: (0..size).map(start).collect(), links, grouping };
 
     let mut moved = true;
     while std::mem::take(&mut moved) {
-        for (rank, state) in ranks.iter_mut().enumerate() {
-            loop {
-                let may_send = send_early || state.cursor.next_arrival().is_none();
-                if !(may_send && state.try_send(rank, &mut links)
-                    || state.try_arrive(rank, &mut links[rank])?)
-                {
-                    break;
-                }
+        for rank in 0..size {
+            while (send_early || run.ranks[rank].cursor.next_arrival().is_none()) && run.try_send(rank)
+                || run.try_arrive(rank)?
+            {
                 moved = true;
             }
         }
     }
 
-    let stuck: Vec<usize> = (0..size).filter(|&rank| !ranks[rank].cursor.is_done()).collect();
+    let stuck: Vec<usize> = (0..size).filter(|&rank| !run.ranks[rank].cursor.is_done()).collect();
     if !stuck.is_empty() {
         return Err(Flaw::Deadlock { stuck });
     }
-    for (rank, state) in ranks.iter().enumerate() {
-        if let Some(from) = links[rank].iter().position(Option::is_some) {
+    let result = |rank: usize, index: usize| &run.ranks[rank].memory[run.ranks[rank].starts[1] + index];
+    for rank in 0..size {
+        if let Some(from) = run.links[rank].iter().position(Option::is_some) {
             return Err(Flaw::Unreceived { from, to: rank });
         }
-        if ops[rank] == Op::Barrier && state.heard_from.count_ones() as usize != size {
+        if ops[rank] == Op::Barrier && size > 1 && run.ranks[rank].seen.contains(&0) {
             return Err(Flaw::LeftEarly { rank });
         }
-        for (index, symbol) in expected(ops, rank).into_iter().enumerate() {
-            let found = &state.memory[state.starts.1 + index];
-            if *found != symbol {
-                return Err(Flaw::WrongResult { rank, index, found: found.clone() });
+        for (index, terms) in expected(ops, rank).into_iter().enumerate() {
+            let mut found = result(rank, index).terms.clone();
+            if grouping == Grouping::Any {
+                found.sort_unstable();
+            }
+            if found != terms {
+                return Err(Flaw::WrongResult { rank, index, found });
+            }
+            if matches!(ops[0], Op::AllReduce { .. })
+                && result(rank, index).history != result(0, index).history
+            {
+                return Err(Flaw::OtherBits { rank, index });
             }
         }
     }
     Ok(())
 }
 
-fn prove(ops: &[Op], schedules: &[Schedule]) -> Result<(), Flaw> {
+/// `ops` and `schedules` are by rank.
+pub(super) fn prove(ops: &[Op], schedules: &[Schedule], grouping: Grouping) -> Result<(), Flaw> {
     let modes = [(false, true), (true, true), (true, false)];
-    modes.into_iter().try_for_each(|(in_place, send_early)| run(ops, schedules, in_place, send_early))
+    modes
+        .into_iter()
+        .try_for_each(|(in_place, send_early)| run(ops, schedules, grouping, in_place, send_early))
 }
 
 /// One call of every op, as each rank of a group sees it. No block is longer than `count`.
@@ -229,80 +357,4 @@ pub(crate) fn sample_calls(
     let permute = |rank: usize| Op::Permute { count, target: targets[rank], source: source(rank) };
     let own_views = [(0..size).map(ragged).collect(), (0..size).map(permute).collect()];
     shared.into_iter().map(|op| vec![op; size]).chain(own_views).collect()
-}
-
-fn plan(ops: &[Op], tuning: Tuning) -> Vec<Schedule> {
-    ops.iter().enumerate().map(|(rank, op)| schedule(op, ElementType::U8, rank, ops.len(), &tuning)).collect()
-}
-
-#[test]
-fn every_algorithm_is_right_for_1_to_33_ranks() {
-    let mut random = fastrand::Rng::with_seed(2);
-    for size in 1..=33 {
-        let mut proved = Vec::new();
-        for (count, lag) in [(0, 1), (1, 0), (5, 1 + size % 3)] {
-            for ops in sample_calls(&mut random, size, count, Reduction::Sum) {
-                let schedules = plan(&ops, Tuning { segment_bytes: 2, lag, latency_bytes: 4 });
-                assert_eq!(prove(&ops, &schedules), Ok(()), "{:?} on {size} ranks", ops[0]);
-                proved.push(schedules[0].algorithm);
-            }
-        }
-        use Algorithm::*;
-        let all = [Direct, GatherAndFold, FoldSlices, BinomialTree, Chain, Dissemination];
-        assert!(size < 3 || all.iter().all(|algorithm| proved.contains(algorithm)), "{size} ranks");
-    }
-}
-
-#[test]
-fn slices_move_no_more_than_a_ring() {
-    let ops = vec![Op::AllReduce { count: 7 << 20, reduction: Reduction::Sum }; 7];
-    for schedule in plan(&ops, Tuning::NETWORK) {
-        assert_eq!((schedule.algorithm, schedule.elements_sent()), (Algorithm::FoldSlices, (2 * 6) << 20));
-    }
-}
-
-#[test]
-fn the_checker_finds_planted_flaws() {
-    let tuning = Tuning { segment_bytes: 8, lag: 1, latency_bytes: 8 };
-    let flaw = |op: Op, plant: fn(&mut Schedule)| {
-        let ops = vec![op; 3];
-        let mut schedules = plan(&ops, tuning);
-        plant(&mut schedules[1]);
-        prove(&ops, &schedules).unwrap_err()
-    };
-    fn operands(schedule: &mut Schedule) -> &mut Vec<Operand> {
-        let Arrival::Fold { operands, .. } = &mut schedule.rounds[0].arrivals[0] else { panic!() };
-        operands
-    }
-    let sum = || Op::AllReduce { count: 1, reduction: Reduction::Sum };
-    let wrong = |found: &[usize]| Flaw::WrongResult {
-        rank: 1,
-        index: 0,
-        found: found.iter().map(|&rank| (rank, 0)).collect(),
-    };
-
-    assert_eq!(flaw(sum(), |schedule| operands(schedule).swap(1, 2)), wrong(&[0, 2, 1]));
-    assert_eq!(
-        flaw(sum(), |schedule| operands(schedule).push(Operand::Own(Span::input(0, 1)))),
-        wrong(&[0, 1, 2, 1])
-    );
-    assert_eq!(flaw(sum(), |schedule| operands(schedule).truncate(2)), Flaw::Unreceived { from: 2, to: 1 });
-    assert_eq!(
-        flaw(sum(), |schedule| schedule.rounds[0].sends.truncate(1)),
-        Flaw::Deadlock { stuck: vec![0] }
-    );
-    assert_eq!(
-        flaw(sum(), |schedule| schedule.rounds[0].sends[0].span.len = 0),
-        Flaw::UnequalMessage { from: 1, to: 2 }
-    );
-    let fold_again = |schedule: &mut Schedule| {
-        let into = Span::output(0, 1);
-        schedule.rounds[0].arrivals.push(Arrival::Fold { operands: vec![Operand::Own(into); 2], into });
-    };
-    assert_eq!(flaw(sum(), fold_again), Flaw::NotOneLeftFold { rank: 1 });
-
-    let barrier = vec![Op::Barrier; 3];
-    let mut short = plan(&barrier, tuning);
-    short.iter_mut().for_each(|schedule| schedule.rounds.truncate(1));
-    assert_eq!(prove(&barrier, &short), Err(Flaw::LeftEarly { rank: 0 }));
 }

@@ -4,13 +4,15 @@
 //! all ranks share, so both ends of a link agree on the order of its messages. Arrivals keep strictly to that
 //! order. Sends run ahead of it as far as their data is ready and their links have room.
 
-use super::schedule::{Arrival, Round, Schedule, Span, Transmit};
+use super::schedule::{Arrival, Pace, Round, Schedule, Span, Transmit};
 
 #[derive(Clone, Copy, Debug)]
 struct Position {
     tick: usize,
     round: usize,
     step: usize,
+    /// Earlier rounds have handled all their segments.
+    first_round: usize,
 }
 
 const END: usize = usize::MAX;
@@ -24,25 +26,28 @@ impl Position {
     /// Moves on until there is a step here. `span` gives the span of a round's step, if it has so many.
     #[inline]
     fn settle(&mut self, schedule: &Schedule, span: impl Fn(&Round, usize) -> Option<Span>) {
-        let end_tick =
-            schedule.rounds.last().map_or(0, |last| last.stage * schedule.lag + schedule.segment_count);
-        while self.tick < end_tick {
-            let round = &schedule.rounds[self.round];
-            if let Some(segment) = self.tick.checked_sub(round.stage * schedule.lag) {
+        let start = |round: &Round| round.stage * schedule.lag;
+        loop {
+            while let Some(round) = schedule.rounds.get(self.round).filter(|round| start(round) <= self.tick)
+            {
                 while let Some(span) = span(round, self.step) {
-                    if schedule.has_segment(span, segment) {
+                    if schedule.has_segment(span, self.tick - start(round)) {
                         return;
                     }
                     self.step += 1;
                 }
+                (self.round, self.step) = (self.round + 1, 0);
             }
-            self.step = 0;
-            self.round += 1;
-            if self.round == schedule.rounds.len() {
-                (self.tick, self.round) = (self.tick + 1, 0);
-            }
+            self.tick += 1;
+            let is_running = |round: &Round| self.tick < start(round) + schedule.segment_count;
+            let Some(finished) = schedule.rounds[self.first_round..].iter().position(is_running) else {
+                self.tick = END;
+                return;
+            };
+            self.first_round += finished;
+            self.round = self.first_round;
+            self.tick = self.tick.max(start(&schedule.rounds[self.round]));
         }
-        self.tick = END;
     }
 }
 
@@ -57,7 +62,7 @@ impl<'a> Cursor<'a> {
     #[inline]
     pub(crate) fn new(schedule: &'a Schedule) -> Self {
         let tick = schedule.rounds.first().map_or(0, |first| first.stage * schedule.lag);
-        let start = Position { tick, round: 0, step: 0 };
+        let start = Position { tick, round: 0, step: 0, first_round: 0 };
         let mut cursor = Self { schedule, send: start, arrival: start };
         cursor.skip_sends(0);
         cursor.skip_arrivals(0);
@@ -69,16 +74,17 @@ impl<'a> Cursor<'a> {
         self.send.tick == END && self.arrival.tick == END
     }
 
-    /// The next send and its segment, once the earlier rounds have finished that segment.
+    /// The next send and its segment, once the earlier rounds have written it.
     #[inline]
     pub(crate) fn next_send(&self) -> Option<(&'a Transmit, usize)> {
         if self.send.tick == END {
             return None;
         }
-        let Schedule { rounds, lag, .. } = self.schedule;
+        let Schedule { rounds, lag, pace, segment_count, .. } = self.schedule;
         let segment = self.send.segment(self.schedule);
+        let needed = if *pace == Pace::InTurn { segment_count - 1 } else { segment };
         let ready = self.send.round.checked_sub(1).is_none_or(|previous| {
-            (self.arrival.tick, self.arrival.round) > (segment + rounds[previous].stage * lag, previous)
+            (self.arrival.tick, self.arrival.round) > (needed + rounds[previous].stage * lag, previous)
         });
         ready.then(|| (&rounds[self.send.round].sends[self.send.step], segment))
     }
@@ -86,7 +92,7 @@ impl<'a> Cursor<'a> {
     /// The next arrival and its segment, once the sends before it have read what it may overwrite.
     #[inline]
     pub(crate) fn next_arrival(&self) -> Option<(&'a Arrival, usize)> {
-        let Position { tick, round, step } = self.arrival;
+        let Position { tick, round, step, .. } = self.arrival;
         let ready = tick != END && (self.send.tick, self.send.round) > (tick, round);
         ready.then(|| (&self.schedule.rounds[round].arrivals[step], self.arrival.segment(self.schedule)))
     }

@@ -3,12 +3,21 @@
 mod algorithm;
 #[cfg(test)]
 pub(crate) mod checker;
+mod cost;
 mod cursor;
 pub(crate) mod groups;
+mod network;
 mod op;
+mod planner;
 mod schedule;
+#[cfg(test)]
+pub(crate) mod simulator;
+#[cfg(test)]
+mod tests;
 
-pub(crate) use algorithm::{Algorithm, Tuning, schedule};
+pub(crate) use algorithm::Algorithm;
 pub(crate) use cursor::Cursor;
+pub(crate) use network::{Network, Topology};
 pub(crate) use op::Op;
-pub(crate) use schedule::{Arrival, Buffer, Operand, Schedule, Span};
+pub(crate) use planner::{Estimate, Planner};
+pub(crate) use schedule::{Arrival, Buffer, Lending, Operand, Schedule, Span};

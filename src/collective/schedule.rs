@@ -1,15 +1,16 @@
 //! One rank's part in a collective.
 //!
-//! A *span* is a run of elements in the rank's input or output. Spans move in *segments* of a fixed length,
-//! so a schedule's size does not depend on the tensor's. A *round* sends some spans and then takes in others.
-//! Every round runs once per segment, and a later round may use what an earlier one wrote in the same segment.
-
-use super::Algorithm;
+//! A *span* is a run of elements in one of the rank's buffers. Spans move in *segments* of a fixed length,
+//! so a schedule's size does not depend on the tensor's. A *round* sends some spans and then takes in others,
+//! once for each segment.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Buffer {
     Input,
     Output,
+    Scratch,
+    /// Scratch that holds only the last few segments of a span, on their way from one round to the next.
+    Carry,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,6 +28,14 @@ impl Span {
     pub(crate) fn output(start: usize, len: usize) -> Self {
         Self { buffer: Buffer::Output, start, len }
     }
+
+    pub(super) fn scratch(start: usize, len: usize) -> Self {
+        Self { buffer: Buffer::Scratch, start, len }
+    }
+
+    pub(super) fn end(self) -> usize {
+        self.start + self.len
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,7 +51,7 @@ pub(crate) enum Operand {
     Own(Span),
 }
 
-/// A step that writes to the output.
+/// A step that writes. Its own operands either are its target, or do not overlap it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Arrival {
     Move {
@@ -51,8 +60,10 @@ pub(crate) enum Arrival {
     },
     /// The left fold of two or more operands.
     Fold {
-        operands: Vec<Operand>,
+        operands: Box<[Operand]>,
         into: Span,
+        /// Whether the result holds every rank's value, which is when a mean divides.
+        is_total: bool,
     },
 }
 
@@ -75,32 +86,77 @@ impl Arrival {
 /// Holds at most one message to each rank and one from each, so that links need room for only one.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Round {
-    /// The round's number in the whole group's algorithm. A rank lists only the rounds that it is part of.
+    /// The round's place in the schedule. It never falls from one round to the next.
     pub stage: usize,
     pub sends: Vec<Transmit>,
     pub arrivals: Vec<Arrival>,
 }
 
+/// How rounds follow each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Pace {
+    /// A round uses what earlier ones wrote in the same segment, and each stage runs a few segments (the *lag*)
+    /// behind the one before, which keeps a slow link full. All ranks number the stages alike.
+    Overlapped,
+    /// The same use, but a round takes in nothing until the one before has taken in all.
+    Streamed,
+    /// A round may use anything that earlier ones wrote.
+    InTurn,
+}
+
+/// When a peer may read a sent span where it lies, at any time until the call ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Lending {
+    Never,
+    OutOfPlace,
+    Always,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Schedule {
-    pub algorithm: Algorithm,
     pub rounds: Vec<Round>,
+    pub lending: Lending,
     /// Elements per segment.
     pub segment_len: usize,
+    /// Elements of scratch.
+    pub scratch_len: usize,
     /// Segments in the longest span.
-    pub segment_count: usize,
-    /// How many segments each stage runs behind the one before, which is what keeps a slow link full.
-    pub lag: usize,
+    pub(super) segment_count: usize,
+    /// How many segments each stage runs behind the one before.
+    pub(super) lag: usize,
+    pub(super) pace: Pace,
 }
 
 impl Schedule {
-    pub(super) fn new(algorithm: Algorithm, rounds: Vec<Round>, segment_len: usize, lag: usize) -> Self {
-        let spans = rounds.iter().flat_map(|round| {
-            round.sends.iter().map(|send| send.span).chain(round.arrivals.iter().map(Arrival::target))
-        });
-        let segment_count = spans.map(|span| span.len.div_ceil(segment_len)).fold(1, usize::max);
-        // With one segment the order of messages is the same at any lag.
-        Self { algorithm, rounds, segment_len, segment_count, lag: if segment_count > 1 { lag } else { 0 } }
+    pub(super) fn new(
+        mut rounds: Vec<Round>,
+        pace: Pace,
+        lending: Lending,
+        segment_len: usize,
+        lag: usize,
+    ) -> Self {
+        let spans = || {
+            rounds.iter().flat_map(|round| {
+                round.sends.iter().map(|send| send.span).chain(round.arrivals.iter().map(Arrival::target))
+            })
+        };
+        let segment_count = spans().map(|span| span.len).fold(1, usize::max).div_ceil(segment_len);
+        let lag = match pace {
+            // With one segment the order of messages is the same at any lag.
+            _ if segment_count == 1 => 0,
+            Pace::Overlapped => lag,
+            Pace::Streamed | Pace::InTurn => segment_count,
+        };
+        let room = |span: Span| match span.buffer {
+            Buffer::Input | Buffer::Output => 0,
+            Buffer::Scratch => span.end(),
+            Buffer::Carry => span.len.min((lag + 1) * segment_len),
+        };
+        let scratch_len = spans().map(room).fold(0, usize::max);
+        if pace != Pace::Overlapped {
+            rounds.iter_mut().enumerate().for_each(|(stage, round)| round.stage = stage);
+        }
+        Self { rounds, lending, segment_len, scratch_len, segment_count, lag, pace }
     }
 
     /// Even an empty span has a first segment, whose message shows that both ends made the same call.
@@ -109,26 +165,27 @@ impl Schedule {
         index == 0 || index * self.segment_len < span.len
     }
 
+    /// Never in [`Buffer::Carry`].
     #[inline]
     pub(crate) fn segment(&self, span: Span, index: usize) -> Span {
         let skipped = index * self.segment_len;
-        Span {
-            buffer: span.buffer,
-            start: span.start + skipped,
-            len: self.segment_len.min(span.len - skipped),
+        let len = self.segment_len.min(span.len - skipped);
+        match span.buffer {
+            Buffer::Carry => Span::scratch(index % (self.lag + 1) * self.segment_len, len),
+            buffer => Span { buffer, start: span.start + skipped, len },
         }
     }
 
-    pub(crate) fn elements_sent(&self) -> usize {
-        self.rounds.iter().flat_map(|round| &round.sends).map(|send| send.span.len).sum()
+    pub(crate) fn sends(&self) -> impl Iterator<Item = &Transmit> {
+        self.rounds.iter().flat_map(|round| &round.sends)
     }
 
     /// Replaces each position in the group by the member that has it, and returns those that are used.
     pub(crate) fn relabel(&mut self, members: &[usize]) -> Vec<usize> {
-        let mut peers = Vec::new();
+        let mut is_used = vec![false; members.len()];
         let mut relabel = |rank: &mut usize| {
+            is_used[*rank] = true;
             *rank = members[*rank];
-            peers.push(*rank);
         };
         for round in &mut self.rounds {
             round.sends.iter_mut().for_each(|send| relabel(&mut send.to));
@@ -142,8 +199,6 @@ impl Schedule {
                 }
             }
         }
-        peers.sort_unstable();
-        peers.dedup();
-        peers
+        members.iter().zip(is_used).filter_map(|(&member, is_used)| is_used.then_some(member)).collect()
     }
 }

@@ -1,4 +1,4 @@
-//! A call's input and output, which may be one buffer.
+//! A call's input and output, which may be one buffer, and its scratch.
 
 use std::ops::Range;
 
@@ -7,8 +7,8 @@ use crate::collective::{Buffer, Span};
 
 pub(crate) struct Buffers<'a> {
     /// `None` if the input lies in `output`.
-    input: Option<&'a [u8]>,
-    output: &'a mut [u8],
+    pub(super) input: Option<&'a [u8]>,
+    pub(super) output: &'a mut [u8],
 }
 
 impl<'a> Buffers<'a> {
@@ -43,48 +43,88 @@ impl<'a> Buffers<'a> {
             self.output.copy_from_slice(input);
         }
     }
+}
 
-    /// The span's bytes, within the buffer that holds it.
-    #[inline]
-    fn range(&self, plan: &Plan, span: Span) -> Range<usize> {
-        let base = match self.input {
-            Some(_) => 0,
-            None => {
-                let (input, output) = plan.in_place_starts.expect("the op can run in place");
-                if span.buffer == Buffer::Input { input } else { output }
-            }
-        };
-        let start = (base + span.start) * plan.element_bytes;
-        start..start + span.len * plan.element_bytes
-    }
+/// All that a schedule's spans refer to.
+pub(super) struct Memory<'a> {
+    plan: &'a Plan,
+    input: &'a [u8],
+    output: &'a mut [u8],
+    scratch: &'a mut [u8],
+    /// Where the input and the output start in `output`, if it holds both.
+    in_place_starts: Option<(usize, usize)>,
+}
 
-    #[inline]
-    pub(super) fn read(&self, plan: &Plan, span: Span) -> &[u8] {
-        let buffer = self.input.filter(|_| span.buffer == Buffer::Input).unwrap_or(self.output);
-        &buffer[self.range(plan, span)]
-    }
+/// What a step may read while it writes its target.
+pub(super) struct Sources<'a> {
+    plan: &'a Plan,
+    in_place_starts: Option<(usize, usize)>,
+    target: (Buffer, Range<usize>),
+    /// By buffer. The target's is cut short before the target, and goes on in `after_target`.
+    buffers: [&'a [u8]; 3],
+    after_target: &'a [u8],
+}
 
-    /// Borrows `target` to write, and `source` to read unless they are the same memory.
+/// The buffer that really holds a segment, and its bytes there.
+#[inline]
+fn locate(plan: &Plan, in_place_starts: Option<(usize, usize)>, span: Span) -> (Buffer, Range<usize>) {
+    let (buffer, base) = match (span.buffer, in_place_starts) {
+        (Buffer::Input, Some((input, _))) => (Buffer::Output, input),
+        (Buffer::Output, Some((_, output))) => (Buffer::Output, output),
+        (buffer, _) => (buffer, 0),
+    };
+    let start = (base + span.start) * plan.element_bytes;
+    (buffer, start..start + span.len * plan.element_bytes)
+}
+
+impl<'a> Memory<'a> {
     #[inline]
-    pub(super) fn read_and_write(
-        &mut self,
-        plan: &Plan,
-        source: Span,
-        target: Span,
-    ) -> (Option<&[u8]>, &mut [u8]) {
-        let (from, into) = (self.range(plan, source), self.range(plan, target));
-        match self.input.filter(|_| source.buffer == Buffer::Input) {
-            Some(input) => (Some(&input[from]), &mut self.output[into]),
-            None => {
-                assert_eq!(from, into, "in place, a step reads only what it overwrites");
-                (None, &mut self.output[into])
-            }
+    pub(super) fn new(plan: &'a Plan, buffers: Buffers<'a>, scratch: &'a mut [u8]) -> Self {
+        let in_place_starts =
+            buffers.input.is_none().then(|| plan.in_place_starts.expect("the op can run in place"));
+        Self {
+            plan,
+            input: buffers.input.unwrap_or_default(),
+            output: buffers.output,
+            scratch,
+            in_place_starts,
         }
     }
 
     #[inline]
-    pub(super) fn write(&mut self, plan: &Plan, span: Span) -> &mut [u8] {
-        let range = self.range(plan, span);
-        &mut self.output[range]
+    pub(super) fn read(&self, span: Span) -> &[u8] {
+        match locate(self.plan, self.in_place_starts, span) {
+            (Buffer::Input, range) => &self.input[range],
+            (Buffer::Output, range) => &self.output[range],
+            (_, range) => &self.scratch[range],
+        }
+    }
+
+    #[inline]
+    pub(super) fn write(&mut self, span: Span) -> (&mut [u8], Sources<'_>) {
+        let (buffer, range) = locate(self.plan, self.in_place_starts, span);
+        let (written, other) = match buffer {
+            Buffer::Output => (&mut *self.output, &*self.scratch),
+            _ => (&mut *self.scratch, &*self.output),
+        };
+        let (before, rest) = written.split_at_mut(range.start);
+        let (into, after_target) = rest.split_at_mut(range.len());
+        let buffers =
+            if buffer == Buffer::Output { [self.input, before, other] } else { [self.input, other, before] };
+        let Self { plan, in_place_starts, .. } = *self;
+        (into, Sources { plan, in_place_starts, target: (buffer, range), buffers, after_target })
+    }
+}
+
+impl<'a> Sources<'a> {
+    /// `None` if the span is the target itself.
+    #[inline]
+    pub(super) fn get(&self, span: Span) -> Option<&'a [u8]> {
+        let (buffer, range) = locate(self.plan, self.in_place_starts, span);
+        let (target_buffer, target) = &self.target;
+        if buffer != *target_buffer || range.start < target.start {
+            return Some(&self.buffers[buffer as usize][range]);
+        }
+        (range != *target).then(|| &self.after_target[range.start - target.end..range.end - target.end])
     }
 }

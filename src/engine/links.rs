@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Fault;
 use crate::system::waker::Waker;
-use crate::transport::{Dialing, Link, LinkError, Session, Want};
+use crate::transport::{Dialing, Link, LinkError, Roster, Session, Want};
 
 /// Decides who opens a link, and what its end means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -61,6 +61,10 @@ impl Links {
         self.session.rank()
     }
 
+    pub(super) fn roster(&self) -> &Roster {
+        self.session.roster()
+    }
+
     /// Starts to open all that a call needs at once, since a peer may be waiting for any of them.
     #[inline]
     pub(super) fn begin_call(&mut self, peers: &[usize]) {
@@ -84,6 +88,11 @@ impl Links {
     #[inline]
     pub(super) fn finish_call(&mut self) {
         self.in_call = false;
+    }
+
+    /// The caller of a failed call gets its buffers back, while peers may still be reading them.
+    pub(super) fn revoke_loans(&self) {
+        self.unflushed.iter().filter_map(|&peer| self.get(peer)).for_each(Link::revoke_loans);
     }
 
     #[inline]

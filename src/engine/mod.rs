@@ -3,6 +3,7 @@
 mod buffers;
 mod fault;
 mod links;
+mod plan;
 mod signal;
 #[cfg(test)]
 pub(crate) mod testing;
@@ -17,20 +18,21 @@ use std::time::Duration;
 pub(crate) use buffers::Buffers;
 pub(crate) use fault::Fault;
 pub(crate) use links::Role;
+pub(crate) use plan::Plan;
 pub(crate) use signal::Signal;
 
 use self::links::Links;
 use self::transfer::{Progress, Transfer};
 use self::waiter::Waiter;
-use crate::collective::{self, Op, Schedule, Tuning};
+use crate::collective::{Network, Op, Planner};
 use crate::error::{Result, error};
-use crate::kernel::Fold;
 use crate::system::limits;
-use crate::tensor::ElementType;
+use crate::tensor::{ElementType, Storage};
 use crate::transport::{SEGMENT_BYTES_MAX, Session};
 
-const _: () = assert!(Tuning::NETWORK.segment_bytes <= SEGMENT_BYTES_MAX);
-const _: () = assert!(Tuning::ONE_HOST.segment_bytes <= SEGMENT_BYTES_MAX);
+const _: () = assert!(Network::ETHERNET.segment_bytes <= SEGMENT_BYTES_MAX);
+const _: () = assert!(Network::LOOPBACK.segment_bytes <= SEGMENT_BYTES_MAX);
+const _: () = assert!(Network::ONE_HOST.segment_bytes <= SEGMENT_BYTES_MAX);
 
 /// Marks every message of a call. Ranks exchange data only where their stamps are equal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,23 +41,13 @@ pub(crate) struct Stamp {
     pub fingerprint: u64,
 }
 
-/// All that a call needs to know ahead, so that running it allocates nothing.
-#[derive(Debug)]
-pub(crate) struct Plan {
-    /// In the roster's ranks, not the group's.
-    schedule: Schedule,
-    peers: Vec<usize>,
-    fold: Option<Fold>,
-    element_bytes: usize,
-    in_place_starts: Option<(usize, usize)>,
-}
-
 /// One rank's end of one channel. When it is dropped its links go back to the pool, unless a call failed.
 pub(crate) struct Engine {
     links: Links,
     waiter: Waiter,
     signal: Arc<Signal>,
-    tuning: Tuning,
+    /// Grows to the most that a call has needed.
+    scratch: Storage,
     /// Mixed into every fingerprint, so that nothing left on a reused link can pass for new.
     salt: u64,
 }
@@ -68,14 +60,13 @@ impl Engine {
 
     pub(crate) fn with_role(session: Arc<Session>, channel: u64, signal: Arc<Signal>, role: Role) -> Self {
         let roster = session.roster();
-        let tuning = if roster.shares_memory() { Tuning::ONE_HOST } else { Tuning::NETWORK };
         let waiter = Waiter::new(roster.ranks_beside(session.rank()) > limits::cores());
         let salt = roster.salt(channel);
         Self {
             links: Links::new(session, channel, role, Arc::clone(signal.waker())),
             waiter,
             signal,
-            tuning,
+            scratch: Storage::default(),
             salt,
         }
     }
@@ -89,14 +80,9 @@ impl Engine {
         let rank = (members.iter().position(|&member| member == self.links.rank())).ok_or_else(|| {
             error!(Internal, "rank {} planned for a group that it is not in", self.links.rank())
         })?;
-        let mut schedule = collective::schedule(op, element_type, rank, members.len(), &self.tuning);
-        Ok(Plan {
-            peers: schedule.relabel(members),
-            schedule,
-            fold: op.reduction().map(|reduction| Fold::new(reduction, element_type)).transpose()?,
-            element_bytes: element_type.size(),
-            in_place_starts: op.in_place_starts(rank),
-        })
+        let (topology, network) = self.links.roster().placement(members);
+        let planner = Planner { op, element_type, topology: &topology, network: &network };
+        Plan::new(&planner, &planner.estimates()[0], members, rank)
     }
 
     /// Blocks until the call is complete and its links are flushed. The buffers must be as long as
@@ -110,15 +96,28 @@ impl Engine {
     ) -> Result<(), Fault> {
         let stamp = Stamp { fingerprint: stamp.fingerprint ^ self.salt, ..stamp };
         self.links.begin_call(&plan.peers);
-        let outcome = self.drive(Transfer::new(plan, stamp, buffers), patience);
+        let outcome = self.drive(plan, stamp, buffers, patience);
         self.waiter.finish(&self.signal, outcome.is_ok());
-        if outcome.is_ok() {
-            self.links.finish_call();
+        match outcome {
+            Ok(()) => self.links.finish_call(),
+            Err(_) => self.links.revoke_loans(),
         }
         outcome.map_err(|fault| fault.unsalted(self.salt))
     }
 
-    fn drive(&mut self, mut transfer: Transfer<'_>, patience: Option<Duration>) -> Result<(), Fault> {
+    #[inline]
+    fn drive(
+        &mut self,
+        plan: &Plan,
+        stamp: Stamp,
+        buffers: Buffers<'_>,
+        patience: Option<Duration>,
+    ) -> Result<(), Fault> {
+        let scratch_bytes = plan.schedule.scratch_len * plan.element_bytes;
+        if scratch_bytes > self.scratch.len() {
+            self.scratch = Storage::new(scratch_bytes.next_power_of_two()).map_err(Fault::Aborted)?;
+        }
+        let mut transfer = Transfer::new(plan, stamp, buffers, &mut self.scratch);
         loop {
             self.signal.check().map_err(Fault::Aborted)?;
             match transfer.advance(&mut self.links)? {

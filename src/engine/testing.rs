@@ -5,7 +5,6 @@ use std::sync::{Arc, LazyLock};
 use tokio::runtime::Runtime;
 
 use super::{Engine, Signal};
-use crate::collective::Tuning;
 use crate::system::id::Id;
 use crate::transport::{Node, Roster, Transport};
 
@@ -47,14 +46,11 @@ pub(crate) fn roster(nodes: &[Node]) -> Roster {
     Roster { secret: Id::random(), epoch: 0, endpoints }
 }
 
-/// An engine for each rank of a new roster, optionally with segments of another size.
-pub(crate) fn engines(nodes: &[Node], tuning: Option<Tuning>) -> Vec<Engine> {
+/// An engine for each rank of a new roster.
+pub(crate) fn engines(nodes: &[Node]) -> Vec<Engine> {
     let roster = roster(nodes);
     let engine = |(rank, node): (usize, &Node)| {
-        let mut engine =
-            Engine::new(node.session(roster.clone(), rank).unwrap(), 0, Arc::new(Signal::new().unwrap()));
-        engine.tuning = tuning.unwrap_or(engine.tuning);
-        engine
+        Engine::new(node.session(roster.clone(), rank).unwrap(), 0, Arc::new(Signal::new().unwrap()))
     };
     nodes.iter().enumerate().map(engine).collect()
 }

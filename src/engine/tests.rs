@@ -3,16 +3,19 @@ use std::time::Duration;
 
 use super::testing::{Wiring, engines, on_each, roster};
 use super::*;
+use crate::collective::Topology;
 use crate::collective::checker::{expected, sample_calls};
 use crate::error::{Error, ErrorKind};
-use crate::kernel::{Reduction, model};
-use crate::tensor::{Shape, Storage, Tensor};
+use crate::kernel::{Fold, Reduction, model};
+use crate::tensor::{Shape, SharedBuffer, Tensor};
 
 struct Case {
     ops: Vec<Op>,
     element_type: ElementType,
     inputs: Vec<Tensor>,
     in_place: bool,
+    /// Replaces the roster's network, and picks among the algorithms that may run, by any number.
+    forced: Option<(Network, Topology, usize)>,
 }
 
 impl Case {
@@ -21,7 +24,7 @@ impl Case {
             model::random(random, element_type, op.buffer_counts(rank, ops.len()).0)
         };
         let inputs = ops.iter().enumerate().map(input).collect();
-        Self { ops, element_type, inputs, in_place: random.bool() }
+        Self { ops, element_type, inputs, in_place: random.bool(), forced: None }
     }
 
     fn expected(&self, rank: usize) -> Vec<u8> {
@@ -44,7 +47,15 @@ impl Case {
 
     fn run(&self, engine: &mut Engine, rank: usize, sequence: u64) -> Result<Vec<u8>> {
         let (op, input, size) = (&self.ops[rank], self.inputs[rank].as_bytes(), self.element_type.size());
-        let plan = engine.plan(op, self.element_type, &Vec::from_iter(0..self.ops.len()))?;
+        let members = Vec::from_iter(0..self.ops.len());
+        let plan = match &self.forced {
+            None => engine.plan(op, self.element_type, &members)?,
+            Some((network, topology, pick)) => {
+                let planner = Planner { op, element_type: self.element_type, topology, network };
+                let estimates = planner.estimates();
+                Plan::new(&planner, &estimates[pick % estimates.len()], &members, rank)?
+            }
+        };
         let output_bytes = op.buffer_counts(rank, self.ops.len()).1 * size;
         let starts = op.in_place_starts(rank).filter(|_| self.in_place);
         let (input_start, output_start) = starts.map_or((0, 0), |starts| (starts.0 * size, starts.1 * size));
@@ -94,9 +105,132 @@ fn every_op_type_and_link_gives_the_models_bits() {
                     }
                 }
             }
-            let tuning = Tuning { segment_bytes: 24, lag: random.usize(..4), latency_bytes: 8 };
-            check(engines(&wiring.nodes(size), Some(tuning)), &cases, wiring);
+            for case in &mut cases {
+                let network = Network { segment_bytes: 24, lag: random.usize(..4), ..Network::ETHERNET };
+                let topology = Topology::new((0..size).map(|_| random.usize(..size)));
+                case.forced = Some((network, topology, random.usize(..)));
+            }
+            check(engines(&wiring.nodes(size)), &cases, wiring);
         }
+    }
+}
+
+/// Runs `op` under each algorithm, in shared buffers on the even ranks. The values are small integers, so that every
+/// order of folding gives the same bits.
+fn check_on_shared_buffers(engine: &mut Engine, rank: usize, ops: &[Op], in_place: bool) {
+    let (op, size) = (&ops[rank], ops.len());
+    let value = |&(from, index): &(usize, usize)| (from * 1000 + index % 997) as f32;
+    let divisor = if op.reduction().is_some() { size as f32 } else { 1.0 };
+    let wanted: Vec<f32> =
+        expected(ops, rank).iter().map(|terms| terms.iter().map(value).sum::<f32>() / divisor).collect();
+    let (inputs, outputs) = op.buffer_counts(rank, size);
+    let starts = op.in_place_starts(rank).filter(|_| in_place);
+    let (input_start, output_start) = starts.unwrap_or((0, inputs));
+    let len = (input_start + inputs).max(output_start + outputs);
+    let (mut shared, mut private) = (SharedBuffer::<f32>::zeroed(len).unwrap(), vec![0.0; len]);
+    let memory: &mut [f32] = if rank % 2 == 0 { &mut shared } else { &mut private };
+
+    let topology = Topology::new((0..size).map(|rank| rank / 2));
+    let planner =
+        Planner { op, element_type: ElementType::F32, topology: &topology, network: &Network::ONE_HOST };
+    for estimate in planner.estimates() {
+        memory.fill(-1.0);
+        (0..inputs).for_each(|index| memory[input_start + index] = value(&(rank, index)));
+        let bytes = bytemuck::cast_slice_mut(memory);
+        let buffers = match starts {
+            Some(_) => Buffers::in_place(bytes),
+            None => {
+                let (input, output) = bytes.split_at_mut(4 * inputs);
+                Buffers::separate(input, output)
+            }
+        };
+        let plan = Plan::new(&planner, &estimate, &Vec::from_iter(0..size), rank).unwrap();
+        engine
+            .run(&plan, Stamp { sequence: 0, fingerprint: 0 }, buffers, Some(Duration::from_secs(60)))
+            .unwrap();
+        assert!(memory[output_start..][..outputs] == wanted, "{} for {op:?}", estimate.algorithm);
+    }
+}
+
+#[test]
+fn every_algorithm_works_on_shared_buffers_and_divides_a_mean_once() {
+    let mut random = fastrand::Rng::with_seed(10);
+    for (wiring, size) in [(Wiring::SharedMemory, 2), (Wiring::InProcess, 3), (Wiring::Mixed, 5)] {
+        let calls = sample_calls(&mut random, size, 9001, Reduction::MeanAnyOrder);
+        on_each(engines(&wiring.nodes(size)), |rank, mut engine| {
+            for ops in &calls {
+                check_on_shared_buffers(&mut engine, rank, ops, false);
+                check_on_shared_buffers(&mut engine, rank, ops, true);
+            }
+        });
+    }
+}
+
+#[test]
+fn a_link_lends_from_more_buffers_than_it_keeps_mapped() {
+    on_each(engines(&Wiring::SharedMemory.nodes(2)), |rank, mut engine| {
+        let plan = engine.plan(&Op::Broadcast { count: 20_000, root: 0 }, ElementType::U8, &[0, 1]).unwrap();
+        let mut first = SharedBuffer::<u8>::zeroed(20_000).unwrap();
+        for sequence in 0..600 {
+            let mut new = SharedBuffer::zeroed(20_000).unwrap();
+            let buffer = if sequence % 50 == 0 { &mut first } else { &mut new };
+            buffer.fill(if rank == 0 { sequence as u8 } else { 255 });
+            engine.run(&plan, Stamp { sequence, fingerprint: 0 }, Buffers::in_place(buffer), None).unwrap();
+            assert!(buffer[..] == [sequence as u8; 20_000]);
+        }
+    });
+}
+
+#[test]
+fn a_buffer_whose_owner_gave_up_is_not_taken_for_its_message() {
+    for wiring in [Wiring::InProcess, Wiring::SharedMemory] {
+        let broadcast = |engine: &mut Engine, buffer: &mut [u8], patience| {
+            let plan = engine
+                .plan(&Op::Broadcast { count: buffer.len(), root: 0 }, ElementType::U8, &[0, 1])
+                .unwrap();
+            let stamp = Stamp { sequence: 0, fingerprint: 0 };
+            engine.run(&plan, stamp, Buffers::in_place(buffer), patience).map_err(Error::from)
+        };
+        let mut engines = on_each(engines(&wiring.nodes(2)), |_, mut engine| {
+            broadcast(&mut engine, &mut [], None).unwrap();
+            engine
+        });
+        let mut lent = SharedBuffer::zeroed(20_000).unwrap();
+        let late = broadcast(&mut engines[0], &mut lent, Some(Duration::from_millis(1))).unwrap_err();
+        assert_eq!((late.kind(), late.ranks()), (ErrorKind::Timeout, &[1][..]));
+        lent.fill(9);
+        let error = broadcast(&mut engines[1], &mut [0; 20_000], None).unwrap_err();
+        assert_eq!(error.to_string(), "lost rank 0: it gave up the call");
+    }
+}
+
+#[test]
+fn f32_and_bf16_sums_have_the_left_folds_bits_on_both_sides_of_every_switch() {
+    let mut random = fastrand::Rng::with_seed(11);
+    for (wiring, size) in Wiring::ALL.into_iter().flat_map(|wiring| [2, 3, 5, 8].map(|size| (wiring, size))) {
+        let nodes = wiring.nodes(size);
+        let (topology, network) = roster(&nodes).placement(&Vec::from_iter(0..size));
+        let mut cases = Vec::new();
+        for element_type in [ElementType::F32, ElementType::Bf16] {
+            let op = |count| Op::AllReduce { count, reduction: Reduction::Sum };
+            let pick = |count| {
+                Planner { op: &op(count), element_type, topology: &topology, network: &network }.estimates()
+                    [0]
+                .algorithm
+            };
+            for mut high in (1..18).map(|shift| 1 << shift).filter(|&high| pick(high / 2) != pick(high)) {
+                let mut low = high / 2;
+                while high - low > 1 {
+                    let middle = low.midpoint(high);
+                    *(if pick(middle) == pick(low) { &mut low } else { &mut high }) = middle;
+                }
+                cases.extend(
+                    [low, high].map(|count| Case::new(&mut random, vec![op(count); size], element_type)),
+                );
+            }
+        }
+        assert!(size == 2 || !cases.is_empty(), "{size} ranks on {wiring:?} never switch");
+        check(engines(&nodes), &cases, wiring);
     }
 }
 
@@ -104,7 +238,7 @@ fn every_op_type_and_link_gives_the_models_bits() {
 fn tensors_larger_than_any_links_buffer_move_both_ways_at_once() {
     const COUNT: usize = 3 << 20;
     for wiring in Wiring::ALL {
-        on_each(engines(&wiring.nodes(3), None), |rank, mut engine| {
+        on_each(engines(&wiring.nodes(3)), |rank, mut engine| {
             let plan = engine.plan(
                 &Op::AllReduce { count: COUNT, reduction: Reduction::Sum },
                 ElementType::U64,
@@ -124,7 +258,7 @@ fn links_are_reused_by_the_next_roster() {
     for wiring in [Wiring::SharedMemory, Wiring::Tcp] {
         let nodes = wiring.nodes(3);
         for _ in 0..20 {
-            check(engines(&nodes, None), &[sum(&mut random, 3, 5000)], wiring);
+            check(engines(&nodes), &[sum(&mut random, 3, 5000)], wiring);
             assert_eq!(nodes.iter().map(|node| node.idle_links()).collect::<Vec<_>>(), [2, 1, 0]);
         }
     }
@@ -135,12 +269,12 @@ fn a_message_left_by_an_earlier_roster_is_never_accepted() {
     let mut random = fastrand::Rng::with_seed(6);
     let nodes = Wiring::SharedMemory.nodes(2);
     let broadcast = Case::new(&mut random, vec![Op::Broadcast { count: 4, root: 0 }; 2], ElementType::U8);
-    on_each(engines(&nodes, None), |rank, mut engine| {
+    on_each(engines(&nodes), |rank, mut engine| {
         for _ in rank..2 {
             broadcast.run(&mut engine, rank, 0).unwrap();
         }
     });
-    let outcomes = on_each(engines(&nodes, None), |rank, mut engine| broadcast.run(&mut engine, rank, 0));
+    let outcomes = on_each(engines(&nodes), |rank, mut engine| broadcast.run(&mut engine, rank, 0));
     assert_eq!(outcomes[1].as_ref().unwrap_err().kind(), ErrorKind::Mismatch);
 }
 
@@ -150,7 +284,7 @@ fn a_peer_that_goes_away_is_named() {
     for wiring in Wiring::ALL {
         for leaver in 0..2 {
             let case = sum(&mut random, 2, 10);
-            on_each(engines(&wiring.nodes(2), None), |rank, mut engine| {
+            on_each(engines(&wiring.nodes(2)), |rank, mut engine| {
                 case.run(&mut engine, rank, 0).unwrap();
                 if rank == leaver {
                     return engine.links.begin_call(&[]);
@@ -167,11 +301,9 @@ fn lengths_that_differ_by_whole_segments_are_caught_on_the_first() {
     let mut random = fastrand::Rng::with_seed(8);
     for wiring in Wiring::ALL {
         let ops = [16, 8].map(|count| Op::Broadcast { count, root: 0 });
-        let case = Case::new(&mut random, ops.into(), ElementType::U8);
-        let tuning = Tuning { segment_bytes: 8, lag: 1, latency_bytes: 0 };
-        let outcomes = on_each(engines(&wiring.nodes(2), Some(tuning)), |rank, mut engine| {
-            case.run(&mut engine, rank, 0)
-        });
+        let mut case = Case::new(&mut random, ops.into(), ElementType::U8);
+        case.forced = Some((Network { segment_bytes: 8, ..Network::ETHERNET }, Topology::new(0..2), 0));
+        let outcomes = on_each(engines(&wiring.nodes(2)), |rank, mut engine| case.run(&mut engine, rank, 0));
         assert_eq!(
             outcomes[1].as_ref().unwrap_err().to_string(),
             "rank 0 sent 16 bytes where 8 were expected"
@@ -182,7 +314,7 @@ fn lengths_that_differ_by_whole_segments_are_caught_on_the_first() {
 #[test]
 fn a_blocked_call_shows_whom_it_waits_for_and_ends_on_abort_or_deadline() {
     for wiring in Wiring::ALL {
-        let mut engines = engines(&wiring.nodes(3), None);
+        let mut engines = engines(&wiring.nodes(3));
         let engine = &mut engines[1];
         let plan = engine
             .plan(&Op::AllReduce { count: 0, reduction: Reduction::Or }, ElementType::U8, &[1, 0])
@@ -219,5 +351,5 @@ fn garbage_on_the_data_port_closes_only_that_connection() {
         socket.read_to_end(&mut answer).unwrap();
         assert_eq!(answer, reply);
     }
-    check(engines(&nodes, None), &[sum(&mut fastrand::Rng::with_seed(9), 2, 3)], Wiring::Tcp);
+    check(engines(&nodes), &[sum(&mut fastrand::Rng::with_seed(9), 2, 3)], Wiring::Tcp);
 }

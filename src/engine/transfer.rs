@@ -1,10 +1,17 @@
 //! One call in flight: a state machine that does what its links allow, and never waits.
 
+use std::sync::Arc;
+
+use super::buffers::Memory;
 use super::links::Links;
 use super::{Buffers, Fault, Plan, Stamp};
-use crate::collective::{Arrival, Cursor, Operand, Span};
+use crate::collective::{Arrival, Cursor, Lending, Operand, Span};
 use crate::kernel::Operands;
+use crate::system::region::Region;
 use crate::transport::{Header, Link, Want};
+
+/// A loan ends with a wait for the reader, which only the copy of a longer span outweighs.
+const COPIED_BYTES_MAX: usize = 16 << 10;
 
 pub(super) enum Progress {
     Done,
@@ -16,14 +23,32 @@ pub(super) enum Progress {
 pub(super) struct Transfer<'a> {
     plan: &'a Plan,
     stamp: Stamp,
-    buffers: Buffers<'a>,
+    memory: Memory<'a>,
+    /// Those that hold the input and the output, if the call may lend from them.
+    regions: [Option<Arc<Region>>; 2],
     cursor: Cursor<'a>,
 }
 
 impl<'a> Transfer<'a> {
     #[inline]
-    pub(super) fn new(plan: &'a Plan, stamp: Stamp, buffers: Buffers<'a>) -> Self {
-        Self { plan, stamp, buffers, cursor: Cursor::new(&plan.schedule) }
+    pub(super) fn new(plan: &'a Plan, stamp: Stamp, buffers: Buffers<'a>, scratch: &'a mut [u8]) -> Self {
+        let may_lend = match plan.schedule.lending {
+            _ if plan.longest_send <= COPIED_BYTES_MAX => false,
+            Lending::Never => false,
+            Lending::OutOfPlace => buffers.input.is_some(),
+            Lending::Always => true,
+        };
+        let regions = match may_lend {
+            true => [buffers.input.and_then(Region::holding), Region::holding(buffers.output)],
+            false => [None, None],
+        };
+        Self {
+            plan,
+            stamp,
+            memory: Memory::new(plan, buffers, scratch),
+            regions,
+            cursor: Cursor::new(&plan.schedule),
+        }
     }
 
     /// Tries one send and one arrival. Taking turns means that a segment is still in cache when it is next used.
@@ -49,8 +74,12 @@ impl<'a> Transfer<'a> {
     fn try_send(&mut self, links: &mut Links) -> Result<bool, Fault> {
         let Some((send, index)) = self.cursor.next_send() else { return Ok(false) };
         let (header, segment) = self.segment(send.span, index);
-        let payload = self.buffers.read(self.plan, segment);
-        let sent = links.attempt(send.to, Want::Room, |link| link.try_send(&header, payload))?;
+        let payload = self.memory.read(segment);
+        let region = self.regions.iter().flatten().find(|region| region.offset_of(payload).is_some());
+        let sent = links.attempt(send.to, Want::Room, |link| match region {
+            Some(region) => link.try_lend(&header, payload, region),
+            None => link.try_send(&header, payload),
+        })?;
         if sent {
             self.cursor.finish_send();
         }
@@ -63,17 +92,23 @@ impl<'a> Transfer<'a> {
         let (header, target) = self.segment(arrival.target(), index);
         let arrived = match *arrival {
             Arrival::Move { from: Operand::Peer(peer), .. } => {
-                let into = self.buffers.write(self.plan, target);
+                let (into, _) = self.memory.write(target);
                 links.attempt(peer, Want::Message, |link| link.try_receive(&header, into))?
             }
             Arrival::Move { from: Operand::Own(span), .. } => {
-                let source = self.plan.schedule.segment(span, index);
-                if let (Some(source), into) = self.buffers.read_and_write(self.plan, source, target) {
+                let (into, sources) = self.memory.write(target);
+                if let Some(source) = sources.get(self.plan.schedule.segment(span, index)) {
                     into.copy_from_slice(source);
                 }
                 true
             }
-            Arrival::Fold { ref operands, .. } => self.try_fold(links, operands, &header, target, index)?,
+            Arrival::Fold { ref operands, is_total, .. } => {
+                let are_staged = stage(links, operands, &header)?;
+                if are_staged {
+                    self.fold(links, operands, is_total, target, index)?;
+                }
+                are_staged
+            }
         };
         if arrived {
             self.cursor.finish_arrival();
@@ -81,43 +116,47 @@ impl<'a> Transfer<'a> {
         Ok(arrived)
     }
 
-    /// Folds the segment where its operands lie, once they have all come.
-    fn try_fold(
+    /// Folds the segment where its operands lie.
+    #[inline]
+    fn fold(
         &mut self,
         links: &mut Links,
         operands: &[Operand],
-        header: &Header,
+        is_total: bool,
         target: Span,
         index: usize,
-    ) -> Result<bool, Fault> {
-        let mut own = target;
-        let mut complete = true;
-        for operand in operands {
-            match *operand {
-                Operand::Peer(peer) => {
-                    complete &= links.attempt(peer, Want::Message, |link| link.try_stage(header))?
-                }
-                Operand::Own(span) => own = self.plan.schedule.segment(span, index),
-            }
+    ) -> Result<(), Fault> {
+        let (plan, staged) = (self.plan, &*links);
+        // A peer chooses where a loan starts.
+        let is_aligned = |link: &Link| link.staged().as_ptr().addr() & (plan.element_bytes.min(8) - 1) == 0;
+        if let Some(peer) =
+            peers(operands).find(|&peer| target.len > 0 && !staged.get(peer).is_some_and(is_aligned))
+        {
+            return Err(Fault::Lost { peer, cause: "it lent misaligned memory".to_owned() });
         }
-        if !complete {
-            return Ok(false);
-        }
-        let (own, into) = self.buffers.read_and_write(self.plan, own, target);
-        let staged: &Links = links;
+        let (into, sources) = self.memory.write(target);
         let get = |position: usize| match operands[position] {
             Operand::Peer(peer) => staged.get(peer).map(Link::staged),
-            Operand::Own(_) => own,
+            Operand::Own(span) => sources.get(plan.schedule.segment(span, index)),
         };
-        self.plan
-            .fold
-            .expect("only a reduction folds")
-            .apply(Operands { count: operands.len(), get: &get }, into);
-        for operand in operands {
-            if let Operand::Peer(peer) = *operand {
-                links.get_mut(peer).expect("the link holds a message").consume();
-            }
-        }
-        Ok(true)
+        let fold = plan.folds.expect("only a reduction folds")[usize::from(is_total)];
+        fold.apply(Operands { count: operands.len(), ranks: plan.group_size, get: &get }, into);
+        peers(operands).try_for_each(|peer| {
+            let link = links.get_mut(peer).expect("the link holds a message");
+            link.consume().map_err(|error| Fault::on_link(peer, error))
+        })
     }
+}
+
+#[inline]
+fn peers(operands: &[Operand]) -> impl Iterator<Item = usize> {
+    operands.iter().filter_map(|operand| if let Operand::Peer(peer) = *operand { Some(peer) } else { None })
+}
+
+/// Whether every peer's operand has come.
+#[inline]
+fn stage(links: &mut Links, operands: &[Operand], header: &Header) -> Result<bool, Fault> {
+    peers(operands).try_fold(true, |all, peer| {
+        Ok(links.attempt(peer, Want::Message, |link| link.try_stage(header))? & all)
+    })
 }

@@ -4,13 +4,12 @@
 //! in each of its *layers*, the index combinations of the dimensions before `d`. With one layer the blocks are
 //! whole already, and the engine works straight on the arrays.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::call::Caller;
 use super::{Collective, ragged};
-use crate::collective::groups::{Grid, Groups, Pairs};
-use crate::collective::{Algorithm, Op, Tuning, schedule};
+use crate::collective::Op;
+use crate::collective::groups::{Groups, Pairs};
 use crate::error::Result;
 use crate::kernel::movement::transpose_blocks;
 use crate::tensor::{Shape, Storage, Tensor};
@@ -19,24 +18,6 @@ use crate::tensor::{Shape, Storage, Tensor};
 pub(super) enum Exchange {
     Collective(Collective, Arc<Groups>),
     Permute(Arc<Pairs>),
-}
-
-/// What one collective call of a program costs.
-pub(crate) struct Traffic {
-    pub(crate) node: Arc<str>,
-    /// Such as `all_reduce (sum) of f32[4]`.
-    pub(crate) op: String,
-    /// Such as `groups {2, 0}, {3, 1}`, in devices.
-    pub(crate) participants: String,
-    pub(crate) algorithms: Vec<Algorithm>,
-    /// None if it depends on the data.
-    pub(crate) sent: Option<Sent>,
-}
-
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Sent {
-    pub(crate) total_bytes: u64,
-    pub(crate) device_bytes_max: u64,
 }
 
 impl Exchange {
@@ -48,7 +29,7 @@ impl Exchange {
     }
 
     /// None for a ragged exchange, whose counts are data.
-    fn op(&self, input: &Shape, rank: usize, size: usize) -> Option<Op> {
+    pub(super) fn op(&self, input: &Shape, rank: usize, size: usize) -> Option<Op> {
         let count = input.element_count();
         Some(match self {
             Self::Permute(pairs) => {
@@ -111,9 +92,12 @@ impl Exchange {
         }
         let mut call =
             |input: &[u8], output: &mut [u8]| caller.call(&op, shape.element_type(), input, output);
-        let output = Tensor::build(result.clone(), |output| {
+        // A device that is no target gets zeros.
+        let build =
+            if matches!(op, Op::Permute { source: None, .. }) { Tensor::build } else { Tensor::overwrite };
+        let output = build(result.clone(), |output: &mut [u8]| {
             let Some(layers) = self.layers(shape) else { return call(input, output) };
-            let mut blocks = Storage::new(input.len().max(output.len()))?;
+            let mut blocks = Storage::to_overwrite(input.len().max(output.len()))?;
             match op {
                 Op::ReduceScatter { .. } => {
                     transpose_blocks(input, layers, size, &mut blocks);
@@ -130,33 +114,6 @@ impl Exchange {
         })?;
         Ok(vec![output])
     }
-
-    pub(super) fn traffic(&self, node: &Arc<str>, inputs: &[&Shape], grid: Grid, tuning: &Tuning) -> Traffic {
-        let (shape, groups) = (inputs[0], self.groups());
-        let (mut algorithms, mut sent) = (Vec::new(), Some(Sent::default()));
-        let mut planned = HashMap::new();
-        for device in 0..grid.device_count() {
-            let Some(rank) = groups.rank_of(device) else { continue };
-            let size = groups.size_at(device);
-            let (algorithm, bytes) = *planned.entry((rank, size)).or_insert_with(|| {
-                let Some(op) = self.op(shape, rank, size) else { return (Algorithm::Direct, None) };
-                let schedule = schedule(&op, shape.element_type(), rank, size, tuning);
-                (schedule.algorithm, Some((schedule.elements_sent() * shape.element_type().size()) as u64))
-            });
-            if !algorithms.contains(&algorithm) {
-                algorithms.push(algorithm);
-            }
-            sent = sent.zip(bytes).map(|(sent, bytes)| Sent {
-                total_bytes: sent.total_bytes.saturating_add(bytes),
-                device_bytes_max: sent.device_bytes_max.max(bytes),
-            });
-        }
-        let (op, participants) = match self {
-            Self::Collective(collective, _) => (describe(*collective, shape), format!("groups {groups}")),
-            Self::Permute(pairs) => (format!("collective_permute of {shape}"), format!("pairs {pairs}")),
-        };
-        Traffic { node: Arc::clone(node), op, participants, algorithms, sent }
-    }
 }
 
 /// Each result gets storage of its own, so that it can be freed on its own.
@@ -171,18 +128,4 @@ fn tuple_all_to_all(op: &Op, inputs: &[&Tensor], caller: &mut Caller<'_>) -> Res
     caller.call(op, shape.element_type(), &outgoing, &mut incoming)?;
     drop(outgoing);
     (0..inputs.len()).map(|index| Tensor::from_bytes(shape.clone(), &incoming[block(index)])).collect()
-}
-
-fn describe(collective: Collective, input: &Shape) -> String {
-    match collective {
-        Collective::AllReduce { reduction } => format!("{collective} ({reduction}) of {input}"),
-        Collective::ReduceScatter { reduction, dimension } => {
-            format!("{collective} ({reduction}) of {input} along dimension {dimension}")
-        }
-        Collective::AllGather { dimension } | Collective::AllToAll { dimension } => {
-            format!("{collective} of {input} along dimension {dimension}")
-        }
-        Collective::TupleAllToAll => format!("{collective} of one {input} per member"),
-        Collective::RaggedAllToAll | Collective::Broadcast => format!("{collective} of {input}"),
-    }
 }

@@ -13,14 +13,15 @@ mod ragged;
 mod syntax;
 #[cfg(test)]
 mod tests;
+mod traffic;
 mod value;
 mod verify;
 
 pub use builder::{Builder, Groups, Node};
 pub(crate) use evaluate::evaluate;
-pub(crate) use exchange::Traffic;
 pub(crate) use program::{Parameter, Program};
 pub(crate) use syntax::{Collective, Computation, Instruction, Op};
 pub use syntax::{Graph, ValueShape};
+pub(crate) use traffic::Cost;
 
 pub use crate::collective::groups::GroupMode;

@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::exchange::{Exchange, Traffic};
-use crate::collective::Tuning;
+use super::exchange::Exchange;
+use super::traffic::Traffic;
 use crate::collective::groups::Grid;
 use crate::kernel::elementwise::{BinaryKernel, UnaryKernel};
 use crate::tensor::{Shape, Tensor};
@@ -137,12 +137,15 @@ impl Program {
         self.peak_bytes
     }
 
-    /// Each collective call, in the order of execution.
-    pub(crate) fn traffic(&self, tuning: &Tuning) -> impl Iterator<Item = Traffic> {
+    /// Each collective call, in the order of execution, if each host holds the next `devices_per_host` devices.
+    pub(crate) fn traffic(&self, devices_per_host: usize) -> impl Iterator<Item = Traffic> {
         self.entry.steps.iter().filter_map(move |step| match &step.action {
-            Action::Exchange(exchange) => {
-                Some(exchange.traffic(&step.node, &self.entry.input_shapes(step), self.grid, tuning))
-            }
+            Action::Exchange(exchange) => Some(exchange.traffic(
+                &step.node,
+                self.entry.input_shapes(step)[0],
+                self.grid,
+                devices_per_host,
+            )),
             _ => None,
         })
     }

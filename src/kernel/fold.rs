@@ -18,6 +18,8 @@ const BLOCK: usize = 512;
 #[derive(Clone, Copy)]
 pub(crate) struct Operands<'a> {
     pub count: usize,
+    /// What a mean divides by.
+    pub ranks: usize,
     /// Gives an operand, or `None` for one that the output holds now.
     pub get: &'a dyn Fn(usize) -> Option<&'a [u8]>,
 }
@@ -33,7 +35,7 @@ impl Fold {
     pub(crate) fn new(reduction: Reduction, element_type: ElementType) -> Result<Self> {
         use ElementType::{C64, C128, F16, F32, F64, Pred};
         use Reduction as R;
-        let kernel: Option<Kernel> = match (reduction, element_type) {
+        let kernel: Option<Kernel> = match (reduction.in_order(), element_type) {
             (R::Sum, F16) => Some(fold_f16::<Add, false>),
             (R::Mean, F16) => Some(fold_f16::<Add, true>),
             (R::Product, F16) => Some(fold_f16::<Multiply, false>),
@@ -54,6 +56,7 @@ impl Fold {
             (R::Product, _) => instantiate!(numeric element_type, T => fold::<T, Multiply, false>, Kernel),
             (R::Min, _) => instantiate!(ordered element_type, T => fold::<T, Minimum, false>, Kernel),
             (R::Max, _) => instantiate!(ordered element_type, T => fold::<T, Maximum, false>, Kernel),
+            (R::SumAnyOrder | R::ProductAnyOrder | R::MeanAnyOrder, _) => None,
         };
         let refusal =
             || error!(InvalidArgument, "the reduction {reduction} is not defined for {element_type}");
@@ -82,7 +85,7 @@ where
 {
     let output: &mut [T] = cast_slice_mut(output);
     let operand = |index| (operands.get)(index).map(cast_slice::<u8, T>);
-    let count = T::Wide::from_exact(Exact::Unsigned(operands.count as u64));
+    let count = T::Wide::from_exact(Exact::Unsigned(operands.ranks as u64));
     vectorized(
         #[inline(always)]
         || {
@@ -153,7 +156,7 @@ fn fold_f16<O: Operator<f32>, const MEAN: bool>(operands: Operands<'_>, output: 
                     }
                 }
                 for total in totals.iter_mut() {
-                    *total = finish::<_, MEAN>(*total, operands.count as f32);
+                    *total = finish::<_, MEAN>(*total, operands.ranks as f32);
                 }
                 output.convert_from_f32_slice(totals);
             }
@@ -174,7 +177,7 @@ mod tests {
         }
         let get = |index: usize| (Some(index) != in_place).then(|| inputs[index].as_bytes());
         let fold = Fold::new(reduction, inputs[0].shape().element_type()).unwrap();
-        fold.apply(Operands { count: inputs.len(), get: &get }, &mut output);
+        fold.apply(Operands { count: inputs.len(), ranks: inputs.len(), get: &get }, &mut output);
         output.to_vec()
     }
 
@@ -222,7 +225,7 @@ mod tests {
     #[test]
     fn exactly_the_senseless_pairs_are_refused() {
         let defined: Vec<_> = model::defined_reductions().collect();
-        for reduction in Reduction::ALL {
+        for reduction in Reduction::IN_ORDER {
             for element_type in ElementType::ALL {
                 assert_eq!(
                     Fold::new(reduction, element_type).is_ok(),

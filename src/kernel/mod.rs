@@ -9,6 +9,7 @@ pub(crate) mod movement;
 mod reduction;
 
 pub(crate) use fold::{Fold, Operands};
+pub(crate) use reduction::Grouping;
 pub use reduction::Reduction;
 
 /// Runs `work`, which must be inlined, compiled for the widest vectors that this CPU has.

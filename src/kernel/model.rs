@@ -5,14 +5,14 @@ use crate::tensor::{ElementType, Exact, Shape, Tensor};
 
 pub(crate) fn defined_reductions() -> impl Iterator<Item = (Reduction, ElementType)> {
     let pairs =
-        Reduction::ALL.into_iter().flat_map(|reduction| ElementType::ALL.map(|kind| (reduction, kind)));
+        Reduction::IN_ORDER.into_iter().flat_map(|reduction| ElementType::ALL.map(|kind| (reduction, kind)));
     pairs.filter(|&(reduction, kind)| {
         let whole = kind.is_integer() || kind == ElementType::Pred;
         match reduction {
             Reduction::Sum | Reduction::Product => whole || kind.is_float() || kind.is_complex(),
             Reduction::Min | Reduction::Max => whole || kind.is_float(),
             Reduction::And | Reduction::Or | Reduction::Xor => whole,
-            Reduction::Mean => kind.is_float() || kind.is_complex(),
+            _ => kind.is_float() || kind.is_complex(),
         }
     })
 }
@@ -76,6 +76,7 @@ fn combine(reduction: Reduction, left: Exact, right: Exact, round: impl Fn(f64) 
         Reduction::And => a & b,
         Reduction::Or => a | b,
         Reduction::Xor => a ^ b,
+        other => unreachable!("{other} has no one result"),
     };
     match (left, right) {
         (Exact::Signed(a), Exact::Signed(b)) => Exact::Signed(whole(a.into(), b.into()) as i64),

@@ -8,7 +8,7 @@ use crate::graph::{Collective, Computation, Graph, Instruction, Op, ValueShape};
 use crate::kernel::Reduction;
 use crate::kernel::elementwise::{Binary, Unary};
 
-const REDUCTIONS: [(Reduction, v1::Reduction); 8] = [
+const REDUCTIONS: [(Reduction, v1::Reduction); 11] = [
     (Reduction::Sum, v1::Reduction::Sum),
     (Reduction::Product, v1::Reduction::Product),
     (Reduction::Min, v1::Reduction::Min),
@@ -17,6 +17,9 @@ const REDUCTIONS: [(Reduction, v1::Reduction); 8] = [
     (Reduction::Or, v1::Reduction::Or),
     (Reduction::Xor, v1::Reduction::Xor),
     (Reduction::Mean, v1::Reduction::Mean),
+    (Reduction::SumAnyOrder, v1::Reduction::SumAnyOrder),
+    (Reduction::ProductAnyOrder, v1::Reduction::ProductAnyOrder),
+    (Reduction::MeanAnyOrder, v1::Reduction::MeanAnyOrder),
 ];
 
 const GROUP_MODES: [(GroupMode, v1::GroupMode); 5] = [

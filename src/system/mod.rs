@@ -4,5 +4,6 @@ pub(crate) mod id;
 pub(crate) mod limits;
 pub(crate) mod net;
 pub(crate) mod readiness;
+pub(crate) mod region;
 pub(crate) mod shared_memory;
 pub(crate) mod waker;

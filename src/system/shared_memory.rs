@@ -45,8 +45,21 @@ impl SharedMemory {
         Ok(Self(MmapOptions::new().len(bytes).map_raw(file)?))
     }
 
+    /// The same, at whatever size it has. Nothing may be written to it.
+    pub(crate) fn open_to_read(file: &OwnedFd) -> io::Result<Self> {
+        if !fcntl_get_seals(file)?.contains(SealFlags::SHRINK) {
+            return Err(io::Error::other("the peer's shared memory is not sealed"));
+        }
+        Ok(Self(MmapOptions::new().map_raw_read_only(file)?))
+    }
+
     #[inline]
-    fn pointer(&self, range: &Range<usize>) -> *mut u8 {
+    pub(crate) fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    #[inline]
+    pub(super) fn pointer(&self, range: &Range<usize>) -> *mut u8 {
         assert!(range.start <= range.end && range.end <= self.0.len(), "access outside shared memory");
         self.0.as_mut_ptr().wrapping_add(range.start)
     }
@@ -86,17 +99,12 @@ pub(crate) fn send_descriptor(socket: impl AsFd, byte: u8, descriptor: BorrowedF
     Ok(())
 }
 
-/// Receives one byte, and the descriptor that came with it, if any.
-pub(crate) fn receive_descriptor(socket: impl AsFd) -> io::Result<(u8, Option<OwnedFd>)> {
-    let mut byte = [0];
+/// Receives at least one byte, and the descriptor that came with the last, if any.
+pub(crate) fn receive_descriptor(socket: impl AsFd, bytes: &mut [u8]) -> io::Result<Option<OwnedFd>> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    let received = rustix::net::recvmsg(
-        socket,
-        &mut [IoSliceMut::new(&mut byte)],
-        &mut control,
-        RecvFlags::CMSG_CLOEXEC,
-    )?;
+    let received =
+        rustix::net::recvmsg(socket, &mut [IoSliceMut::new(bytes)], &mut control, RecvFlags::CMSG_CLOEXEC)?;
     if received.bytes == 0 {
         return Err(io::ErrorKind::UnexpectedEof.into());
     }
@@ -104,7 +112,7 @@ pub(crate) fn receive_descriptor(socket: impl AsFd) -> io::Result<(u8, Option<Ow
         RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
         _ => None,
     });
-    Ok((byte[0], descriptor))
+    Ok(descriptor)
 }
 
 #[cfg(test)]

@@ -6,6 +6,8 @@ pub(crate) mod file;
 pub(crate) mod float8;
 pub(crate) mod number;
 mod shape;
+mod shared;
+mod spare;
 mod storage;
 
 use std::ops::Range;
@@ -17,6 +19,7 @@ pub use element::{Element, ElementType};
 pub(crate) use element::{bytes_of, with_bytes_mut};
 pub(crate) use number::{Exact, Number, with_number};
 pub use shape::Shape;
+pub use shared::SharedBuffer;
 pub(crate) use storage::Storage;
 
 use crate::error::{Result, require};
@@ -46,7 +49,7 @@ impl Tensor {
     pub fn from_bytes(shape: Shape, bytes: &[u8]) -> Result<Self> {
         let expected = shape.byte_count();
         require!(bytes.len() == expected, "{shape} takes {expected} bytes, but {} were given", bytes.len());
-        let mut storage = Storage::new(expected)?;
+        let mut storage = Storage::to_overwrite(expected)?;
         storage.copy_from_slice(bytes);
         Ok(Self::from_foreign_storage(shape, storage))
     }
@@ -70,6 +73,13 @@ impl Tensor {
     /// Makes a tensor whose zeroed bytes `fill` writes.
     pub(crate) fn build(shape: Shape, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Self> {
         let mut storage = Storage::new(shape.byte_count())?;
+        fill(&mut storage)?;
+        Ok(Self::from_storage(shape, storage))
+    }
+
+    /// Makes a tensor of which `fill` writes every byte.
+    pub(crate) fn overwrite(shape: Shape, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Self> {
+        let mut storage = Storage::to_overwrite(shape.byte_count())?;
         fill(&mut storage)?;
         Ok(Self::from_storage(shape, storage))
     }

@@ -83,8 +83,10 @@ pub(super) async fn tcp(endpoint: &Endpoint, hello: &Hello) -> io::Result<OwnedF
 async fn greet(socket: &OwnedFd, hello: &Hello) -> io::Result<Option<Option<OwnedFd>>> {
     hello.send(socket.as_fd())?;
     let socket = readiness::readable(socket.as_fd())?;
-    let (byte, descriptor) = socket.async_io(Interest::READABLE, |socket| receive_descriptor(socket)).await?;
-    match Reply::from_byte(byte)? {
+    let mut byte = [0];
+    let descriptor =
+        socket.async_io(Interest::READABLE, |socket| receive_descriptor(socket, &mut byte)).await?;
+    match Reply::from_byte(byte[0])? {
         Reply::Welcome => Ok(Some(descriptor)),
         Reply::Unknown => Ok(None),
         refusal => Err(io::Error::other(refusal)),

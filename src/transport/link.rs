@@ -8,6 +8,7 @@ use rustix::event::PollFlags;
 use super::frame::{Header, LinkError};
 use super::memory_link::MemoryLink;
 use super::tcp_link::TcpLink;
+use crate::system::region::Region;
 use crate::system::waker::Waker;
 
 /// An ordered, two-way stream of messages, which has room for at least one in each direction.
@@ -40,14 +41,38 @@ impl Link {
         }
     }
 
+    /// Like [`Self::try_send`], but a peer on this host reads the payload in `region`. So the payload must stay as
+    /// it is until the link is flushed, or else until after [`Self::revoke_loans`].
+    #[inline]
+    pub(crate) fn try_lend(
+        &mut self,
+        header: &Header,
+        payload: &[u8],
+        region: &Region,
+    ) -> Result<bool, LinkError> {
+        match self {
+            Self::Memory(link) => link.try_lend(header, payload, region),
+            Self::Tcp(link) => link.try_send(header, payload),
+        }
+    }
+
+    pub(crate) fn revoke_loans(&self) {
+        if let Self::Memory(link) = self {
+            link.revoke_loans();
+        }
+    }
+
     #[inline]
     pub(crate) fn is_flushed(&self) -> bool {
-        !matches!(self, Self::Tcp(link) if !link.is_flushed())
+        match self {
+            Self::Memory(link) => link.is_flushed(),
+            Self::Tcp(link) => link.is_flushed(),
+        }
     }
 
     pub(crate) fn try_flush(&mut self) -> Result<bool, LinkError> {
         match self {
-            Self::Memory(_) => Ok(true),
+            Self::Memory(link) => link.try_flush(),
             Self::Tcp(link) => link.try_flush(),
         }
     }
@@ -60,7 +85,7 @@ impl Link {
                 let staged = link.try_stage(expected)?;
                 if staged {
                     into.copy_from_slice(link.staged());
-                    link.consume();
+                    link.consume()?;
                 }
                 Ok(staged)
             }
@@ -85,12 +110,14 @@ impl Link {
         }
     }
 
+    /// Fails if what was read cannot be trusted.
     #[inline]
-    pub(crate) fn consume(&mut self) {
+    pub(crate) fn consume(&mut self) -> Result<(), LinkError> {
         match self {
-            Self::Memory(link) => link.consume(),
+            Self::Memory(link) => link.consume()?,
             Self::Tcp(link) => link.consume(),
         }
+        Ok(())
     }
 
     /// Asks to be woken when a failed try may succeed. `waker` is the owner's, and always the same.

@@ -1,41 +1,65 @@
 //! A link through a pair of rings, within a process or between two on one host.
 
+use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, OnceLock};
 
+use parking_lot::Mutex;
 use rustix::event::PollFlags;
-use rustix::io::Errno;
-use rustix::net::{RecvFlags, SendFlags};
+use rustix::net::SendFlags;
 
 use super::frame::{Header, LinkError};
 use super::link::{Sleep, Want};
+use super::loan::{Borrower, Lender};
 use super::ring::{self, Reader, Writer};
+use crate::system::region::Region;
+use crate::system::shared_memory::{receive_descriptor, send_descriptor};
 use crate::system::waker::Waker;
 
 /// The byte that wakes the other end. No handshake starts with it.
 pub(super) const DOORBELL: u8 = 0;
 
-/// How the other end is woken.
+/// How the other end is woken, and given descriptors.
 enum Bell {
     /// The socket that carried the handshake. It also closes when the other process dies.
     Socket(OwnedFd),
-    /// The wakers of both ends' owners, so that a link within a process takes no descriptor.
-    Local { wakers: Arc<[OnceLock<Arc<Waker>>; 2]>, side: usize },
+    /// A link within a process takes no descriptor.
+    Local { ends: Arc<[LocalEnd; 2]>, side: usize },
+}
+
+#[derive(Default)]
+struct LocalEnd {
+    /// Its owner's.
+    waker: OnceLock<Arc<Waker>>,
+    files: Mutex<VecDeque<OwnedFd>>,
+}
+
+impl Bell {
+    fn pass(&self, file: BorrowedFd<'_>) -> io::Result<()> {
+        match self {
+            Self::Socket(socket) => send_descriptor(socket, DOORBELL, file),
+            Self::Local { ends, side } => {
+                file.try_clone_to_owned().map(|file| ends[1 - side].files.lock().push_back(file))
+            }
+        }
+    }
 }
 
 pub(crate) struct MemoryLink {
     writer: Writer,
     reader: Reader,
+    lender: Lender,
+    borrower: Borrower,
     bell: Bell,
     hung_up: bool,
 }
 
 impl MemoryLink {
     pub(super) fn local_pair() -> io::Result<[Self; 2]> {
-        let wakers = Arc::new([OnceLock::new(), OnceLock::new()]);
+        let ends = Arc::default();
         let [first, second] = ring::local_pair()?;
-        let end = |rings, side| Self::new(rings, Bell::Local { wakers: Arc::clone(&wakers), side });
+        let end = |rings, side| Self::new(rings, Bell::Local { ends: Arc::clone(&ends), side });
         Ok([end(first, 0), end(second, 1)])
     }
 
@@ -44,7 +68,14 @@ impl MemoryLink {
     }
 
     fn new((writer, reader): (Writer, Reader), bell: Bell) -> Self {
-        Self { writer, reader, bell, hung_up: false }
+        Self {
+            writer,
+            reader,
+            lender: Lender::default(),
+            borrower: Borrower::default(),
+            bell,
+            hung_up: false,
+        }
     }
 
     pub(super) fn socket(&self) -> Option<BorrowedFd<'_>> {
@@ -59,7 +90,9 @@ impl MemoryLink {
         match &self.bell {
             // A full socket already holds a doorbell, and a closed one shows up at the next wait.
             Bell::Socket(socket) => drop(rustix::net::send(socket, &[DOORBELL], SendFlags::NOSIGNAL)),
-            Bell::Local { wakers, side } => wakers[1 - side].get().into_iter().for_each(|waker| waker.wake()),
+            Bell::Local { ends, side } => {
+                ends[1 - side].waker.get().into_iter().for_each(|waker| waker.wake())
+            }
         }
     }
 
@@ -70,7 +103,32 @@ impl MemoryLink {
 
     #[inline]
     pub(super) fn try_send(&mut self, header: &Header, payload: &[u8]) -> Result<bool, LinkError> {
-        match self.writer.try_write(header, payload) {
+        let outcome = self.writer.try_write(header, payload);
+        self.finish_send(outcome)
+    }
+
+    /// Sends the payload itself if the region cannot be shared.
+    pub(super) fn try_lend(
+        &mut self,
+        header: &Header,
+        payload: &[u8],
+        region: &Region,
+    ) -> Result<bool, LinkError> {
+        if !self.writer.has_room_for_loan() {
+            return self.finish_send(None);
+        }
+        let pass = || self.bell.pass(region.file()).is_ok();
+        let outcome =
+            match region.offset_of(payload).and_then(|offset| self.lender.lend(region, offset, pass)) {
+                Some(loan) => self.writer.try_lend(header, loan),
+                None => self.writer.try_write(header, payload),
+            };
+        self.finish_send(outcome)
+    }
+
+    #[inline]
+    fn finish_send(&self, outcome: Option<bool>) -> Result<bool, LinkError> {
+        match outcome {
             Some(true) => self.wake_peer(),
             Some(false) => {}
             None if self.is_closed() => return Err(LinkError::Closed),
@@ -80,30 +138,83 @@ impl MemoryLink {
     }
 
     #[inline]
+    pub(super) fn is_flushed(&self) -> bool {
+        !self.writer.has_loans_out()
+    }
+
+    pub(super) fn try_flush(&mut self) -> Result<bool, LinkError> {
+        // In this order, a loan that was read just before closing counts.
+        let closed = self.is_closed();
+        self.writer.look_at_reader();
+        if closed && !self.is_flushed() { Err(LinkError::Closed) } else { Ok(self.is_flushed()) }
+    }
+
+    pub(super) fn revoke_loans(&self) {
+        self.writer.revoke_loans();
+    }
+
+    #[inline]
     pub(super) fn try_stage(&mut self, expected: &Header) -> Result<bool, LinkError> {
+        if self.reader.is_staged() {
+            return Ok(true);
+        }
         // In this order, a message that was sent just before closing is not missed.
         let closed = self.is_closed();
-        match self.reader.try_stage(expected)? {
-            false if closed => Err(LinkError::Closed),
-            staged => Ok(staged),
+        if !self.reader.has_message() {
+            return if closed { Err(LinkError::Closed) } else { Ok(false) };
         }
+        if let Some(loan) = self.reader.stage(expected)? {
+            // The descriptor was passed first, so it lies behind at most a few doorbells.
+            for _ in 0..ring::SLOT_COUNT {
+                if !loan.is_new || !self.borrower.files.is_empty() || !self.answer_bell() {
+                    break;
+                }
+            }
+            self.borrower.stage(loan, expected.payload_len())?;
+        }
+        Ok(true)
     }
 
     #[inline]
     pub(super) fn staged(&self) -> &[u8] {
-        self.reader.staged()
+        self.borrower.staged().unwrap_or_else(|| self.reader.staged())
     }
 
     #[inline]
-    pub(super) fn consume(&mut self) {
+    pub(super) fn consume(&mut self) -> Result<(), LinkError> {
+        if self.borrower.finish() && self.reader.are_loans_revoked() {
+            return Err(io::Error::other("it gave up the call").into());
+        }
         if self.reader.consume() {
             self.wake_peer();
         }
+        Ok(())
+    }
+
+    /// Takes in some doorbells, and at most one descriptor. Returns whether there was anything.
+    #[cold]
+    fn answer_bell(&mut self) -> bool {
+        let received = match &self.bell {
+            Bell::Socket(socket) => receive_descriptor(socket, &mut [0; 64]),
+            Bell::Local { ends, side } => {
+                ends[*side].files.lock().pop_front().map(Some).ok_or(io::ErrorKind::WouldBlock.into())
+            }
+        };
+        match received {
+            // No more can be ahead of their messages than the ring has slots.
+            Ok(file) if self.borrower.files.len() <= ring::SLOT_COUNT => {
+                self.borrower.files.extend(file);
+                return true;
+            }
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            _ => self.hung_up = true,
+        }
+        false
     }
 
     pub(super) fn prepare_sleep(&self, want: Want, waker: &Arc<Waker>) -> Sleep<'_> {
-        if let Bell::Local { wakers, side } = &self.bell {
-            wakers[*side].get_or_init(|| Arc::clone(waker));
+        if let Bell::Local { ends, side } = &self.bell {
+            ends[*side].waker.get_or_init(|| Arc::clone(waker));
         }
         let ready = match want {
             Want::Message => {
@@ -125,11 +236,8 @@ impl MemoryLink {
     pub(super) fn finish_sleep(&mut self, socket_is_ready: bool) {
         self.reader.set_sleeping(false);
         self.writer.set_sleeping(false);
-        if socket_is_ready && let Bell::Socket(socket) = &self.bell {
-            match rustix::net::recv(socket, &mut [0; 64], RecvFlags::empty()) {
-                Ok((1.., _)) | Err(Errno::AGAIN | Errno::INTR) => {}
-                _ => self.hung_up = true,
-            }
+        if socket_is_ready {
+            self.answer_bell();
         }
     }
 

@@ -8,6 +8,7 @@ mod dialer;
 mod frame;
 mod handshake;
 mod link;
+mod loan;
 mod mailbox;
 mod memory_link;
 mod node;

@@ -14,6 +14,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 
 use super::frame::{Header, LinkError, SEGMENT_BYTES_MAX};
+use super::loan::Loan;
 use crate::system::shared_memory::SharedMemory;
 
 const LINE: usize = 64;
@@ -22,13 +23,17 @@ const CONSUMED: usize = 0;
 const READER_SLEEPS: usize = 2 * LINE;
 const WRITER_SLEEPS: usize = 4 * LINE;
 const CLOSED: usize = 6 * LINE;
+const LOANS_REVOKED: usize = CLOSED + 8;
 const SLOTS: usize = 8 * LINE;
-const SLOT_COUNT: usize = 32;
+pub(super) const SLOT_COUNT: usize = 32;
 const DATA: usize = 4096;
 const DATA_BYTES: usize = SEGMENT_BYTES_MAX;
 const RING_BYTES: usize = DATA + DATA_BYTES;
-// A slot holds the message's number, its header, and a payload if that is tiny.
+// A slot holds the message's number, its header, whether it is lent, and a tiny payload or a loan's offset.
 const SLOT_HEADER: usize = 8;
+const SLOT_LOAN: usize = 40;
+const IS_LENT: u64 = 1 << 8;
+const IS_NEW: u64 = 1 << 9;
 const SLOT_PAYLOAD: usize = 48;
 
 /// Both directions between two ends of one process.
@@ -50,7 +55,7 @@ pub(super) fn open(file: OwnedFd) -> io::Result<(Writer, Reader)> {
 fn ends(memory: Arc<SharedMemory>, side: usize) -> (Writer, Reader) {
     let ring = |side| Ring { memory: Arc::clone(&memory), base: side * RING_BYTES, count: 0, position: 0 };
     (
-        Writer { ring: ring(side), consumed: 0, starts: [0; SLOT_COUNT] },
+        Writer { ring: ring(side), consumed: 0, starts: [0; SLOT_COUNT], lent_until: 0 },
         Reader { ring: ring(1 - side), staged: None },
     )
 }
@@ -105,6 +110,8 @@ pub(super) struct Writer {
     /// The reader's count when last looked at. Looking costs a cache miss, so it waits until the ring seems full.
     consumed: u64,
     starts: [u64; SLOT_COUNT],
+    /// The count after the last loan.
+    lent_until: u64,
 }
 
 impl Writer {
@@ -117,15 +124,38 @@ impl Writer {
         }
     }
 
+    #[inline]
+    fn find_room(&mut self, end: u64) -> bool {
+        self.has_room(end) || {
+            self.consumed = self.ring.word(CONSUMED).load(Acquire);
+            self.has_room(end)
+        }
+    }
+
     /// `None` if there is no room; otherwise whether the reader must be woken.
     #[inline]
     pub(super) fn try_write(&mut self, header: &Header, payload: &[u8]) -> Option<bool> {
+        self.try_publish(header, 0, payload)
+    }
+
+    #[inline]
+    pub(super) fn has_room_for_loan(&mut self) -> bool {
+        self.find_room(self.ring.position)
+    }
+
+    /// Like [`Self::try_write`].
+    #[inline]
+    pub(super) fn try_lend(&mut self, header: &Header, loan: Loan) -> Option<bool> {
+        let mark = IS_LENT | if loan.is_new { IS_NEW } else { 0 } | u64::from(loan.number);
+        self.try_publish(header, mark, &loan.offset.to_ne_bytes())
+            .inspect(|_| self.lent_until = self.ring.count)
+    }
+
+    #[inline]
+    fn try_publish(&mut self, header: &Header, loan_mark: u64, payload: &[u8]) -> Option<bool> {
         let (offset, run) = self.ring.place(payload.len());
-        if !self.has_room(run.end) {
-            self.consumed = self.ring.word(CONSUMED).load(Acquire);
-            if !self.has_room(run.end) {
-                return None;
-            }
+        if !self.find_room(run.end) {
+            return None;
         }
         let ring = &mut self.ring;
         // SAFETY: there is room, so the reader has finished with this slot and run; and this is the only writer.
@@ -133,10 +163,27 @@ impl Writer {
             ring.memory.write(offset, payload);
             ring.memory.write(ring.base + ring.slot() + SLOT_HEADER, bytemuck::bytes_of(header));
         }
+        ring.word(ring.slot() + SLOT_LOAN).store(loan_mark, Relaxed);
         ring.word(ring.slot()).store(ring.count + 1, Release);
         self.starts[ring.count as usize % SLOT_COUNT] = run.start;
         (ring.count, ring.position) = (ring.count + 1, run.end);
         Some(ring.take_sleeper(READER_SLEEPS))
+    }
+
+    /// As far as was last seen.
+    #[inline]
+    pub(super) fn has_loans_out(&self) -> bool {
+        self.consumed < self.lent_until
+    }
+
+    pub(super) fn look_at_reader(&mut self) {
+        self.consumed = self.ring.word(CONSUMED).load(Acquire);
+    }
+
+    /// Warns the reader that what was lent may change from now on.
+    pub(super) fn revoke_loans(&self) {
+        self.ring.word(LOANS_REVOKED).store(1, Relaxed);
+        fence(SeqCst);
     }
 
     pub(super) fn set_sleeping(&self, sleeping: bool) {
@@ -165,18 +212,34 @@ impl Reader {
         self.ring.word(self.ring.slot()).load(Acquire) == self.ring.count + 1
     }
 
-    /// Whether the next message has come.
     #[inline]
-    pub(super) fn try_stage(&mut self, expected: &Header) -> Result<bool, LinkError> {
-        if self.staged.is_none() && self.has_message() {
-            let start = self.ring.base + self.ring.slot() + SLOT_HEADER;
-            // SAFETY: the slot is published and not yet consumed, so the writer leaves it alone.
-            let header = unsafe { self.ring.memory.read(start..start + size_of::<Header>()) };
-            expected.expect(bytemuck::pod_read_unaligned(header))?;
-            let (offset, run) = self.ring.place(expected.payload_len());
-            self.staged = Some((offset..offset + expected.payload_len(), run.end));
-        }
-        Ok(self.staged.is_some())
+    pub(super) fn is_staged(&self) -> bool {
+        self.staged.is_some()
+    }
+
+    /// Takes up the next message, which must have come. Returns the loan that stands for its payload, if any.
+    #[inline]
+    pub(super) fn stage(&mut self, expected: &Header) -> Result<Option<Loan>, LinkError> {
+        let (ring, slot) = (&self.ring, self.ring.slot());
+        let start = ring.base + slot + SLOT_HEADER;
+        // SAFETY: the slot is published and not yet consumed, so the writer leaves it alone.
+        let header = unsafe { ring.memory.read(start..start + size_of::<Header>()) };
+        expected.expect(bytemuck::pod_read_unaligned(header))?;
+        let mark = ring.word(slot + SLOT_LOAN).load(Relaxed);
+        let loan = (mark & IS_LENT != 0).then(|| {
+            let offset = ring.word(slot + SLOT_PAYLOAD).load(Relaxed);
+            Loan { number: mark as u8, is_new: mark & IS_NEW != 0, offset }
+        });
+        let len = if loan.is_some() { 0 } else { expected.payload_len() };
+        let (offset, run) = ring.place(len);
+        self.staged = Some((offset..offset + len, run.end));
+        Ok(loan)
+    }
+
+    /// If not, all that was read of a loan so far is what was sent.
+    pub(super) fn are_loans_revoked(&self) -> bool {
+        fence(Acquire);
+        self.ring.word(LOANS_REVOKED).load(Relaxed) != 0
     }
 
     #[inline]
@@ -223,7 +286,8 @@ mod tests {
                 Header { sequence, fingerprint: 1, span_bytes: 0, payload_bytes: payload.len() as u64 };
             while writer.try_write(&header, payload).is_none() {
                 let (header, payload): (Header, &[u8]) = unread.pop_front().expect("an empty ring has room");
-                assert!(reader.try_stage(&header).unwrap());
+                assert!(reader.has_message());
+                assert_eq!(reader.stage(&header).unwrap(), None);
                 assert!(reader.staged() == payload);
                 reader.consume();
             }

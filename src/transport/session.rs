@@ -15,6 +15,7 @@ use super::link::Link;
 use super::mailbox::{Mailbox, Watches};
 use super::node::{Endpoint, Node, Shared, Transport};
 use super::{acceptor, dialer};
+use crate::collective::{Network, Topology};
 use crate::error::{Result, error, require};
 use crate::system::id::Id;
 use crate::system::waker::Waker;
@@ -33,11 +34,21 @@ impl Roster {
         Address { secret: self.secret, epoch: self.epoch, rank: rank as u64 }
     }
 
-    /// Whether every link will be in memory. Every rank finds the same answer.
-    pub(crate) fn shares_memory(&self) -> bool {
-        self.endpoints
-            .iter()
-            .all(|endpoint| endpoint.offers_memory() && endpoint.is_beside(&self.endpoints[0]))
+    /// Where these ranks run, as every one of them sees it.
+    pub(crate) fn placement(&self, members: &[usize]) -> (Topology, Network) {
+        let endpoints = || members.iter().map(|&member| &self.endpoints[member]);
+        let host = |(place, endpoint): (usize, &Endpoint)| {
+            (endpoint.host_id, (!endpoint.offers_memory()).then_some(place))
+        };
+        let topology = Topology::new(endpoints().enumerate().map(host));
+        let network = match topology.host_count() {
+            1 => Network::ONE_HOST,
+            _ if endpoints().all(|endpoint| endpoint.is_beside(&self.endpoints[members[0]])) => {
+                Network::LOOPBACK
+            }
+            _ => Network::ETHERNET,
+        };
+        (topology, network)
     }
 
     /// The ranks that compete for the same cores as `rank`, itself included.

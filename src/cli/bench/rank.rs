@@ -1,13 +1,14 @@
 //! One rank of the benchmark: it times out-of-place calls, and checks their results.
 
+use std::ops::DerefMut;
 use std::time::{Duration, Instant};
 
 use bytesize::ByteSize;
 
-use super::{Args, Op, name};
+use super::{Args, Memory, Op, name};
 use crate::error::{Result, error, require};
 use crate::system::limits;
-use crate::{Collective, CollectiveExt, Communicator, Reduction};
+use crate::{Collective, CollectiveExt, Communicator, Reduction, SharedBuffer};
 
 const BATCHES: usize = 9;
 const BATCH_TIME_MIN: Duration = Duration::from_millis(20);
@@ -18,7 +19,11 @@ pub(super) fn run(args: &Args) -> Result<()> {
         let fits = size.as_u64().saturating_mul(2 * u64::from(args.ranks)) <= limits::memory_bytes();
         require!(fits, "{} ranks with two tensors of {size} each do not fit in memory", args.ranks);
         let case = Case::new(args.op, &group, size.as_u64() as usize);
-        let time_us = case.measure()? * 1e6;
+        let seconds = match args.buffers {
+            Memory::Private => case.measure(|len| Ok(vec![0.0; len])),
+            Memory::Shared => case.measure(SharedBuffer::zeroed),
+        };
+        let time_us = seconds? * 1e6;
         if group.rank() == 0 {
             report(args, case.whole * size_of::<f32>(), time_us)?;
         }
@@ -63,10 +68,10 @@ impl<'a> Case<'a> {
     }
 
     /// Seconds: the median over batches of the slowest rank's mean.
-    fn measure(&self) -> Result<f64> {
+    fn measure<B: DerefMut<Target = [f32]>>(&self, zeroed: fn(usize) -> Result<B>) -> Result<f64> {
         let input_len = if self.op == Op::AllGather { self.block } else { self.whole };
         let output_len = if self.op == Op::ReduceScatter { self.block } else { self.whole };
-        let (mut input, mut output) = (vec![0.0; input_len], vec![0.0; output_len]);
+        let (mut input, mut output) = (zeroed(input_len)?, zeroed(output_len)?);
         input.iter_mut().enumerate().for_each(|(index, slot)| *slot = value(self.group.rank(), index));
         // Programs broadcast in place, so the root has nothing to copy.
         if self.op == Op::Broadcast && self.group.rank() == 0 {

@@ -1,23 +1,32 @@
-//! Picks an algorithm for an op. The pick depends only on what all ranks share, so they reach the same one.
+//! The algorithms, a file for each pattern of traffic.
 
-mod movement;
-mod reduction;
+mod direct;
+mod doubling;
+mod hypercube;
+mod ring;
+mod tree;
 
 use std::fmt;
 
-use super::schedule::{Round, Span};
-use super::{Op, Schedule};
-use crate::tensor::ElementType;
+use super::Op;
+use super::network::Topology;
+use super::schedule::{Arrival, Lending, Operand, Pace, Round, Span, Transmit};
+use tree::Branching;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Algorithm {
     /// Every block goes straight to the rank that needs it.
     Direct,
     GatherAndFold,
     FoldSlices,
+    Doubling,
+    Transposition,
     BinomialTree,
+    BinaryTree,
     Chain,
-    Dissemination,
+    Ring,
+    RecursiveDoubling,
+    HalvingDoubling,
 }
 
 impl fmt::Display for Algorithm {
@@ -26,87 +35,112 @@ impl fmt::Display for Algorithm {
             Self::Direct => "direct exchange",
             Self::GatherAndFold => "gather and fold",
             Self::FoldSlices => "fold a slice per rank",
+            Self::Doubling => "gather by doubling",
+            Self::Transposition => "transposition by doubling",
             Self::BinomialTree => "binomial tree",
+            Self::BinaryTree => "pipelined binary tree",
             Self::Chain => "pipelined chain",
-            Self::Dissemination => "dissemination",
+            Self::Ring => "ring",
+            Self::RecursiveDoubling => "recursive doubling",
+            Self::HalvingDoubling => "halving and doubling",
         })
     }
 }
 
-/// What suits a kind of link.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Tuning {
-    pub segment_bytes: usize,
-    /// See [`Schedule::lag`].
-    pub lag: usize,
-    /// The bytes that a link moves in the time that one more message costs.
-    pub latency_bytes: usize,
+impl Algorithm {
+    /// The part of `rank` in `op`, for which the cost model must have listed this algorithm.
+    pub(super) fn rounds(self, op: &Op, rank: usize, topology: &Topology) -> (Vec<Round>, Pace, Lending) {
+        use Lending::{Always, Never, OutOfPlace};
+        use Pace::{InTurn, Overlapped, Streamed};
+        let group = Group { rank, size: topology.size() };
+        let even = |count: usize, span| blocks(std::iter::repeat_n(count, group.size), span);
+        let ragged = |counts: &[usize], span| blocks(counts.iter().copied(), span);
+        let one = |round: Round, lending| (vec![round], Overlapped, lending);
+        let all_gather = |blocks: &[Span]| {
+            let own = Span::input(0, blocks[rank].len);
+            match self {
+                Self::Doubling => (doubling::all_gather(group, own, blocks), InTurn, Always),
+                Self::Ring => (ring::all_gather(&topology.teams(0), rank, own, blocks), Streamed, Always),
+                _ => (direct::all_to_all(group, &vec![own; group.size], blocks), Streamed, Always),
+            }
+        };
+        match (op, self) {
+            (Op::Barrier, _) => (doubling::barrier(group), InTurn, Never),
+            (&Op::AllReduce { count, .. }, _) => self.all_reduce(group, count, topology),
+            (&Op::Reduce { count, root, .. }, Self::FoldSlices) => {
+                (direct::reduce_by_slices(group, count, root), Overlapped, Always)
+            }
+            (&Op::Reduce { count, root, .. }, Self::BinomialTree) => {
+                (tree::reduce(&topology.teams(root), rank, count), InTurn, Always)
+            }
+            (&Op::Reduce { count, root, .. }, _) => one(direct::reduce(group, count, root), Always),
+            (&Op::ReduceScatter { count, .. }, _) => {
+                let (slices, into) = (even(count, Span::input), Span::output(0, count));
+                match self {
+                    Self::Transposition => (doubling::reduce_scatter(group, &slices, into), InTurn, Never),
+                    Self::Ring => (ring::reduce_scatter(&topology.teams(0), rank, count), Streamed, Always),
+                    _ => one(direct::reduce_scatter(group, &slices, into), Always),
+                }
+            }
+            (&Op::Broadcast { count, root }, _) => {
+                let branching = match self {
+                    Self::Chain => Branching::Chain,
+                    Self::BinaryTree => Branching::Binary,
+                    _ => Branching::Binomial,
+                };
+                let whole = Span::input(0, count);
+                (tree::broadcast(&topology.teams(root), rank, whole, branching), Overlapped, Always)
+            }
+            (&Op::AllGather { count }, _) => all_gather(&even(count, Span::output)),
+            (Op::RaggedAllGather { counts }, _) => all_gather(&ragged(counts, Span::output)),
+            (Op::Gather { counts, root }, _) => {
+                one(direct::gather(group, &ragged(counts, Span::output), *root), Always)
+            }
+            (&Op::Scatter { count, root }, _) => {
+                one(direct::scatter(group, &even(count, Span::input), root), Always)
+            }
+            (&Op::AllToAll { count }, Self::Transposition) => {
+                (doubling::all_to_all(group, count), InTurn, Never)
+            }
+            (&Op::AllToAll { count }, _) => {
+                let (outgoing, incoming) = (even(count, Span::input), even(count, Span::output));
+                (direct::all_to_all(group, &outgoing, &incoming), Streamed, OutOfPlace)
+            }
+            (Op::RaggedAllToAll { send_counts, receive_counts }, _) => {
+                let (outgoing, incoming) =
+                    (ragged(send_counts, Span::input), ragged(receive_counts, Span::output));
+                (direct::all_to_all(group, &outgoing, &incoming), Streamed, OutOfPlace)
+            }
+            (&Op::Permute { count, target, source }, _) => {
+                one(direct::permute(group, count, target, source), OutOfPlace)
+            }
+        }
+    }
+
+    fn all_reduce(self, group: Group, count: usize, topology: &Topology) -> (Vec<Round>, Pace, Lending) {
+        use Lending::{Always, Never, OutOfPlace};
+        use Pace::{InTurn, Overlapped, Streamed};
+        let (rank, teams) = (group.rank, || topology.teams(0));
+        match self {
+            Self::FoldSlices => (direct::fold_slices(group, count), Overlapped, Always),
+            Self::Doubling => (doubling::gather_and_fold(group, count), InTurn, Never),
+            Self::Transposition => (doubling::fold_slices(group, count), InTurn, Never),
+            Self::BinomialTree => (tree::all_reduce(&teams(), rank, count), InTurn, Always),
+            Self::Chain => (tree::fold_along_chain(group, count), Overlapped, Always),
+            Self::Ring => (ring::all_reduce(&teams(), rank, count), Streamed, Always),
+            Self::RecursiveDoubling => (hypercube::all_reduce(&teams(), rank, count, false), InTurn, Never),
+            Self::HalvingDoubling => (hypercube::all_reduce(&teams(), rank, count, true), InTurn, Always),
+            _ => (vec![direct::gather_and_fold(group, count)], Overlapped, OutOfPlace),
+        }
+    }
 }
 
-impl Tuning {
-    pub(crate) const ONE_HOST: Self = Self { segment_bytes: 32 << 10, lag: 2, latency_bytes: 8 << 10 };
-    pub(crate) const NETWORK: Self = Self { segment_bytes: 256 << 10, lag: 4, latency_bytes: 64 << 10 };
-}
+/// The most peers that a rank exchanges plain data with at once. More would flood each other's ports.
+pub(super) const FAN_OUT_MAX: usize = 16;
 
-/// The part of `rank` in `op`, for a group of `size`. Takes time and memory in proportion to `size`.
-pub(crate) fn schedule(
-    op: &Op,
-    element_type: ElementType,
-    rank: usize,
-    size: usize,
-    tuning: &Tuning,
-) -> Schedule {
-    let group = Group { rank, size };
-    let bytes = |count: usize| count * element_type.size();
-    let even = |count: usize| std::iter::repeat_n(count, size);
-    let direct = |round: Round| (Algorithm::Direct, vec![round]);
-    let (algorithm, rounds) = match *op {
-        Op::Barrier => (Algorithm::Dissemination, movement::barrier(group)),
-        // Slices save each link (size - 2) / size of the tensor, and cost it one more message.
-        Op::AllReduce { count, .. }
-            if bytes(count) * size.saturating_sub(2) / size <= tuning.latency_bytes =>
-        {
-            (Algorithm::GatherAndFold, vec![reduction::gather_and_fold(group, count)])
-        }
-        Op::AllReduce { count, .. } => (Algorithm::FoldSlices, reduction::fold_slices(group, count)),
-        Op::Reduce { count, root, .. } => direct(reduction::reduce(group, count, root)),
-        Op::ReduceScatter { count, .. } => direct(reduction::reduce_scatter(
-            group,
-            &blocks(even(count), Span::input),
-            Span::output(0, count),
-        )),
-        // The tree sends the whole tensor `depth` times in a row; the chain once, after filling its pipeline.
-        Op::Broadcast { count, root }
-            if bytes(count) * (group.depth().max(1) - 1) > tuning.segment_bytes * size =>
-        {
-            (Algorithm::Chain, movement::chain(group, count, root))
-        }
-        Op::Broadcast { count, root } => {
-            (Algorithm::BinomialTree, movement::binomial_tree(group, count, root))
-        }
-        Op::AllGather { count } => direct(movement::all_gather(group, &blocks(even(count), Span::output))),
-        Op::RaggedAllGather { ref counts } => {
-            direct(movement::all_gather(group, &blocks(counts.iter().copied(), Span::output)))
-        }
-        Op::Gather { ref counts, root } => {
-            direct(movement::gather(group, &blocks(counts.iter().copied(), Span::output), root))
-        }
-        Op::Scatter { count, root } => {
-            direct(movement::scatter(group, &blocks(even(count), Span::input), root))
-        }
-        Op::AllToAll { count } => direct(movement::all_to_all(
-            group,
-            &blocks(even(count), Span::input),
-            &blocks(even(count), Span::output),
-        )),
-        Op::RaggedAllToAll { ref send_counts, ref receive_counts } => direct(movement::all_to_all(
-            group,
-            &blocks(send_counts.iter().copied(), Span::input),
-            &blocks(receive_counts.iter().copied(), Span::output),
-        )),
-        Op::Permute { count, target, source } => direct(movement::permute(group, count, target, source)),
-    };
-    Schedule::new(algorithm, rounds, (tuning.segment_bytes / element_type.size()).max(1), tuning.lag)
+/// The doublings that it takes to get from one to `count`.
+pub(super) fn depth(count: usize) -> usize {
+    count.next_power_of_two().ilog2() as usize
 }
 
 /// A group, as one of its ranks sees it.
@@ -134,15 +168,38 @@ impl Group {
     fn sources(self) -> impl Iterator<Item = usize> {
         (0..self.size).map(move |distance| self.behind(distance))
     }
-
-    /// The doublings that it takes to reach everyone.
-    fn depth(self) -> usize {
-        self.size.next_power_of_two().ilog2() as usize
-    }
 }
 
 /// Consecutive spans of these lengths.
 fn blocks(lens: impl Iterator<Item = usize>, span: fn(usize, usize) -> Span) -> Vec<Span> {
     let next = |start: &mut usize, len| Some(span(std::mem::replace(start, *start + len), len));
     lens.scan(0, next).collect()
+}
+
+/// `count` elements in `parts` spans, the longer ones first.
+fn slices(count: usize, parts: usize, span: fn(usize, usize) -> Span) -> Vec<Span> {
+    blocks((0..parts).map(|part| count / parts + usize::from(part < count % parts)), span)
+}
+
+fn send(to: usize, span: Span) -> Transmit {
+    Transmit { to, span }
+}
+
+fn receive(from: usize, into: Span) -> Arrival {
+    Arrival::Move { from: Operand::Peer(from), into }
+}
+
+fn copy(from: Span, into: Span) -> Arrival {
+    Arrival::Move { from: Operand::Own(from), into }
+}
+
+fn fold(operands: impl IntoIterator<Item = Operand>, into: Span, is_total: bool) -> Arrival {
+    match operands.into_iter().collect::<Box<[_]>>() {
+        operands if operands.len() == 1 => Arrival::Move { from: operands[0], into },
+        operands => Arrival::Fold { operands, into, is_total },
+    }
+}
+
+fn round(sends: impl IntoIterator<Item = Transmit>, arrivals: impl IntoIterator<Item = Arrival>) -> Round {
+    Round { stage: 0, sends: sends.into_iter().collect(), arrivals: arrivals.into_iter().collect() }
 }

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use super::{run, verify};
-use crate::collective::Tuning;
 use crate::engine::testing::{Wiring, engines};
 use crate::error::{ErrorKind, Result, error};
 use crate::graph::{Computation, Graph, Instruction, Op, Program, evaluate};
@@ -38,8 +37,7 @@ fn a_control_input_runs_first() {
                  name: 'b' inputs: 'id' collective_broadcast {}
                  name: 'c' inputs: 'id' collective_broadcast {}
                  name: 'id' replica_id {}";
-    let order: String =
-        verify(2, nodes).unwrap().traffic(&Tuning::ONE_HOST).map(|call| call.node.to_string()).collect();
+    let order: String = verify(2, nodes).unwrap().traffic(1).map(|call| call.node.to_string()).collect();
     assert_eq!(order, "cab");
 }
 
@@ -79,7 +77,7 @@ fn an_abort_names_the_node_and_whom_it_waited_for() {
         2,
         "name: 'id' replica_id {}\nname: 'all' inputs: 'id' all_reduce { reduction: REDUCTION_OR }",
     );
-    let (program, mut engines) = (program.unwrap(), engines(&Wiring::InProcess.nodes(2), None));
+    let (program, mut engines) = (program.unwrap(), engines(&Wiring::InProcess.nodes(2)));
     let signal = Arc::clone(engines[0].signal());
     let error = std::thread::scope(|scope| {
         let device = scope.spawn(|| evaluate(&program, 0, &[], &mut engines[0]).unwrap_err());

@@ -1,0 +1,140 @@
+//! What the planner knows of where ranks run. All ranks of a group know the same.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+
+/// What a kind of link costs, in seconds.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct LinkCost {
+    /// From the end of a send until the message can be read.
+    pub latency: f64,
+    /// The sender's and the receiver's time for one more message.
+    pub per_message: f64,
+    pub per_byte: f64,
+}
+
+/// The links within a host and between hosts, and the segments that suit them.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Network {
+    pub near: LinkCost,
+    /// All ranks of a host share one such link in each direction.
+    pub far: LinkCost,
+    pub segment_bytes: usize,
+    /// See [`super::schedule::Pace::Overlapped`].
+    pub lag: usize,
+}
+
+const MEMORY: LinkCost = LinkCost { latency: 0.15e-6, per_message: 0.1e-6, per_byte: 1.0 / 10e9 };
+
+impl Network {
+    /// Ranks that all share memory.
+    pub(crate) const ONE_HOST: Self = Self { near: MEMORY, far: MEMORY, segment_bytes: 32 << 10, lag: 2 };
+    /// Ranks on one machine, some of which are held to TCP and so count as hosts of their own.
+    pub(crate) const LOOPBACK: Self =
+        Self { far: LinkCost { latency: 2e-6, per_message: 6e-6, per_byte: 1.0 / 4e9 }, ..Self::ETHERNET };
+    /// 10 Gbit/s within a data centre.
+    pub(crate) const ETHERNET: Self = Self {
+        near: MEMORY,
+        far: LinkCost { latency: 25e-6, per_message: 4e-6, per_byte: 1.0 / 1.25e9 },
+        segment_bytes: 256 << 10,
+        lag: 4,
+    };
+}
+
+/// Which ranks of a group share a host.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Topology {
+    /// By rank. Hosts are numbered in the order of their first ranks.
+    hosts: Vec<usize>,
+    /// By host.
+    populations: Vec<usize>,
+}
+
+impl Topology {
+    /// From anything that tells the ranks' hosts apart.
+    pub(crate) fn new<K: Hash + Eq>(hosts: impl IntoIterator<Item = K>) -> Self {
+        let (mut numbers, mut populations) = (HashMap::new(), Vec::new());
+        let number = |key| {
+            let host = *numbers.entry(key).or_insert(populations.len());
+            populations.resize(populations.len().max(host + 1), 0);
+            populations[host] += 1;
+            host
+        };
+        Self { hosts: hosts.into_iter().map(number).collect(), populations }
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.hosts.len()
+    }
+
+    pub(crate) fn host_count(&self) -> usize {
+        self.populations.len()
+    }
+
+    pub(crate) fn host_of(&self, rank: usize) -> usize {
+        self.hosts[rank]
+    }
+
+    pub(super) fn most_per_host(&self) -> usize {
+        self.populations.iter().copied().max().unwrap_or(0)
+    }
+
+    /// How often a walk through the ranks in order changes host.
+    pub(super) fn crossings(&self) -> usize {
+        self.hosts.windows(2).filter(|pair| pair[0] != pair[1]).count()
+    }
+
+    /// The number and the largest size of the [`Teams`].
+    pub(super) fn team_shape(&self) -> (usize, usize) {
+        if self.host_count() == 1 { (self.size(), 1) } else { (self.host_count(), self.most_per_host()) }
+    }
+
+    /// `first` leads the first team.
+    pub(super) fn teams(&self, first: usize) -> Teams {
+        let (size, (count, _)) = (self.size(), self.team_shape());
+        let from_first = (first..size).chain(0..first);
+        if count == size {
+            return Teams { ranks: from_first.collect(), starts: (0..=size).collect() };
+        }
+        let mut starts = vec![0];
+        for team in 0..count {
+            starts.push(starts[team] + self.populations[(team + self.hosts[first]) % count]);
+        }
+        let (mut ranks, mut next) = (vec![0; size], starts.clone());
+        for rank in from_first {
+            let place = &mut next[(self.hosts[rank] + count - self.hosts[first]) % count];
+            ranks[*place] = rank;
+            *place += 1;
+        }
+        Teams { ranks, starts }
+    }
+}
+
+/// The ranks lined up by host. The first of each host leads it. Where there is only one host, each rank is a team.
+pub(super) struct Teams {
+    /// By place in the line.
+    pub ranks: Vec<usize>,
+    /// The place of each leader, and then the end of the line.
+    pub starts: Vec<usize>,
+}
+
+impl Teams {
+    pub(super) fn count(&self) -> usize {
+        self.starts.len() - 1
+    }
+
+    pub(super) fn members(&self, team: usize) -> &[usize] {
+        &self.ranks[self.starts[team]..self.starts[team + 1]]
+    }
+
+    pub(super) fn leader(&self, team: usize) -> usize {
+        self.ranks[self.starts[team]]
+    }
+
+    /// The rank's team, and its place in that.
+    pub(super) fn find(&self, rank: usize) -> (usize, usize) {
+        let place = self.ranks.iter().position(|&other| other == rank).expect("every rank is in the line");
+        let team = self.starts.partition_point(|&start| start <= place) - 1;
+        (team, place - self.starts[team])
+    }
+}

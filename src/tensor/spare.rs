@@ -1,0 +1,64 @@
+//! Large mappings that were just freed. A loop asks for the same sizes again, and new pages cost as much as a copy.
+//!
+//! A request that finds none of its size releases as many bytes of them, so they never raise the process's peak.
+
+use std::time::{Duration, Instant};
+
+use memmap2::MmapMut;
+use parking_lot::Mutex;
+
+const KEEP_TIME: Duration = Duration::from_millis(500);
+const KEPT_MAX: usize = 64;
+
+struct Spares {
+    /// Oldest first.
+    mappings: Vec<(MmapMut, Instant)>,
+    is_swept: bool,
+}
+
+static SPARES: Mutex<Spares> = Mutex::new(Spares { mappings: Vec::new(), is_swept: false });
+
+/// A mapping of this length, with whatever it last held.
+pub(super) fn take(len: usize) -> Option<MmapMut> {
+    let mut spares = SPARES.lock();
+    if let Some(index) = spares.mappings.iter().rposition(|(mapping, _)| mapping.len() == len) {
+        return Some(spares.mappings.remove(index).0);
+    }
+    let (mut released, mut count) = (0, 0);
+    while released < len && count < spares.mappings.len() {
+        released += spares.mappings[count].0.len();
+        count += 1;
+    }
+    let released: Vec<_> = spares.mappings.drain(..count).collect();
+    // Unmapping is slow, so it comes after the lock.
+    drop(spares);
+    drop(released);
+    None
+}
+
+pub(super) fn put(mapping: MmapMut) {
+    let mut spares = SPARES.lock();
+    if !spares.is_swept {
+        spares.is_swept = std::thread::Builder::new().name("crossrep-sweep".into()).spawn(sweep).is_ok();
+    }
+    if spares.is_swept && spares.mappings.len() < KEPT_MAX {
+        spares.mappings.push((mapping, Instant::now()));
+    }
+}
+
+/// Runs until nothing is kept.
+fn sweep() {
+    loop {
+        std::thread::sleep(KEEP_TIME / 2);
+        let mut spares = SPARES.lock();
+        let expired: Vec<_> =
+            spares.mappings.extract_if(.., |(_, since)| since.elapsed() >= KEEP_TIME).collect();
+        spares.is_swept = !spares.mappings.is_empty();
+        let is_done = !spares.is_swept;
+        drop(spares);
+        drop(expired);
+        if is_done {
+            return;
+        }
+    }
+}
