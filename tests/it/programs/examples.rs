@@ -73,7 +73,10 @@ fn check_shows_groups_algorithms_and_bytes() {
   memory: 36 B a device, besides its arguments
 node "sum": all_reduce (sum) of f32[3]
   groups {2, 0}, {3, 1}
-  algorithm gather and fold: moves 48 B, at most 12 B from one device
+  on 1 host, algorithm gather and fold: moves 48 B, at most 12 B from one device
+    estimated at 252.0ns, against 502.0ns for fold a slice per rank
+  on 4 hosts, algorithm gather and fold: moves 48 B, at most 12 B from one device, 48 B between hosts
+    estimated at 29.0µs, against 58.0µs for fold a slice per rank
 "#
     );
     let folder = Folder::new();
