@@ -15,7 +15,7 @@ use crate::kernel::{Fold, Reduction};
 use crate::tensor::{ElementType, Shape};
 
 /// A collective with all its arguments but the data. A lone number is the root.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Verb<'a> {
     AllReduce(Reduction),
     Reduce(Reduction, usize),

@@ -9,11 +9,13 @@ use tokio::sync::{Notify, mpsc, oneshot, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tonic::transport::Channel;
 
-use super::state::{Effect, Output, Registration, State, Submission};
+use super::state::{Effect, Output, Registration, Seating, State, Submission};
 use crate::error::{Error, Quoted, Result, error};
+use crate::rpc::connect::Address;
 use crate::rpc::pool::BufferSpec;
 use crate::rpc::proto::pool::v1::attach_response::Kind as Command;
 use crate::rpc::proto::v1;
+use crate::rpc::tuning::Window;
 use crate::system::id::Id;
 
 /// A worker that falls this far behind is dropped from the pool.
@@ -32,17 +34,33 @@ struct Connection {
     ticket: Ticket,
     name: String,
     outbox: mpsc::Sender<Result<Command>>,
-    /// To its transfer service. Apart from the commands, so that no heartbeat queues behind a tensor.
-    transfers: Channel,
+    address: Address,
+    /// To its services. Apart from the commands, so that no heartbeat queues behind a tensor.
+    channel: Channel,
     presence: DropGuard,
 }
 
-/// A worker that holds a shard.
+/// A worker that holds a shard or hosts a rank.
 pub(super) struct Holder {
     pub(super) name: String,
-    pub(super) transfers: Channel,
+    pub(super) address: Address,
+    pub(super) channel: Channel,
     /// Cancelled when the worker leaves the pool.
     pub(super) lost: CancellationToken,
+}
+
+impl Holder {
+    /// Waits for the worker, but no longer than it is in the pool: a frozen one keeps its connection open.
+    pub(super) async fn answer<T>(&self, answer: impl Future<Output = Result<T, impl Into<Error>>>) -> Result<T> {
+        match self.lost.run_until_cancelled(answer).await {
+            Some(outcome) => outcome.map_err(Into::into),
+            None => Err(error!(Unavailable, "it was lost before it had answered")),
+        }
+    }
+
+    pub(super) fn blame(&self, error: Error) -> Error {
+        error.context(format_args!("worker {}", Quoted(&self.name)))
+    }
 }
 
 struct Inner {
@@ -52,6 +70,8 @@ struct Inner {
     verdicts: HashMap<Id, oneshot::Sender<Verdict>>,
     watchers: HashMap<Id, watch::Sender<v1::Run>>,
     creations: HashMap<Id, oneshot::Sender<Result<v1::Buffer>>>,
+    /// The new ranks that their workers have yet to confirm.
+    seatings: HashMap<Id, DropGuard>,
     /// When the timer task will next wake by itself.
     alarm: Option<Instant>,
 }
@@ -64,9 +84,9 @@ pub(super) struct Driver {
 
 impl Driver {
     pub(super) fn new(state: State) -> Self {
-        let (connections, verdicts, watchers, creations) = Default::default();
+        let (connections, verdicts, watchers, creations, seatings) = Default::default();
         let inner =
-            Inner { state, connections, connections_opened: 0, verdicts, watchers, creations, alarm: None };
+            Inner { state, connections, connections_opened: 0, verdicts, watchers, creations, seatings, alarm: None };
         Self { inner: Mutex::new(inner), alarm_moved: Notify::new(), worker_joined: Notify::new() }
     }
 
@@ -107,8 +127,9 @@ impl Driver {
     pub(super) fn attach(
         &self,
         registration: Registration,
-        transfers: Channel,
+        address: Address,
     ) -> Result<(Ticket, mpsc::Receiver<Result<Command>>)> {
+        let channel = address.connect_lazily(Window::Narrow)?;
         let attached = self.with_inner(|inner, now| {
             let (worker, slots) = (registration.id, registration.capacity.slots);
             inner.state.lose_worker(now, worker, error!(Unavailable, "it connected again"));
@@ -120,7 +141,7 @@ impl Driver {
             tracing::info!(slots, "worker {} joined", Quoted(&name));
             let (outbox, commands) = mpsc::channel(OUTBOX_COMMANDS_MAX);
             let presence = CancellationToken::new().drop_guard();
-            inner.connections.insert(worker, Connection { ticket, name, outbox, transfers, presence });
+            inner.connections.insert(worker, Connection { ticket, name, outbox, address, channel, presence });
             Ok((ticket, commands))
         });
         self.worker_joined.notify_waiters();
@@ -141,9 +162,24 @@ impl Driver {
 
     pub(super) fn holder(&self, buffer: Id, shard: usize) -> Result<Holder> {
         self.with_inner(|inner, now| {
-            let Connection { name, transfers, presence, .. } =
-                &inner.connections[&inner.state.locate_shard(now, buffer, shard)?];
-            Ok(Holder { name: name.clone(), transfers: transfers.clone(), lost: presence.token().clone() })
+            let worker = inner.state.locate_shard(now, buffer, shard)?;
+            inner.holder(worker)
+        })
+    }
+
+    /// The worker of the rank that `locate` finds. Unless it is ready, also a token that is cancelled once it is.
+    pub(super) fn host(
+        &self,
+        locate: impl FnOnce(&mut State, Instant) -> Result<Seating>,
+    ) -> Result<(Holder, Option<CancellationToken>)> {
+        self.with_inner(|inner, now| {
+            let Seating { seat, worker, is_confirmed } = locate(&mut inner.state, now)?;
+            let holder = inner.holder(worker)?;
+            let confirmed = (!is_confirmed).then(|| {
+                let guard = inner.seatings.entry(seat).or_insert_with(|| CancellationToken::new().drop_guard());
+                guard.token().clone()
+            });
+            Ok((holder, confirmed))
         })
     }
 
@@ -198,6 +234,13 @@ impl Driver {
 }
 
 impl Inner {
+    fn holder(&self, worker: Id) -> Result<Holder> {
+        let Connection { name, address, channel, presence, .. } =
+            self.connections.get(&worker).ok_or_else(|| error!(Unavailable, "the worker has left the pool"))?;
+        let lost = presence.token().clone();
+        Ok(Holder { name: name.clone(), address: address.clone(), channel: channel.clone(), lost })
+    }
+
     fn carry_out(&mut self, now: Instant) {
         while let Some(effect) = self.state.poll_effect() {
             match effect {
@@ -210,6 +253,7 @@ impl Inner {
                         self.state.release_buffers(now, &[buffer]);
                     }
                 }
+                Effect::RankSeated { seat } => drop(self.seatings.remove(&seat)),
                 Effect::RunChanged { run } => {
                     if let Some(watchers) = self.watchers.get(&run)
                         && let Ok(description) = self.state.describe_run(now, run)

@@ -11,7 +11,8 @@ use super::proto::DESCRIPTORS;
 use super::tuning::{self, Window};
 use crate::error::{Result, error};
 
-const STREAMS_PER_CONNECTION_MAX: u32 = 1024;
+/// The coordinator may relay a call for every rank of the largest group to one worker, and they wait for each other.
+const STREAMS_PER_CONNECTION_MAX: u32 = 8192;
 
 /// Serves until dropped. `services` has the names that health and reflection show.
 pub(crate) async fn serve(

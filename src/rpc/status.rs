@@ -98,7 +98,8 @@ fn from_bare_status(status: &Status, message: String) -> Error {
     }
     // What tonic says of a message over its size limit.
     if status.code() == Code::OutOfRange {
-        let advice = "send large tensors in pieces, with the streaming call TransferService.UploadShard";
+        let advice = "send large tensors in pieces, with the streaming call TransferService.UploadShard, \
+                      or as a rank with RankService.Session";
         let message = message.trim_start_matches("Error, ");
         return Error::new(ErrorKind::ResourceExhausted, format_args!("{message}; {advice}"));
     }

@@ -14,6 +14,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 
 use super::assignment::{Assignment, LazyProgram};
+use super::hosting::Hosting;
 use super::{Shared, replicas};
 use crate::error::{Error, Result, error};
 use crate::rpc::connect::Address;
@@ -33,6 +34,7 @@ const WELCOME_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) struct Attachment {
     shared: Arc<Shared>,
+    hosting: Arc<Hosting>,
     coordinator: Address,
     pub(super) welcome: pool::Welcome,
     commands: Streaming<pool::AttachResponse>,
@@ -44,7 +46,7 @@ pub(super) struct Attachment {
 }
 
 impl Attachment {
-    pub(super) async fn open(shared: Arc<Shared>, coordinator: Address, hello: pool::Hello) -> Result<Self> {
+    pub(super) async fn open(shared: Arc<Shared>, hosting: Arc<Hosting>, coordinator: Address, hello: pool::Hello) -> Result<Self> {
         let (outbox, outgoing) = mpsc::channel(OUTBOX_MESSAGES_MAX);
         let outgoing = tokio_stream::once(Message::Hello(hello)).chain(ReceiverStream::new(outgoing));
         let mut client =
@@ -60,7 +62,7 @@ impl Attachment {
         let silent = |_| error!(Unavailable, "{coordinator} does not answer");
         let (welcome, commands) = tokio::time::timeout(WELCOME_TIMEOUT, greet).await.map_err(silent)??;
         let (programs, aborts, runs) = Default::default();
-        Ok(Self { shared, coordinator, welcome, commands, outbox, programs, aborts, runs })
+        Ok(Self { shared, hosting, coordinator, welcome, commands, outbox, programs, aborts, runs })
     }
 
     /// Works until the connection ends, then stops all runs and says why it ended.
@@ -95,7 +97,10 @@ impl Attachment {
                     self.aborts.remove(&run);
                     Some(report(run, self.shared.state.lock().end_run(run, outcome)))
                 }
+                () = self.shared.hosting_changed.notified() => self.hosting.take_news().map(Message::Hosted),
                 _ = heartbeats.tick() => {
+                    // Small changes in the memory of hosted ranks have waited for this.
+                    self.shared.hosting_changed.notify_one();
                     let used_buffers = self.shared.state.lock().take_used().iter().map(Id::to_string).collect();
                     Some(Message::Heartbeat(pool::Heartbeat { load: limits::load(), used_buffers }))
                 }
@@ -135,6 +140,8 @@ impl Attachment {
                 return Ok(self.start(run, start).err().map(|refusal| report(run, Err(refusal))));
             }
             Command::Abort(abort) => self.abort(abort.run.parse()?, abort.failure.unwrap_or_default().into()),
+            Command::Host(host) => self.hosting.host(host, &self.welcome.name)?,
+            Command::Dismiss(dismiss) => self.hosting.dismiss(dismiss.seat.parse()?),
         }
         Ok(None)
     }

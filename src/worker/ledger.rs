@@ -13,6 +13,8 @@ pub(crate) struct Resources {
 }
 
 impl Resources {
+    pub(crate) const SLOT: Self = Self { slots: 1, bytes: 0 };
+
     pub(crate) fn memory(bytes: u64) -> Self {
         Self { slots: 0, bytes }
     }
@@ -45,6 +47,12 @@ impl Sub for Resources {
 pub(crate) enum Tenant {
     Run(Id),
     Buffer(Id),
+    /// On a worker, a hosted rank.
+    Seat(Id),
+    /// On the coordinator, the slot of a hosted rank, which may have yet to come.
+    Slot(u64),
+    /// The tensors of all hosted ranks.
+    HostedTensors,
 }
 
 impl Tenant {
@@ -87,6 +95,10 @@ impl Ledger {
     /// What would be free with no run active.
     pub(crate) fn free_when_idle(&self) -> Resources {
         self.capacity - self.lasting
+    }
+
+    pub(crate) fn claim_of(&self, tenant: Tenant) -> Resources {
+        self.claims.get(&tenant).copied().unwrap_or_default()
     }
 
     /// Sets the tenant's claim. The caller has checked that there is room.

@@ -1,7 +1,8 @@
-//! A worker: it holds shards and runs replicas, as the coordinator tells it.
+//! A worker: it holds shards, runs replicas and hosts ranks, as the coordinator tells it.
 
 mod assignment;
 mod attachment;
+pub(crate) mod hosting;
 pub(crate) mod ledger;
 mod replicas;
 mod state;
@@ -19,6 +20,7 @@ use tokio::sync::Notify;
 use tonic::service::Routes;
 
 use self::attachment::Attachment;
+use self::hosting::Hosting;
 use self::ledger::Resources;
 pub(crate) use self::replicas::is_secondary;
 use self::state::State;
@@ -27,6 +29,7 @@ use crate::error::{Error, ErrorKind, Quoted, Result, error};
 use crate::rpc::connect::Address;
 use crate::rpc::pool::PROTOCOL_VERSION;
 use crate::rpc::proto::pool::v1 as pool;
+use crate::rpc::proto::v1::rank_service_server::{self, RankServiceServer};
 use crate::rpc::proto::v1::transfer_service_server::{self, TransferServiceServer};
 use crate::rpc::reach::{Retries, bind_and_advertise, locate};
 use crate::rpc::server;
@@ -66,16 +69,19 @@ pub(crate) struct Listening {
     pub(crate) data_port: u16,
 }
 
-/// What the attachment, its runs and the transfer service share.
+/// What the attachment, its runs and the services share.
 struct Shared {
     state: Mutex<State>,
     upload_ended: Notify,
+    /// There is news of hosted ranks for the coordinator.
+    hosting_changed: Notify,
     node: Node,
     threads: Arc<Threads>,
 }
 
 pub(crate) struct Worker {
     shared: Arc<Shared>,
+    hosting: Arc<Hosting>,
     server: Address,
     hello: pool::Hello,
     listener: TcpListener,
@@ -99,41 +105,47 @@ impl Worker {
         let (ip, host) = bind_and_advertise(routed, listening.bind, listening.advertise);
         let listener = net::listen(SocketAddr::new(ip, listening.transfer_port))?;
         let node = Node::bind(SocketAddr::new(ip, listening.data_port), offer.transport)?;
+        let (endpoint, port) = (node.endpoint(host), listener.local_addr()?.port());
         let hello = pool::Hello {
             protocol_version: PROTOCOL_VERSION,
             name: name.unwrap_or_else(|| rustix::system::uname().nodename().to_string_lossy().into_owned()),
             slots: offer.slots.try_into().unwrap_or(u32::MAX),
             memory_bytes: offer.memory_bytes,
             labels: offer.labels.into_iter().collect(),
-            endpoint: Some((&node.endpoint(host)).into()),
-            port: listener.local_addr()?.port().into(),
+            endpoint: Some((&endpoint).into()),
+            port: port.into(),
             ..Default::default()
         };
         let state = Mutex::new(State::new(Resources { slots: offer.slots, bytes: offer.memory_bytes }));
-        let shared = Arc::new(Shared { state, upload_ended: Notify::new(), node, threads: Arc::default() });
-        Ok(Self { shared, server, hello, listener })
+        let (upload_ended, hosting_changed, threads) = Default::default();
+        let shared = Arc::new(Shared { state, upload_ended, hosting_changed, node, threads });
+        let hosting = Arc::new(Hosting::new(Arc::clone(&shared), server.clone(), endpoint, port));
+        Ok(Self { shared, hosting, server, hello, listener })
     }
 
     /// Works until dropped, or until the coordinator refuses this worker for good.
     pub(crate) async fn run(self) -> Error {
-        let routes = Routes::new(TransferServiceServer::new(transfer::Transfers(Arc::clone(&self.shared))));
-        let services = [transfer_service_server::SERVICE_NAME];
+        let _ranks_end_with_it = self.hosting.stop_on_drop();
+        let routes = Routes::new(TransferServiceServer::new(transfer::Transfers(Arc::clone(&self.shared))))
+            .add_service(RankServiceServer::from_arc(Arc::clone(&self.hosting)));
+        let services = [rank_service_server::SERVICE_NAME, transfer_service_server::SERVICE_NAME];
         tokio::select! {
             ended = server::serve(self.listener, routes, &services, Window::Wide) => {
                 ended.err().unwrap_or_else(|| error!(Io, "the gRPC server stopped"))
             }
-            Err(refusal) = stay_attached(&self.shared, &self.server, self.hello) => refusal,
+            Err(refusal) = stay_attached(&self.shared, &self.hosting, &self.server, self.hello) => refusal,
         }
     }
 }
 
-async fn stay_attached(shared: &Arc<Shared>, server: &Address, mut hello: pool::Hello) -> Result<Infallible> {
+async fn stay_attached(shared: &Arc<Shared>, hosting: &Arc<Hosting>, server: &Address, mut hello: pool::Hello) -> Result<Infallible> {
     let mut retries = Retries::default();
     loop {
         let attach = async {
             let coordinator = locate(server).await?.into();
             let holdings = shared.state.lock().holdings();
-            Attachment::open(Arc::clone(shared), coordinator, pool::Hello { holdings, ..hello.clone() }).await
+            let hello = pool::Hello { holdings, hosted: Some(hosting.announce()), ..hello.clone() };
+            Attachment::open(Arc::clone(shared), Arc::clone(hosting), coordinator, hello).await
         };
         match attach.await {
             Ok(attachment) => {

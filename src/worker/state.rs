@@ -133,6 +133,33 @@ impl State {
         Ok(())
     }
 
+    /// The coordinator has set the slot aside.
+    pub(super) fn take_seat(&mut self, seat: Id) {
+        self.ledger.claim(Tenant::Seat(seat), Resources::SLOT);
+    }
+
+    pub(super) fn free_seat(&mut self, seat: Id) {
+        self.ledger.release(Tenant::Seat(seat));
+    }
+
+    pub(super) fn hosted_bytes(&self) -> u64 {
+        self.ledger.claim_of(Tenant::HostedTensors).bytes
+    }
+
+    pub(super) fn claim_hosted(&mut self, bytes: u64) -> Result<()> {
+        let free = self.ledger.free().bytes;
+        if bytes > free {
+            let (bytes, free) = (ByteSize(bytes), ByteSize(free));
+            return Err(error!(ResourceExhausted, "it needs {bytes}, but the rank's worker has {free} free"));
+        }
+        self.ledger.claim(Tenant::HostedTensors, Resources::memory(self.hosted_bytes() + bytes));
+        Ok(())
+    }
+
+    pub(super) fn release_hosted(&mut self, bytes: u64) {
+        self.ledger.claim(Tenant::HostedTensors, Resources::memory(self.hosted_bytes() - bytes));
+    }
+
     pub(super) fn begin_run(
         &mut self,
         run: Id,

@@ -1,4 +1,4 @@
-//! Threads for replicas. Replicas wait for each other, so a job must never queue behind another, as it may
+//! Threads for replicas and for the calls of hosted ranks. They wait for each other, so a job must never queue behind another, as it may
 //! in a pool of fixed size. The worker's slots bound the number of threads.
 
 use std::collections::VecDeque;
@@ -40,7 +40,7 @@ impl Threads {
             let outcome = catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
                 let message = panic.downcast_ref::<String>().map(String::as_str);
                 let message = message.or(panic.downcast_ref::<&str>().copied()).unwrap_or_default();
-                Err(error!(Internal, "the replica panicked: {}", Quoted(message)))
+                Err(error!(Internal, "its thread panicked: {}", Quoted(message)))
             });
             Box::new(|| report(outcome))
         });
@@ -95,7 +95,7 @@ mod tests {
             let errors: Vec<_> = outcomes.iter().take(count).filter_map(Result::err).collect();
             assert_eq!(
                 errors,
-                [crate::Error::new(ErrorKind::Internal, "the replica panicked: \"on purpose\"")]
+                [crate::Error::new(ErrorKind::Internal, "its thread panicked: \"on purpose\"")]
             );
         }
         assert_eq!(threads.queue.lock().spare, 8);

@@ -20,16 +20,8 @@ impl BufferService for Services {
         let shape = Shape::try_from(&shape.ok_or_else(|| error!(InvalidArgument, "shape is not set"))?)?;
         let spec = BufferSpec::new(Id::random(), shape, device_count as usize, request::ttl("ttl", ttl)?)?;
         let beside = (!beside.is_empty()).then(|| beside.parse()).transpose()?;
-        let created = loop {
-            let joined = self.driver.worker_joined.notified();
-            let warm_up_ends = self.driver.with(|state, now| state.warm_up_ends().filter(|&ends| ends > now));
-            match (self.driver.create_buffer(spec.clone(), beside), warm_up_ends) {
-                (Err(refusal), Some(ends)) if refusal.kind() == ErrorKind::ResourceExhausted => {
-                    drop(tokio::time::timeout_at(ends.into(), joined).await);
-                }
-                (created, _) => break created?,
-            }
-        };
+        let create = || self.driver.create_buffer(spec.clone(), beside);
+        let created = self.once_warm(&[ErrorKind::ResourceExhausted], create).await?;
         let buffer = created.await.map_err(|_| stopping())??;
         Ok(Response::new(v1::CreateBufferResponse { buffer: Some(buffer) }))
     }

@@ -4,6 +4,7 @@ mod buffer;
 mod cluster;
 mod pool;
 mod program;
+mod rank;
 mod relay;
 
 use std::pin::Pin;
@@ -16,7 +17,7 @@ use tonic::{Response, Status};
 
 use super::driver::Driver;
 use super::groups::Groups;
-use crate::error::{Error, Quoted, Result, error};
+use crate::error::{Error, ErrorKind, Quoted, Result, error};
 use crate::rpc::connect::Address;
 use crate::rpc::pool::MESSAGE_BYTES_MAX;
 use crate::rpc::proto::pool::v1::group_service_server::GroupServiceServer;
@@ -24,14 +25,16 @@ use crate::rpc::proto::pool::v1::pool_service_server::PoolServiceServer;
 use crate::rpc::proto::v1::buffer_service_server::{self, BufferServiceServer};
 use crate::rpc::proto::v1::cluster_service_server::{self, ClusterServiceServer};
 use crate::rpc::proto::v1::program_service_server::{self, ProgramServiceServer};
+use crate::rpc::proto::v1::rank_service_server::{self, RankServiceServer};
 use crate::rpc::proto::v1::transfer_service_server::{self, TransferServiceServer};
 use crate::rpc::tuning::REQUEST_BYTES_MAX;
 
 /// The services that health and reflection show.
-pub(super) const PUBLIC: [&str; 4] = [
+pub(super) const PUBLIC: [&str; 5] = [
     buffer_service_server::SERVICE_NAME,
     cluster_service_server::SERVICE_NAME,
     program_service_server::SERVICE_NAME,
+    rank_service_server::SERVICE_NAME,
     transfer_service_server::SERVICE_NAME,
 ];
 
@@ -57,9 +60,27 @@ pub(super) fn routes(driver: Arc<Driver>, groups: Groups, address: Address) -> R
     Routes::new(ProgramServiceServer::from_arc(shared()).max_decoding_message_size(REQUEST_BYTES_MAX))
         .add_service(BufferServiceServer::from_arc(shared()))
         .add_service(TransferServiceServer::from_arc(shared()))
+        .add_service(RankServiceServer::from_arc(shared()))
         .add_service(ClusterServiceServer::from_arc(shared()))
         .add_service(PoolServiceServer::from_arc(shared()).max_decoding_message_size(MESSAGE_BYTES_MAX))
         .add_service(GroupServiceServer::new(groups).max_decoding_message_size(Groups::MESSAGE_BYTES_MAX))
+}
+
+impl Services {
+    /// Just after the start, workers are still on their way. So an attempt that fails in one of these ways is
+    /// made again whenever one joins.
+    async fn once_warm<T>(&self, kinds: &[ErrorKind], mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+        loop {
+            let joined = self.driver.worker_joined.notified();
+            let warm_up_ends = self.driver.with(|state, now| state.warm_up_ends().filter(|&ends| ends > now));
+            match (attempt(), warm_up_ends) {
+                (Err(refusal), Some(ends)) if kinds.contains(&refusal.kind()) => {
+                    drop(tokio::time::timeout_at(ends.into(), joined).await);
+                }
+                (outcome, _) => return outcome,
+            }
+        }
+    }
 }
 
 /// Where a page starts, and its size.

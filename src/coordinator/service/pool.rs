@@ -16,7 +16,6 @@ use crate::error::{Result, check_name, error, require};
 use crate::rpc::pool::{Holding, check_version, endpoint};
 use crate::rpc::proto::pool::v1::attach_request::Kind as Message;
 use crate::rpc::proto::pool::v1::{self as pool, pool_service_server::PoolService};
-use crate::rpc::tuning::Window;
 use crate::system::id::Id;
 use crate::worker::ledger::Resources;
 
@@ -37,7 +36,7 @@ impl PoolService for Services {
         let registration = registration(hello)?;
         let address =
             self.address.of_worker(&registration.endpoint.host, registration.transfer_port.into())?;
-        let (ticket, commands) = self.driver.attach(registration, address.connect_lazily(Window::Narrow)?)?;
+        let (ticket, commands) = self.driver.attach(registration, address)?;
         let attached = Attached { driver: Arc::clone(&self.driver), ticket };
         let listener = AbortOnDropHandle::new(tokio::spawn(async move {
             let Err(reason) = attached.listen(messages).await;
@@ -85,6 +84,7 @@ impl Attached {
                             failure.map_or(Ok(results), |it| Err(it.into())),
                         );
                     }
+                    Some(Message::Hosted(hosted)) => state.handle_hosted(now, worker, hosted.try_into()?),
                     Some(Message::Hello(_)) | None => return Err(error!(Internal, "it broke the protocol")),
                 }
                 Ok(())
@@ -130,6 +130,7 @@ fn registration(hello: pool::Hello) -> Result<Registration> {
         transfer_port: transfer_port
             .ok_or_else(|| error!(InvalidArgument, "{} is not a port", hello.port))?,
         holdings: hello.holdings.into_iter().map(Holding::try_from).collect::<Result<_>>()?,
+        hosted: hello.hosted.unwrap_or_default().try_into()?,
         incarnation: hello.incarnation.parse().ok(),
     })
 }

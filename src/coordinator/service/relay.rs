@@ -11,7 +11,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::{Answer, Messages, Services};
 use crate::coordinator::driver::Holder;
-use crate::error::{Error, Quoted, Result, error};
+use crate::error::{Error, Result, error};
 use crate::rpc::proto::v1::transfer_service_client::TransferServiceClient;
 use crate::rpc::proto::v1::{self, transfer_service_server::TransferService};
 use crate::rpc::shard::{STALL_MAX, next_piece};
@@ -35,19 +35,14 @@ impl Services {
 
 impl Relay {
     fn client(&self) -> TransferServiceClient<Channel> {
-        TransferServiceClient::new(self.holder.transfers.clone())
+        TransferServiceClient::new(self.holder.channel.clone())
     }
 
-    /// Waits for the worker, but no longer than it is in the pool: a frozen one keeps its connection open.
     async fn await_worker<T>(
         &self,
         answer: impl Future<Output = Result<T, impl Into<Error>>>,
     ) -> Result<T, Status> {
-        let outcome = match self.holder.lost.run_until_cancelled(answer).await {
-            Some(outcome) => outcome.map_err(Into::into),
-            None => Err(error!(Unavailable, "it was lost during the transfer")),
-        };
-        outcome.map_err(|error| error.context(format_args!("worker {}", Quoted(&self.holder.name))).into())
+        Ok(self.holder.answer(answer).await.map_err(|error| self.holder.blame(error))?)
     }
 }
 

@@ -1,4 +1,4 @@
-//! The coordinator's decisions about workers, buffers, programs and runs.
+//! The coordinator's decisions about workers, buffers, programs, runs and hosted ranks.
 //!
 //! This is a state machine with no I/O, clock or randomness: time and new ids are arguments. After any call
 //! that changes it, drain [`State::poll_effect`]. Call [`State::handle_timeout`] by [`State::next_timeout`].
@@ -9,6 +9,7 @@ mod endings;
 mod placement;
 mod programs;
 mod runs;
+mod seats;
 #[cfg(test)]
 mod tests;
 mod timers;
@@ -21,6 +22,7 @@ use bytes::Bytes;
 
 pub(super) use self::programs::{Compiled, Recipe};
 pub(super) use self::runs::{Argument, Submission};
+pub(super) use self::seats::{Approach, Seating};
 use self::timers::{Timer, Timers};
 pub(super) use self::workers::Registration;
 use crate::error::{Error, Result};
@@ -58,6 +60,10 @@ pub(super) enum Effect {
         buffer: Id,
         outcome: Result<v1::Buffer>,
     },
+    /// The rank's worker takes requests for it, or never will.
+    RankSeated {
+        seat: Id,
+    },
     RunChanged {
         run: Id,
     },
@@ -82,14 +88,15 @@ pub(super) struct State {
     buffers: buffers::Buffers,
     programs: programs::Programs,
     runs: runs::Runs,
+    seats: seats::Seats,
     timers: Timers,
     effects: VecDeque<Effect>,
 }
 
 impl State {
     pub(super) fn new(now: Instant, settings: Settings) -> Self {
-        let (workers, buffers, programs, runs, timers, effects) = Default::default();
-        let mut state = Self { settings, workers, buffers, programs, runs, timers, effects };
+        let (workers, buffers, programs, runs, seats, timers, effects) = Default::default();
+        let mut state = Self { settings, workers, buffers, programs, runs, seats, timers, effects };
         if !settings.warm_up.is_zero() {
             state.timers.set(Timer::WarmUp, now + settings.warm_up);
         }

@@ -1,7 +1,7 @@
-//! Choosing workers for devices and for shards. These are pure functions, and place all or nothing.
+//! Choosing workers for devices, shards and hosted ranks. These are pure functions, and place all or nothing.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BinaryHeap};
 
 use bytesize::ByteSize;
 
@@ -152,4 +152,20 @@ pub(super) fn place_shards(
         shares.entry(worker).or_default().push(shard);
     }
     Ok(shares)
+}
+
+/// A worker for each of `count` hosted ranks, or `None` if there are too few free slots.
+pub(super) fn place_ranks(workers: &BTreeMap<Id, Member>, count: usize) -> Option<Vec<Id>> {
+    let bid = |worker: Id, slots: usize| {
+        let member = &workers[&worker];
+        (member.ledger.free().slots > slots)
+            .then(|| Reverse((loading(member, Resources { slots, bytes: 0 }), worker, slots)))
+    };
+    let mut bids: BinaryHeap<_> = workers.keys().filter_map(|&worker| bid(worker, 0)).collect();
+    let choices = (0..count).map(|_| {
+        let Reverse((_, worker, slots)) = bids.pop()?;
+        bids.extend(bid(worker, slots + 1));
+        Some(worker)
+    });
+    choices.collect()
 }

@@ -10,6 +10,7 @@ use crate::rpc::duration;
 use crate::rpc::pool::Holding;
 use crate::rpc::proto::pool::v1 as pool;
 use crate::system::id::Id;
+use crate::worker::hosting::News;
 use crate::worker::ledger::{Ledger, Resources};
 
 const WORKERS_MAX: usize = 4096;
@@ -30,6 +31,7 @@ pub(crate) struct Registration {
     pub(crate) endpoint: pool::Endpoint,
     pub(crate) transfer_port: u16,
     pub(crate) holdings: Vec<Holding>,
+    pub(crate) hosted: News,
     /// The coordinator that it was last attached to.
     pub(crate) incarnation: Option<Id>,
 }
@@ -48,7 +50,7 @@ pub(super) struct Member {
 impl State {
     /// Adds a worker. If it is here already, it must have been lost first.
     pub(crate) fn join_worker(&mut self, now: Instant, registration: Registration) -> Result<()> {
-        let Registration { id, name, capacity, labels, endpoint, transfer_port, holdings, incarnation } =
+        let Registration { id, name, capacity, labels, endpoint, transfer_port, holdings, hosted, incarnation } =
             registration;
         if self.workers.len() >= WORKERS_MAX {
             return Err(error!(ResourceExhausted, "the pool has reached its limit of {WORKERS_MAX} workers"));
@@ -66,6 +68,7 @@ impl State {
         self.timers.set(Timer::Worker(id), now + self.settings.heartbeat_timeout);
         self.send(id, Command::Welcome(welcome));
         self.adopt_holdings(now, id, holdings, incarnation == Some(self.settings.incarnation));
+        self.adopt_seats(id, hosted);
         self.schedule(now);
         Ok(())
     }
@@ -98,6 +101,7 @@ impl State {
         self.timers.clear(Timer::Worker(worker));
         self.effects.push_back(Effect::Disconnect { worker, reason: reason.clone() });
         self.lose_shards(worker, &member.name);
+        self.lose_seats(now, worker, &member.name, &reason);
         self.lose_devices(now, worker, &reason);
         self.schedule(now);
     }

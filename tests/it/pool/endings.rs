@@ -121,7 +121,7 @@ async fn a_frozen_worker_is_dropped_and_comes_back_with_its_shards() {
     );
     refused(run, Code::Aborted, "it sent no heartbeat for 3s");
     for transfer in [sent, received.map(drop)] {
-        refused(transfer, Code::Unavailable, r#"worker "w0": it was lost during the transfer"#);
+        refused(transfer, Code::Unavailable, r#"worker "w0": it was lost before it had answered"#);
     }
     cluster.workers[0].signal(Signal::CONT);
     cluster.wait_for_use(&[(0, 8)]).await;

@@ -8,10 +8,11 @@ use tonic_types::StatusExt;
 
 use super::*;
 
-const SERVICES: [&str; 4] = [
+const SERVICES: [&str; 5] = [
     "crossrep.v1.BufferService",
     "crossrep.v1.ClusterService",
     "crossrep.v1.ProgramService",
+    "crossrep.v1.RankService",
     "crossrep.v1.TransferService",
 ];
 

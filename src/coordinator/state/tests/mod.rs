@@ -4,6 +4,7 @@ mod buffers;
 mod endings;
 mod limits;
 mod placement;
+mod seats;
 mod walk;
 
 use std::collections::BTreeMap;
@@ -42,6 +43,7 @@ fn registration(worker: usize, slots: usize, bytes: u64) -> Registration {
         endpoint: pool::Endpoint { host: format!("host{worker}"), ..Default::default() },
         transfer_port: 1,
         holdings: Vec::new(),
+        hosted: Default::default(),
         incarnation: None,
     }
 }

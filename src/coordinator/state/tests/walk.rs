@@ -46,6 +46,7 @@ impl Model {
     fn obey(&mut self) {
         match self.inbox.pop_front() {
             None | Some(Command::Welcome(_)) => {}
+            Some(Command::Host(_) | Command::Dismiss(_)) => panic!("the walk hosts no rank"),
             Some(Command::Reserve(holding)) => {
                 self.outbox.push_back(Answer::Reserved(holding.buffer.parse().unwrap()));
                 self.hold(holding.try_into().unwrap());

@@ -1,0 +1,273 @@
+//! Which worker hosts which rank. The workers own the ranks; this is the index to them, and their slots.
+//!
+//! While any hosted rank of a group waits for it to form, slots are kept for all the others. So two groups can
+//! never each hold half of the pool.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use super::placement::place_ranks;
+use super::{Command, Effect, State};
+use crate::error::{Error, Quoted, Result, counted, error};
+use crate::rpc::proto::pool::v1::{self as pool, SeatPhase};
+use crate::system::id::Id;
+use crate::worker::hosting::{Member, Name, News};
+use crate::worker::ledger::{Resources, Tenant};
+
+/// How long, and for how many ranks, the reason for an end that the client did not ask for is kept.
+const ENDING_KEPT_FOR: Duration = Duration::from_secs(600);
+const ENDINGS_MAX: usize = 1 << 14;
+
+/// What a request wants of a rank, and from which call on.
+#[derive(Clone, Copy)]
+pub(crate) enum Approach {
+    Join(u64),
+    Call(u64),
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct Seating {
+    pub(crate) seat: Id,
+    pub(crate) worker: Id,
+    /// If not, [`Effect::RankSeated`] follows.
+    pub(crate) is_confirmed: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Slot {
+    /// Names its claim in the worker's ledger.
+    number: u64,
+    worker: Id,
+}
+
+struct Seat {
+    id: Id,
+    slot: Slot,
+    member: Member,
+    /// `None` until the worker confirms it.
+    phase: Option<SeatPhase>,
+}
+
+impl Seat {
+    fn is_forming(&self) -> bool {
+        matches!(self.phase, None | Some(SeatPhase::Forming))
+    }
+
+    fn seating(&self) -> Seating {
+        Seating { seat: self.id, worker: self.slot.worker, is_confirmed: self.phase.is_some() }
+    }
+}
+
+#[derive(Default)]
+struct Group {
+    seats: BTreeMap<Name, Seat>,
+    /// Kept for the ranks that have yet to come, in the order in which they get them.
+    spare: VecDeque<Slot>,
+}
+
+struct Ending {
+    at: Instant,
+    key: String,
+    reason: Error,
+}
+
+#[derive(Default)]
+pub(super) struct Seats {
+    groups: BTreeMap<String, Group>,
+    endings: BTreeMap<Name, Ending>,
+    ended: VecDeque<(Instant, Name)>,
+    slots_claimed: u64,
+}
+
+impl Seats {
+    fn get(&self, name: &Name) -> Option<&Seat> {
+        self.groups.get(&name.group)?.seats.get(name)
+    }
+
+    fn note_ending(&mut self, now: Instant, member: &Member, reason: Error) {
+        self.endings.insert(member.name.clone(), Ending { at: now, key: member.key.clone(), reason });
+        self.ended.push_back((now, member.name.clone()));
+        self.forget_old_endings(now);
+    }
+
+    fn forget_old_endings(&mut self, now: Instant) {
+        while let Some((at, name)) = self.ended.front()
+            && (self.ended.len() > ENDINGS_MAX || now - *at >= ENDING_KEPT_FOR)
+        {
+            if self.endings.get(name).is_some_and(|ending| ending.at == *at) {
+                self.endings.remove(name);
+            }
+            self.ended.pop_front();
+        }
+    }
+}
+
+impl State {
+    /// Finds a rank's worker, or gives a new rank one, and `id` for its seat.
+    pub(crate) fn seat_rank(
+        &mut self,
+        now: Instant,
+        member: &Member,
+        approach: Approach,
+        client: Option<IpAddr>,
+        id: Id,
+    ) -> Result<Seating> {
+        let (Approach::Join(sequence) | Approach::Call(sequence)) = approach;
+        if let Some(seat) = self.seats.get(&member.name) {
+            // A job that starts again need not wait for the leases of its broken group.
+            if seat.phase != Some(SeatPhase::Broken) || seat.member.key == member.key || sequence > 0 {
+                return seat.member.recognize(member).map(|()| seat.seating());
+            }
+            self.vacate(&member.name);
+        }
+        self.seats.forget_old_endings(now);
+        // Without a key, only a request to join shows that it is not a repeat from the rank that ended.
+        let is_new_start = member.key.is_empty() && matches!(approach, Approach::Join(0));
+        match self.seats.endings.get(&member.name) {
+            Some(ending) if ending.key == member.key && !is_new_start => return Err(ending.reason.clone()),
+            _ if sequence > 0 => return Err(member.name.unknown()),
+            _ => {}
+        }
+        let slot = self.take_slot(member).map_err(|error| {
+            error.context(format_args!("cannot join group {}", Quoted(&member.name.group)))
+        })?;
+        let worker = &self.workers[&slot.worker].name;
+        let client = client.map_or("a client".to_owned(), |ip| format!("client {ip}"));
+        let process = format!("{client} on worker {}", &worker[..worker.floor_char_boundary(128)]);
+        let host = pool::Host { seat: id.to_string(), member: Some(member.into()), process };
+        self.send(slot.worker, Command::Host(host));
+        self.occupy(Seat { id, slot, member: member.clone(), phase: None });
+        self.schedule(now);
+        Ok(Seating { seat: id, worker: slot.worker, is_confirmed: false })
+    }
+
+    /// Takes one of the group's spare slots, once there are enough for all its hosted ranks.
+    fn take_slot(&mut self, member: &Member) -> Result<Slot> {
+        let (none, wanted) = (Group::default(), member.hosted_ranks);
+        let group = self.seats.groups.get(&member.name.group).unwrap_or(&none);
+        if let Some(seat) = group.seats.values().find(|seat| seat.is_forming()) {
+            seat.member.check_world_size(member)?;
+        }
+        let held = group.seats.len() + group.spare.len();
+        let lacking = wanted.saturating_sub(held).max(group.spare.is_empty().into());
+        let Some(workers) = place_ranks(&self.workers, lacking) else {
+            group.seats.values().try_for_each(|seat| seat.member.check_world_size(member))?;
+            let total = |slots: fn(&super::workers::Member) -> usize| self.workers.values().map(slots).sum();
+            let (free, all): (usize, usize) =
+                (total(|it| it.ledger.free().slots), total(|it| it.ledger.capacity().slots));
+            return Err(error!(
+                ResourceExhausted,
+                "it needs {} for {}, and the pool of {} has {free} of {all} free",
+                counted(lacking, if held == 0 { "slot" } else { "more slot" }),
+                counted(held + lacking, "hosted rank"),
+                counted(self.workers.len(), "worker")
+            ));
+        };
+        let slots: Vec<Slot> = workers.into_iter().map(|worker| self.claim_slot(worker)).collect();
+        let spare = &mut self.seats.groups.entry(member.name.group.clone()).or_default().spare;
+        spare.extend(slots);
+        Ok(spare.pop_front().expect("a slot was added if there was none"))
+    }
+
+    fn claim_slot(&mut self, worker: Id) -> Slot {
+        self.seats.slots_claimed += 1;
+        let number = self.seats.slots_claimed;
+        self.workers.entry(worker).and_modify(|it| it.ledger.claim(Tenant::Slot(number), Resources::SLOT));
+        Slot { number, worker }
+    }
+
+    fn occupy(&mut self, seat: Seat) {
+        let name = seat.member.name.clone();
+        self.seats.endings.remove(&name);
+        self.seats.groups.entry(name.group.clone()).or_default().seats.insert(name, seat);
+    }
+
+    /// Removes a rank, and tells its worker. The slot stays with the group if that still needs it.
+    fn vacate(&mut self, name: &Name) {
+        let Some(group) = self.seats.groups.get_mut(&name.group) else { return };
+        let Some(Seat { id, slot, phase, .. }) = group.seats.remove(name) else { return };
+        group.spare.extend(self.workers.contains_key(&slot.worker).then_some(slot));
+        self.send(slot.worker, Command::Dismiss(pool::Dismiss { seat: id.to_string() }));
+        self.effects.extend(phase.is_none().then_some(Effect::RankSeated { seat: id }));
+        self.free_spare_slots(&name.group);
+    }
+
+    fn free_spare_slots(&mut self, name: &str) {
+        let Some(group) = self.seats.groups.get_mut(name) else { return };
+        let wanted = group.seats.values().find(|seat| seat.is_forming()).map_or(0, |seat| seat.member.hosted_ranks);
+        let kept = wanted.saturating_sub(group.seats.len()).min(group.spare.len());
+        for Slot { number, worker } in group.spare.drain(kept..) {
+            self.workers.entry(worker).and_modify(|member| member.ledger.release(Tenant::Slot(number)));
+        }
+        if group.seats.is_empty() {
+            self.seats.groups.remove(name);
+        }
+    }
+
+    /// The worker of a rank that wants to leave. If it has ended already, that is forgotten.
+    pub(crate) fn find_leaver(&mut self, member: &Member) -> Result<Seating> {
+        if let Some(seat) = self.seats.get(&member.name) {
+            return seat.member.recognize(member).map(|()| seat.seating());
+        }
+        if self.seats.endings.get(&member.name).is_some_and(|ending| ending.key == member.key) {
+            self.seats.endings.remove(&member.name);
+        }
+        Err(member.name.unknown())
+    }
+
+    pub(crate) fn handle_hosted(&mut self, now: Instant, worker: Id, news: News) {
+        self.count_hosted_memory(worker, news.memory_bytes);
+        for (id, member, phase) in news.seats {
+            let seat = self.seats.groups.get_mut(&member.name.group).and_then(|it| it.seats.get_mut(&member.name));
+            let Some(seat) = seat.filter(|seat| seat.id == id && seat.slot.worker == worker) else { continue };
+            if seat.phase.replace(phase).is_none() {
+                self.effects.push_back(Effect::RankSeated { seat: id });
+            }
+            match phase {
+                SeatPhase::Left | SeatPhase::Expired => self.vacate(&member.name),
+                _ => self.free_spare_slots(&member.name.group),
+            }
+            if phase == SeatPhase::Expired {
+                self.seats.note_ending(now, &member, member.expired());
+            }
+        }
+        self.schedule(now);
+    }
+
+    fn count_hosted_memory(&mut self, worker: Id, bytes: u64) {
+        let memory = Resources::memory(bytes);
+        self.workers.entry(worker).and_modify(|member| member.ledger.claim(Tenant::HostedTensors, memory));
+    }
+
+    /// Takes in the ranks that a worker has kept from an earlier connection.
+    pub(super) fn adopt_seats(&mut self, worker: Id, news: News) {
+        self.count_hosted_memory(worker, news.memory_bytes);
+        for (id, member, phase) in news.seats {
+            // A client may have repeated its first call to a coordinator that had not yet heard of this worker.
+            let is_repeat = |other: &Seat| other.is_forming() && other.member.key == member.key;
+            if self.seats.get(&member.name).is_some_and(|other| phase != SeatPhase::Active || !is_repeat(other)) {
+                self.send(worker, Command::Dismiss(pool::Dismiss { seat: id.to_string() }));
+                continue;
+            }
+            self.vacate(&member.name);
+            let slot = self.claim_slot(worker);
+            self.occupy(Seat { id, slot, member, phase: Some(phase) });
+        }
+    }
+
+    /// For a worker that has been removed.
+    pub(super) fn lose_seats(&mut self, now: Instant, worker: Id, worker_name: &str, reason: &Error) {
+        let mut lost = Vec::new();
+        for group in self.seats.groups.values_mut() {
+            group.spare.retain(|slot| slot.worker != worker);
+            lost.extend(group.seats.values().filter(|seat| seat.slot.worker == worker).map(|it| it.member.clone()));
+        }
+        for member in lost {
+            let name = &member.name;
+            let error = error!(PeerLost, "{name} was lost with worker {}: {reason}", Quoted(worker_name));
+            self.vacate(name);
+            self.seats.note_ending(now, &member, error.blaming(name.rank()));
+        }
+    }
+}

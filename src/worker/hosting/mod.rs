@@ -1,0 +1,138 @@
+//! Hosted ranks: the worker is a member of a group on behalf of a gRPC client.
+//!
+//! The coordinator creates a rank, and its `life` joins the group and keeps the lease. Requests reach it through
+//! the `service`. Each call is checked against the rank's `sequence`, and then runs as a `job` on a thread.
+
+mod block;
+mod call;
+mod groups;
+mod job;
+mod life;
+mod member;
+mod rank;
+mod sequence;
+mod service;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+pub(crate) use self::call::Call;
+pub(crate) use self::member::{Member, Name, News};
+use self::rank::{Rank, Visit};
+pub(crate) use self::service::first_message;
+use super::Shared;
+use crate::error::Result;
+use crate::rpc::connect::Address;
+use crate::rpc::proto::pool::v1::{self as pool, SeatPhase};
+use crate::rpc::proto::v1;
+use crate::system::id::Id;
+use crate::transport::Endpoint;
+
+#[derive(Default)]
+struct Table {
+    seats: BTreeMap<Id, (Arc<Rank>, SeatPhase)>,
+    names: BTreeMap<Name, Id>,
+    /// What the coordinator has yet to hear.
+    changes: BTreeMap<Id, pool::Seat>,
+    reported_bytes: u64,
+}
+
+/// A worker's hosted ranks. They outlast its connection to the coordinator.
+pub(super) struct Hosting {
+    shared: Arc<Shared>,
+    server: Address,
+    endpoint: Endpoint,
+    grpc_port: u16,
+    table: Mutex<Table>,
+    stop: CancellationToken,
+}
+
+fn describe(rank: &Rank, phase: SeatPhase) -> pool::Seat {
+    pool::Seat { seat: rank.seat.to_string(), member: Some((&rank.member).into()), phase: phase.into() }
+}
+
+fn has_ended(phase: SeatPhase) -> bool {
+    matches!(phase, SeatPhase::Left | SeatPhase::Expired)
+}
+
+impl Hosting {
+    pub(super) fn new(shared: Arc<Shared>, server: Address, endpoint: Endpoint, grpc_port: u16) -> Self {
+        Self { shared, server, endpoint, grpc_port, table: Mutex::default(), stop: CancellationToken::new() }
+    }
+
+    pub(super) fn stop_on_drop(&self) -> DropGuard {
+        self.stop.clone().drop_guard()
+    }
+
+    pub(super) fn host(self: &Arc<Self>, host: pool::Host, worker_name: &str) -> Result<()> {
+        let (seat, member) = (host.seat.parse()?, Member::try_from(host.member.as_ref())?);
+        let address = v1::Place {
+            worker: worker_name.to_owned(),
+            host: self.endpoint.host.clone(),
+            port: self.grpc_port.into(),
+            ..Default::default()
+        };
+        let rank = Arc::new(Rank::new(Arc::clone(&self.shared), seat, member, address, self.stop.child_token()));
+        self.shared.state.lock().take_seat(seat);
+        let mut table = self.table.lock();
+        table.names.insert(rank.member.name.clone(), seat);
+        table.seats.insert(seat, (Arc::clone(&rank), SeatPhase::Forming));
+        drop(table);
+        self.note(&rank, SeatPhase::Forming);
+        tokio::spawn(life::live(Arc::clone(self), rank, host.process));
+        Ok(())
+    }
+
+    /// Frees a rank's slot and its name, and ends it if it has not ended.
+    pub(super) fn dismiss(&self, seat: Id) {
+        let mut table = self.table.lock();
+        let Some((rank, _)) = table.seats.remove(&seat) else { return };
+        if table.names.get(&rank.member.name) == Some(&seat) {
+            table.names.remove(&rank.member.name);
+        }
+        drop(table);
+        self.shared.state.lock().free_seat(seat);
+        rank.dismissed.cancel();
+    }
+
+    /// Records a rank's phase, for the coordinator.
+    fn note(&self, rank: &Rank, phase: SeatPhase) {
+        let mut table = self.table.lock();
+        let Some(entry) = table.seats.get_mut(&rank.seat) else { return };
+        entry.1 = phase;
+        table.changes.insert(rank.seat, describe(rank, phase));
+        drop(table);
+        if has_ended(phase) {
+            self.shared.state.lock().free_seat(rank.seat);
+        }
+        self.shared.hosting_changed.notify_one();
+    }
+
+    /// All that a coordinator that knows nothing must hear.
+    pub(super) fn announce(&self) -> pool::Hosted {
+        let memory_bytes = self.shared.state.lock().hosted_bytes();
+        let mut table = self.table.lock();
+        (table.changes, table.reported_bytes) = (BTreeMap::new(), memory_bytes);
+        let living = table.seats.values().filter(|&&(_, phase)| !has_ended(phase));
+        pool::Hosted { seats: living.map(|(rank, phase)| describe(rank, *phase)).collect(), memory_bytes }
+    }
+
+    /// What has changed since the coordinator last heard, if anything.
+    pub(super) fn take_news(&self) -> Option<pool::Hosted> {
+        let mut table = self.table.lock();
+        let memory_bytes = self.shared.state.lock().hosted_bytes();
+        let seats: Vec<_> = std::mem::take(&mut table.changes).into_values().collect();
+        let reported_bytes = std::mem::replace(&mut table.reported_bytes, memory_bytes);
+        (!seats.is_empty() || reported_bytes != memory_bytes).then_some(pool::Hosted { seats, memory_bytes })
+    }
+
+    fn visit(&self, member: Option<&v1::Member>) -> Result<Visit> {
+        let (member, table) = (Member::try_from(member)?, self.table.lock());
+        let (rank, _) = &table.seats[table.names.get(&member.name).ok_or_else(|| member.name.unknown())?];
+        rank.member.recognize(&member)?;
+        Ok(Visit::new(Arc::clone(rank)))
+    }
+}
