@@ -51,7 +51,10 @@ pub(super) struct Holder {
 
 impl Holder {
     /// Waits for the worker, but no longer than it is in the pool: a frozen one keeps its connection open.
-    pub(super) async fn answer<T>(&self, answer: impl Future<Output = Result<T, impl Into<Error>>>) -> Result<T> {
+    pub(super) async fn answer<T>(
+        &self,
+        answer: impl Future<Output = Result<T, impl Into<Error>>>,
+    ) -> Result<T> {
         match self.lost.run_until_cancelled(answer).await {
             Some(outcome) => outcome.map_err(Into::into),
             None => Err(error!(Unavailable, "it was lost before it had answered")),
@@ -85,8 +88,16 @@ pub(super) struct Driver {
 impl Driver {
     pub(super) fn new(state: State) -> Self {
         let (connections, verdicts, watchers, creations, seatings) = Default::default();
-        let inner =
-            Inner { state, connections, connections_opened: 0, verdicts, watchers, creations, seatings, alarm: None };
+        let inner = Inner {
+            state,
+            connections,
+            connections_opened: 0,
+            verdicts,
+            watchers,
+            creations,
+            seatings,
+            alarm: None,
+        };
         Self { inner: Mutex::new(inner), alarm_moved: Notify::new(), worker_joined: Notify::new() }
     }
 
@@ -176,7 +187,8 @@ impl Driver {
             let Seating { seat, worker, is_confirmed } = locate(&mut inner.state, now)?;
             let holder = inner.holder(worker)?;
             let confirmed = (!is_confirmed).then(|| {
-                let guard = inner.seatings.entry(seat).or_insert_with(|| CancellationToken::new().drop_guard());
+                let guard =
+                    inner.seatings.entry(seat).or_insert_with(|| CancellationToken::new().drop_guard());
                 guard.token().clone()
             });
             Ok((holder, confirmed))
@@ -235,8 +247,10 @@ impl Driver {
 
 impl Inner {
     fn holder(&self, worker: Id) -> Result<Holder> {
-        let Connection { name, address, channel, presence, .. } =
-            self.connections.get(&worker).ok_or_else(|| error!(Unavailable, "the worker has left the pool"))?;
+        let Connection { name, address, channel, presence, .. } = self
+            .connections
+            .get(&worker)
+            .ok_or_else(|| error!(Unavailable, "the worker has left the pool"))?;
         let lost = presence.token().clone();
         Ok(Holder { name: name.clone(), address: address.clone(), channel: channel.clone(), lost })
     }

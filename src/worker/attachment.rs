@@ -46,7 +46,12 @@ pub(super) struct Attachment {
 }
 
 impl Attachment {
-    pub(super) async fn open(shared: Arc<Shared>, hosting: Arc<Hosting>, coordinator: Address, hello: pool::Hello) -> Result<Self> {
+    pub(super) async fn open(
+        shared: Arc<Shared>,
+        hosting: Arc<Hosting>,
+        coordinator: Address,
+        hello: pool::Hello,
+    ) -> Result<Self> {
         let (outbox, outgoing) = mpsc::channel(OUTBOX_MESSAGES_MAX);
         let outgoing = tokio_stream::once(Message::Hello(hello)).chain(ReceiverStream::new(outgoing));
         let mut client =

@@ -138,7 +138,12 @@ impl Worker {
     }
 }
 
-async fn stay_attached(shared: &Arc<Shared>, hosting: &Arc<Hosting>, server: &Address, mut hello: pool::Hello) -> Result<Infallible> {
+async fn stay_attached(
+    shared: &Arc<Shared>,
+    hosting: &Arc<Hosting>,
+    server: &Address,
+    mut hello: pool::Hello,
+) -> Result<Infallible> {
     let mut retries = Retries::default();
     loop {
         let attach = async {

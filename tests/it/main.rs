@@ -1,6 +1,7 @@
 //! Tests with real processes, sockets and clients. They share one binary, to keep builds quick.
 
 mod harness;
+mod hosted;
 mod pool;
 mod programs;
 mod ranks;

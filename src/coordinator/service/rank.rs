@@ -19,10 +19,7 @@ use crate::worker::hosting::{Call, Member, first_message};
 
 impl Services {
     /// Returns once the worker takes requests for the rank.
-    async fn host(
-        &self,
-        locate: impl Fn(&mut State, Instant) -> Result<Seating> + Sync,
-    ) -> Result<Holder> {
+    async fn host(&self, locate: impl Fn(&mut State, Instant) -> Result<Seating> + Sync) -> Result<Holder> {
         let kinds = [ErrorKind::ResourceExhausted, ErrorKind::NotFound];
         let (host, confirmed) = self.once_warm(&kinds, || self.driver.host(&locate)).await?;
         if let Some(confirmed) = confirmed {
@@ -65,7 +62,8 @@ impl RankService for Services {
         let open = first_message(&mut messages).await?;
         let member = Member::try_from(open.member.as_ref())?;
         let host = self.seat(&member, Approach::Join(open.sequence), client).await?;
-        let first = v1::SessionRequest { kind: Some(v1::session_request::Kind::Open(open)), ..Default::default() };
+        let first =
+            v1::SessionRequest { kind: Some(v1::session_request::Kind::Open(open)), ..Default::default() };
         // A request stream cannot fail, only end. So its failure goes round the worker, to the client.
         let (fail, failure) = tokio::sync::watch::channel(None);
         let rest = messages.map_while(move |message| message.map_err(|status| fail.send(Some(status))).ok());

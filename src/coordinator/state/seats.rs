@@ -195,7 +195,8 @@ impl State {
 
     fn free_spare_slots(&mut self, name: &str) {
         let Some(group) = self.seats.groups.get_mut(name) else { return };
-        let wanted = group.seats.values().find(|seat| seat.is_forming()).map_or(0, |seat| seat.member.hosted_ranks);
+        let wanted =
+            group.seats.values().find(|seat| seat.is_forming()).map_or(0, |seat| seat.member.hosted_ranks);
         let kept = wanted.saturating_sub(group.seats.len()).min(group.spare.len());
         for Slot { number, worker } in group.spare.drain(kept..) {
             self.workers.entry(worker).and_modify(|member| member.ledger.release(Tenant::Slot(number)));
@@ -219,8 +220,11 @@ impl State {
     pub(crate) fn handle_hosted(&mut self, now: Instant, worker: Id, news: News) {
         self.count_hosted_memory(worker, news.memory_bytes);
         for (id, member, phase) in news.seats {
-            let seat = self.seats.groups.get_mut(&member.name.group).and_then(|it| it.seats.get_mut(&member.name));
-            let Some(seat) = seat.filter(|seat| seat.id == id && seat.slot.worker == worker) else { continue };
+            let seat =
+                self.seats.groups.get_mut(&member.name.group).and_then(|it| it.seats.get_mut(&member.name));
+            let Some(seat) = seat.filter(|seat| seat.id == id && seat.slot.worker == worker) else {
+                continue;
+            };
             if seat.phase.replace(phase).is_none() {
                 self.effects.push_back(Effect::RankSeated { seat: id });
             }
@@ -246,7 +250,11 @@ impl State {
         for (id, member, phase) in news.seats {
             // A client may have repeated its first call to a coordinator that had not yet heard of this worker.
             let is_repeat = |other: &Seat| other.is_forming() && other.member.key == member.key;
-            if self.seats.get(&member.name).is_some_and(|other| phase != SeatPhase::Active || !is_repeat(other)) {
+            if self
+                .seats
+                .get(&member.name)
+                .is_some_and(|other| phase != SeatPhase::Active || !is_repeat(other))
+            {
                 self.send(worker, Command::Dismiss(pool::Dismiss { seat: id.to_string() }));
                 continue;
             }
@@ -261,7 +269,9 @@ impl State {
         let mut lost = Vec::new();
         for group in self.seats.groups.values_mut() {
             group.spare.retain(|slot| slot.worker != worker);
-            lost.extend(group.seats.values().filter(|seat| seat.slot.worker == worker).map(|it| it.member.clone()));
+            lost.extend(
+                group.seats.values().filter(|seat| seat.slot.worker == worker).map(|it| it.member.clone()),
+            );
         }
         for member in lost {
             let name = &member.name;

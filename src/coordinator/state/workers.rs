@@ -50,8 +50,17 @@ pub(super) struct Member {
 impl State {
     /// Adds a worker. If it is here already, it must have been lost first.
     pub(crate) fn join_worker(&mut self, now: Instant, registration: Registration) -> Result<()> {
-        let Registration { id, name, capacity, labels, endpoint, transfer_port, holdings, hosted, incarnation } =
-            registration;
+        let Registration {
+            id,
+            name,
+            capacity,
+            labels,
+            endpoint,
+            transfer_port,
+            holdings,
+            hosted,
+            incarnation,
+        } = registration;
         if self.workers.len() >= WORKERS_MAX {
             return Err(error!(ResourceExhausted, "the pool has reached its limit of {WORKERS_MAX} workers"));
         }

@@ -34,7 +34,10 @@ pub(super) enum TensorOp {
     /// A collective that borrows no list.
     Plain(Verb<'static>),
     Permute(Vec<(usize, usize)>),
-    AllToAllRagged { send_counts: Vec<usize>, receive_counts: Vec<usize> },
+    AllToAllRagged {
+        send_counts: Vec<usize>,
+        receive_counts: Vec<usize>,
+    },
     /// To the root, or to all.
     GatherRagged(Option<usize>),
     Pass(Route),
@@ -74,7 +77,10 @@ impl TryFrom<Option<&v1::Call>> for Call {
     fn try_from(message: Option<&v1::Call>) -> Result<Self> {
         let message = message.ok_or_else(|| error!(InvalidArgument, "call is not set"))?;
         let op = op(message)?;
-        require!(op != Op::Close || message.within.is_some(), "close needs a sub-group; leave the whole group");
+        require!(
+            op != Op::Close || message.within.is_some(),
+            "close needs a sub-group; leave the whole group"
+        );
         Ok(Self { sequence: message.sequence, within: message.within, op })
     }
 }
@@ -85,7 +91,8 @@ fn op(message: &v1::Call) -> Result<Op> {
         Ok(op)
     };
     let index = |&value: &i64| {
-        usize::try_from(value).map_err(|_| error!(InvalidArgument, "a rank cannot be negative, but is {value}"))
+        usize::try_from(value)
+            .map_err(|_| error!(InvalidArgument, "a rank cannot be negative, but is {value}"))
     };
     let counts = |counts: &[u64]| counts.iter().map(|&count| count as usize).collect();
     let plain = TensorOp::Plain;
@@ -105,7 +112,8 @@ fn op(message: &v1::Call) -> Result<Op> {
             receive_counts: counts(&op.receive_counts),
         },
         call::Op::Permute(op) => {
-            let pairs = op.source_target_pairs.iter().map(|pair| Ok((index(&pair.source)?, index(&pair.target)?)));
+            let pairs =
+                op.source_target_pairs.iter().map(|pair| Ok((index(&pair.source)?, index(&pair.target)?)));
             TensorOp::Permute(pairs.collect::<Result<_>>()?)
         }
         call::Op::Send(op) => TensorOp::Pass(Route::to(op.target as usize, op.tag)),

@@ -29,7 +29,10 @@ impl Groups {
 
     pub(super) fn check_room(&self) -> Result<()> {
         if self.0.lock().len() > SUB_GROUPS_MAX {
-            return Err(error!(ResourceExhausted, "the rank has its limit of {SUB_GROUPS_MAX} open sub-groups"));
+            return Err(error!(
+                ResourceExhausted,
+                "the rank has its limit of {SUB_GROUPS_MAX} open sub-groups"
+            ));
         }
         Ok(())
     }
@@ -63,7 +66,8 @@ fn end(groups: Vec<Arc<Communicator>>, cause: Option<Error>) -> Result<()> {
     if let (Some(cause), Some(whole)) = (cause.or(interruption.clone()), groups.first()) {
         whole.give_up(cause);
     }
-    let outcomes: Vec<_> = groups.into_iter().rev().filter_map(Arc::into_inner).map(Communicator::close).collect();
+    let outcomes: Vec<_> =
+        groups.into_iter().rev().filter_map(Arc::into_inner).map(Communicator::close).collect();
     outcomes.into_iter().chain(interruption.map(Err)).collect()
 }
 

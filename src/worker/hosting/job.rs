@@ -34,7 +34,8 @@ impl Reply {
             let v1::Shape { element_type, dimensions, .. } = shape.into();
             v1::Tensor { element_type, dimensions, ..Default::default() }
         });
-        let sub_group = |(rank, size)| v1::call_result::SubGroup { rank: rank as u32, world_size: size as u32 };
+        let sub_group =
+            |(rank, size)| v1::call_result::SubGroup { rank: rank as u32, world_size: size as u32 };
         let counts = self.counts.iter().map(|&count| count as u64).collect();
         v1::CallResult { sequence, tensor, counts, sub_group: self.sub_group.map(sub_group) }
     }
@@ -61,10 +62,13 @@ impl Output<Block> {
 fn output(op: &TensorOp, shape: &Shape, rank: usize, size: usize) -> Result<Output<Shape>> {
     let rows = shape.dimensions().first().copied();
     let block = || {
-        let uneven = || error!(InvalidArgument, "the rows of {shape} cannot be cut into {}", counted(size, "equal block"));
+        let uneven = || {
+            error!(InvalidArgument, "the rows of {shape} cannot be cut into {}", counted(size, "equal block"))
+        };
         shape.with_dimension(0, rows.filter(|rows| rows.is_multiple_of(size)).ok_or_else(uneven)? / size)
     };
-    let joined = || rows.map_or_else(|| shape.with_leading(size), |rows| shape.with_dimension(0, rows * size));
+    let joined =
+        || rows.map_or_else(|| shape.with_leading(size), |rows| shape.with_dimension(0, rows * size));
     let is_ragged = matches!(op, TensorOp::AllToAllRagged { .. } | TensorOp::GatherRagged(_));
     // Ranks do not compare the shapes of a ragged call, so rows of different widths would go unnoticed.
     require!(!is_ragged || shape.dimensions().len() == 1, "a ragged call takes a vector, not {shape}");
@@ -140,7 +144,9 @@ impl Job {
         let group = groups.get(call.within)?;
         let sub_group = match (&call.op, output) {
             (_, Err(refusal)) => return Err(refuse(&*group, refusal)),
-            (Op::Tensor(op, shape), Ok(output)) => return exchange(&shared, &*group, op, shape, input, output),
+            (Op::Tensor(op, shape), Ok(output)) => {
+                return exchange(&shared, &*group, op, shape, input, output);
+            }
             (&Op::Split { color, key }, _) => group.split(color, key)?,
             (Op::SubGroup(replica_groups), _) => group.sub_group(replica_groups)?,
             (Op::Barrier | Op::Close, _) => return group.barrier().map(|()| Reply::default()),
@@ -177,7 +183,9 @@ fn exchange(
             run(Verb::AllToAllRagged { send_counts, receive_counts }, output.buffers(values))?;
         }
         &TensorOp::Pass(route) => match &mut output {
-            Output::Apart(block) => backend.pass(route, element_type, Buffers::in_place(&mut block.storage))?,
+            Output::Apart(block) => {
+                backend.pass(route, element_type, Buffers::in_place(&mut block.storage))?
+            }
             _ => backend.pass(route, element_type, Buffers::separate(values, &mut []))?,
         },
         &TensorOp::GatherRagged(root) => {

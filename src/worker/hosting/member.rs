@@ -64,7 +64,13 @@ pub(crate) struct Member {
 impl Member {
     pub(super) fn application(&self, process: String) -> Application {
         let Self { name, world_size, timeout, .. } = self;
-        Application { group: name.group.clone(), world_size: *world_size, rank: name.rank(), process, timeout: *timeout }
+        Application {
+            group: name.group.clone(),
+            world_size: *world_size,
+            rank: name.rank(),
+            process,
+            timeout: *timeout,
+        }
     }
 
     /// Checks that a request under this member's name is from this member.
@@ -76,7 +82,9 @@ impl Member {
     pub(crate) fn check_world_size(&self, other: &Self) -> Result<()> {
         match (self.world_size, other.world_size) {
             (size, other) if size == other => Ok(()),
-            (size, other) => Err(error!(FailedPrecondition, "the group has a world size of {size}, not {other}")),
+            (size, other) => {
+                Err(error!(FailedPrecondition, "the group has a world size of {size}, not {other}"))
+            }
         }
     }
 
@@ -86,8 +94,11 @@ impl Member {
 
     pub(crate) fn expired(&self) -> Error {
         let (name, lease) = (&self.name, humantime::format_duration(self.lease));
-        error!(NotFound, "{name} has expired, after a lease of {lease}; to join again, leave first or use a new key")
-            .blaming(name.rank())
+        error!(
+            NotFound,
+            "{name} has expired, after a lease of {lease}; to join again, leave first or use a new key"
+        )
+        .blaming(name.rank())
     }
 }
 
@@ -146,7 +157,11 @@ impl TryFrom<pool::Hosted> for News {
     type Error = Error;
 
     fn try_from(message: pool::Hosted) -> Result<Self> {
-        let seat = |seat: &pool::Seat| Ok((seat.seat.parse()?, seat.member.as_ref().try_into()?, seat.phase()));
-        Ok(Self { seats: message.seats.iter().map(seat).collect::<Result<_>>()?, memory_bytes: message.memory_bytes })
+        let seat =
+            |seat: &pool::Seat| Ok((seat.seat.parse()?, seat.member.as_ref().try_into()?, seat.phase()));
+        Ok(Self {
+            seats: message.seats.iter().map(seat).collect::<Result<_>>()?,
+            memory_bytes: message.memory_bytes,
+        })
     }
 }

@@ -75,7 +75,8 @@ impl Hosting {
             port: self.grpc_port.into(),
             ..Default::default()
         };
-        let rank = Arc::new(Rank::new(Arc::clone(&self.shared), seat, member, address, self.stop.child_token()));
+        let rank =
+            Arc::new(Rank::new(Arc::clone(&self.shared), seat, member, address, self.stop.child_token()));
         self.shared.state.lock().take_seat(seat);
         let mut table = self.table.lock();
         table.names.insert(rank.member.name.clone(), seat);

@@ -105,7 +105,11 @@ impl Visit {
     /// Waits until the group is complete.
     pub(super) async fn place(&self) -> Result<v1::Place> {
         let (rank, _) = self.joined().await?.place_in(None)?;
-        Ok(v1::Place { rank: rank as u32, next_sequence: self.0.calls.lock().next(), ..self.0.address.clone() })
+        Ok(v1::Place {
+            rank: rank as u32,
+            next_sequence: self.0.calls.lock().next(),
+            ..self.0.address.clone()
+        })
     }
 
     /// Makes this the rank's one session, until the guard is dropped or a later session cancels its token.
@@ -113,7 +117,10 @@ impl Visit {
         let mut session = self.0.session.lock();
         // An earlier stream may linger after its connection has dropped. But with no key and no call made, there
         // is nothing to tell its client from a second process that wants the same rank.
-        if self.0.member.key.is_empty() && sequence == 0 && session.as_ref().is_some_and(|it| !it.is_cancelled()) {
+        if self.0.member.key.is_empty()
+            && sequence == 0
+            && session.as_ref().is_some_and(|it| !it.is_cancelled())
+        {
             return Err(self.0.member.taken("another session"));
         }
         self.0.calls.lock().is_new(sequence)?;
@@ -131,7 +138,10 @@ impl Visit {
             let is_new = calls.is_new(call.sequence)?;
             if is_new && calls.latest().is_some_and(|outcome| outcome.borrow().is_none()) {
                 let running = call.sequence - 1;
-                return Err(error!(FailedPrecondition, "call {running} is still running; repeat it to wait for it"));
+                return Err(error!(
+                    FailedPrecondition,
+                    "call {running} is still running; repeat it to wait for it"
+                ));
             }
             if is_new {
                 calls.forget();
@@ -143,7 +153,8 @@ impl Visit {
     }
 
     pub(super) async fn leave(&self, abort_reason: &str) -> Result<()> {
-        let cause = (!abort_reason.is_empty()).then(|| error!(Cancelled, "it was aborted: {}", Quoted(abort_reason)));
+        let cause =
+            (!abort_reason.is_empty()).then(|| error!(Cancelled, "it was aborted: {}", Quoted(abort_reason)));
         self.0.farewell.send_replace(Some(Farewell(cause)));
         let (_, closing) = self.gone().await;
         if abort_reason.is_empty() { closing } else { Ok(()) }

@@ -30,7 +30,9 @@ impl<Body: PartialEq, Outcome: Clone> Sequence<Body, Outcome> {
                 FailedPrecondition,
                 "call {number} is over, and its result is no longer kept; the next call is {}", self.next
             )),
-            None => Err(error!(FailedPrecondition, "call {number} skips ahead; the next call is {}", self.next)),
+            None => {
+                Err(error!(FailedPrecondition, "call {number} skips ahead; the next call is {}", self.next))
+            }
         }
     }
 
@@ -50,7 +52,8 @@ impl<Body: PartialEq, Outcome: Clone> Sequence<Body, Outcome> {
             (false, Some((kept, outcome))) if *kept == body => Ok(outcome.clone()),
             (false, _) => Err(error!(
                 FailedPrecondition,
-                "call {number} was already made, with other arguments or values; the next call is {}", self.next
+                "call {number} was already made, with other arguments or values; the next call is {}",
+                self.next
             )),
             (true, _) => {
                 let outcome = start()?;

@@ -32,7 +32,9 @@ type Answer<T> = Result<Response<T>, Status>;
 pub(crate) async fn first_message(messages: &mut Streaming<v1::SessionRequest>) -> Result<Open> {
     let silent = |_| error!(Timeout, "the session was not opened within {} seconds", OPEN_WAIT_MAX.as_secs());
     match timeout(OPEN_WAIT_MAX, messages.message()).await.map_err(silent)?? {
-        Some(v1::SessionRequest { kind: Some(Kind::Open(open)), data, more: false }) if data.is_empty() => Ok(open),
+        Some(v1::SessionRequest { kind: Some(Kind::Open(open)), data, more: false }) if data.is_empty() => {
+            Ok(open)
+        }
         _ => Err(error!(InvalidArgument, "a session's first message must have open, and nothing else")),
     }
 }
@@ -66,8 +68,9 @@ impl RankService for Hosting {
             let ended = turn.token().run_until_cancelled(Session { visit, messages, outbox }.serve()).await;
             ended.unwrap_or_else(|| Err(error!(Cancelled, "the rank has opened another session")))
         }));
-        let failure = stream::once(async { task.await.unwrap_or_else(|cause| Err(error!(Internal, "{cause}"))) })
-            .filter_map(|ended| Some(Err(ended.err()?.into())));
+        let failure =
+            stream::once(async { task.await.unwrap_or_else(|cause| Err(error!(Internal, "{cause}"))) })
+                .filter_map(|ended| Some(Err(ended.err()?.into())));
         Ok(Response::new(Box::pin(ReceiverStream::new(answers).map(Ok).chain(failure))))
     }
 
@@ -108,7 +111,11 @@ async fn whole_result(sequence: u64, reply: Reply, encoding: TensorEncoding) -> 
     } else {
         return Err(too_large());
     }
-    if result.encoded_len() + WRAPPING_BYTES > STOCK_MESSAGE_BYTES_MAX { Err(too_large()) } else { Ok(result) }
+    if result.encoded_len() + WRAPPING_BYTES > STOCK_MESSAGE_BYTES_MAX {
+        Err(too_large())
+    } else {
+        Ok(result)
+    }
 }
 
 struct Session {

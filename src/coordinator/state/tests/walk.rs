@@ -112,7 +112,7 @@ impl Walk {
                     self.succeeded += usize::from(outcome.is_ok());
                 }
                 Effect::BufferCreated { buffer, .. } => assert!(self.pending.remove(&buffer)),
-                Effect::Disconnect { .. } | Effect::RunChanged { .. } => {}
+                Effect::Disconnect { .. } | Effect::RankSeated { .. } | Effect::RunChanged { .. } => {}
             }
         }
     }

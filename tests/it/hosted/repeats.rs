@@ -1,0 +1,76 @@
+//! A repeated call gives the kept result, and never runs twice.
+
+use super::*;
+
+#[tokio::test]
+async fn only_the_latest_call_can_be_repeated_and_only_as_it_was() {
+    let cluster = Cluster::start(2, &[]);
+    let ranks = Rank::all::<2>(&cluster, "");
+    for sequence in 0..2 {
+        let call = sum_of(&[sequence as i64 + 1]);
+        join_all(ranks.iter().map(async |rank| values(rank.call(sequence, &call).await))).await;
+    }
+    let [rank, other] = ranks;
+    assert_eq!(values(rank.call(1, &sum_of(&[2])).await), [4]);
+    assert_eq!(values(rank.direct().await.call(1, &sum_of(&[2])).await), [4]);
+    let maximum = format!("all_reduce {{ reduction: REDUCTION_MAX }} {}", tensor(&[1], &[2]));
+    for changed in [sum_of(&[3]), maximum, format!("{SUM} {}", tensor(&[1, 1], &[2])), BARRIER.to_owned()] {
+        refused(rank.call(1, &changed).await, Code::FailedPrecondition, "other arguments or values");
+    }
+    refused(
+        rank.call(0, &sum_of(&[1])).await,
+        Code::FailedPrecondition,
+        "no longer kept; the next call is 2",
+    );
+    refused(rank.call(3, BARRIER).await, Code::FailedPrecondition, "skips ahead; the next call is 2");
+    tokio::try_join!(rank.call(2, BARRIER), other.call(2, BARRIER)).unwrap();
+}
+
+#[tokio::test]
+async fn a_call_goes_on_when_its_request_is_cancelled() {
+    let cluster = Cluster::start(1, &[]);
+    let [rank, other] = Rank::joined(&cluster, "").await;
+    let call = sum_of(&[1]);
+    tokio::select! {
+        _ = rank.call(0, &call) => panic!("the call cannot end before the other rank makes it"),
+        _ = wait_of(&cluster, 0) => {}
+    }
+    refused(rank.call(1, BARRIER).await, Code::FailedPrecondition, "call 0 is still running");
+    assert_eq!(values(other.call(0, &sum_of(&[2])).await), [3]);
+    assert_eq!(values(rank.call(0, &call).await), [3]);
+}
+
+#[tokio::test]
+async fn an_expired_rank_is_an_error_until_it_has_left() {
+    let cluster = Cluster::start(1, &[]);
+    let [rank] = Rank::all(&cluster, "lease { seconds: 1 }");
+    rank.call(0, BARRIER).await.unwrap();
+    wait_for_use(&cluster, &[(0, 0)]).await;
+    for sequence in [0, 1] {
+        let text = r#"rank 0 of group "g" has expired, after a lease of 1s"#;
+        assert_eq!(refused(rank.call(sequence, BARRIER).await, Code::NotFound, text), "0");
+    }
+    rank.leave("").await.unwrap();
+    refused(rank.call(1, BARRIER).await, Code::NotFound, "is not hosted here");
+    assert_eq!(values(rank.call(0, &sum_of(&[7])).await), [7]);
+}
+
+#[tokio::test]
+async fn ranks_outlast_the_coordinator() {
+    let mut cluster = Cluster::start(2, &[]);
+    let ranks = Rank::joined::<2>(&cluster, "").await;
+    let direct = [ranks[0].direct().await, ranks[1].direct().await];
+    let (mut relayed, _) = ranks[0].open(0).await.unwrap();
+    cluster.coordinator.signal(rustix::process::Signal::KILL);
+    cluster.coordinator.wait();
+    relayed.next().await.unwrap_err();
+    let call = sum_of(&[2]);
+    assert_eq!(join_all(direct.iter().map(async |rank| values(rank.call(0, &call).await))).await, [[4]; 2]);
+
+    let listen = cluster.url.trim_start_matches("http://");
+    cluster.coordinator = Cluster::serve(&["--listen", listen, "--warm-up", "2m"]).coordinator;
+    let ranks = Rank::all::<2>(&cluster, "");
+    let calls = ranks.iter().map(async |rank| values(rank.call(1, &sum_of(&[3])).await));
+    assert_eq!(join_all(calls).await, [[6]; 2]);
+    wait_for_use(&cluster, &[(1, 8), (1, 8)]).await;
+}
