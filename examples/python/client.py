@@ -6,11 +6,10 @@ import uuid
 
 import grpc
 import numpy as np
-from google.protobuf import text_format
-
 from crossrep.v1 import call_pb2, program_pb2, program_pb2_grpc, rank_pb2, rank_pb2_grpc
 from crossrep.v1.collective_pb2 import REDUCTION_SUM
 from crossrep.v1.tensor_pb2 import ELEMENT_TYPE_F32, ELEMENT_TYPE_S32, TENSOR_ENCODING_LISTS, Tensor
+from google.protobuf import text_format
 
 LENGTH = 16 << 20  # 64 MiB of f32
 PIECE_BYTES = 1 << 20
@@ -47,7 +46,9 @@ def sum_and_leave(channel: grpc.Channel, member: rank_pb2.Member, values: np.nda
     next(answers)
 
     tensor = Tensor(element_type=ELEMENT_TYPE_F32, dimensions=values.shape)
-    call = call_pb2.Call(sequence=1, all_reduce=call_pb2.AllReduceCall(reduction=REDUCTION_SUM), tensor=tensor)
+    call = call_pb2.Call(
+        sequence=1, all_reduce=call_pb2.AllReduceCall(reduction=REDUCTION_SUM), tensor=tensor
+    )
     data = values.astype("<f4").tobytes()
     outbox.put(rank_pb2.SessionRequest(call=call, more=bool(data)))
     for start in range(0, len(data), PIECE_BYTES):
@@ -65,7 +66,7 @@ def sum_and_leave(channel: grpc.Channel, member: rank_pb2.Member, values: np.nda
 
 def main() -> None:
     server = os.environ.get("CROSSREP_SERVER", "127.0.0.1:7420").removeprefix("http://")
-    rank, size = int(os.environ.get("CROSSREP_RANK", 0)), int(os.environ.get("CROSSREP_WORLD_SIZE", 1))
+    rank, size = int(os.environ.get("CROSSREP_RANK", "0")), int(os.environ.get("CROSSREP_WORLD_SIZE", "1"))
     group = os.environ.get("CROSSREP_GROUP", "example")
     member = rank_pb2.Member(group=group, world_size=size, rank=rank, key=str(uuid.uuid4()))
 
