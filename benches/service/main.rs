@@ -1,0 +1,171 @@
+//! Times the gRPC service against what it is built from: bare gRPC, and embedded ranks.
+//!
+//! `cargo bench --bench service`. With `-- --quick` it is small and short, and only shows that it runs.
+//! The cases take turns in each round, and a time is the median over rounds of the mean over a batch.
+
+#[path = "../control/crowd.rs"]
+#[allow(dead_code)]
+mod crowd;
+mod echo;
+mod programs;
+mod sessions;
+
+#[allow(dead_code, missing_docs, unreachable_pub, clippy::all)]
+mod proto {
+    tonic::include_proto!("crossrep.v1");
+}
+
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use tokio::runtime::Runtime;
+use tonic::transport::{Channel, Endpoint};
+
+use self::crowd::Crowd;
+use self::programs::{Resident, Small};
+use self::proto::rank_service_client::RankServiceClient;
+use self::sessions::Pair;
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+/// The HTTP/2 settings of the clients and of the echo, which are a worker's.
+const STREAM_WINDOW_BYTES: u32 = 8 << 20;
+const CONNECTION_WINDOW_BYTES: u32 = 1 << 30;
+const FRAME_BYTES_MAX: u32 = 1 << 20;
+
+struct Scale {
+    rounds: usize,
+    /// The calls in a batch on a small tensor, and on a large one.
+    small_calls: u32,
+    large_calls: u32,
+    large_bytes: usize,
+}
+
+fn main() -> Result<()> {
+    let has_flag = |flag: &str| std::env::args().any(|argument| argument == flag);
+    if has_flag("--as-echo") {
+        return echo::serve();
+    }
+    let scale = match has_flag("--quick") {
+        true => Scale { rounds: 1, small_calls: 10, large_calls: 1, large_bytes: 5 << 20 },
+        false => Scale { rounds: 9, small_calls: 500, large_calls: 4, large_bytes: 64 << 20 },
+    };
+    let mut coordinator =
+        Crowd::start(1, |_| crossrep(&["serve", "--workers", "0", "--listen", "127.0.0.1:0"]))?;
+    let server = coordinator.wait_for("listening on ")?;
+    let mut workers = Crowd::start(2, |_| crossrep(&["worker", "--server", &server]))?;
+    workers.wait_for("joined ")?;
+    let (mut first, mut second) = (echo::start()?, echo::start()?);
+    let echoes = [first.wait_for("listening on ")?, second.wait_for("listening on ")?];
+
+    let (bare, client) = (Client::connect(&echoes[0])?, Client::connect(&server)?);
+    let mut empty = RankServiceClient::new(bare.channel.clone());
+    let mut small = client.runtime.block_on(Small::new(client.channel.clone()))?;
+    compare(
+        &scale,
+        &mut [
+            ("an empty unary call to a bare server", &mut || {
+                let call =
+                    async || Ok(empty.leave_group(proto::LeaveGroupRequest::default()).await.map(drop)?);
+                bare.mean(scale.small_calls, call)
+            }),
+            ("a compiled all-reduce of f32[4] on two workers", &mut || {
+                client.mean(scale.small_calls, async || small.run().await)
+            }),
+        ],
+    )?;
+
+    println!("an all-reduce of {} MiB on two ranks:", scale.large_bytes >> 20);
+    let mut resident = client.runtime.block_on(Resident::new(client.channel.clone(), scale.large_bytes))?;
+    compare(
+        &scale,
+        &mut [
+            ("embedded ranks", &mut || embedded(scale.large_bytes)),
+            ("a program on resident buffers", &mut || {
+                client.mean(scale.large_calls, async || resident.run().await)
+            }),
+        ],
+    )?;
+    client.runtime.block_on(resident.check())?;
+
+    let mut echo = Pair::echoed(&echoes, scale.large_bytes)?;
+    let mut direct = Pair::hosted(&server, true, scale.large_bytes)?;
+    let mut relayed = Pair::hosted(&server, false, scale.large_bytes)?;
+    compare(
+        &scale,
+        &mut [
+            ("a bare echo of those bytes by both", &mut || echo.mean(scale.large_calls)),
+            ("hosted ranks", &mut || direct.mean(scale.large_calls)),
+            ("hosted ranks, relayed", &mut || relayed.mean(scale.large_calls)),
+        ],
+    )?;
+    [echo, direct, relayed].iter().try_for_each(Pair::check)
+}
+
+/// Runs a batch, and returns the mean time of its calls.
+type Batch<'a> = &'a mut dyn FnMut() -> Result<Duration>;
+
+/// Prints each case's time, and its ratio to the first. One round goes before, to warm up.
+fn compare(scale: &Scale, cases: &mut [(&str, Batch<'_>)]) -> Result<()> {
+    let mut times = vec![Vec::new(); cases.len()];
+    for _ in 0..=scale.rounds {
+        for ((_, batch), times) in cases.iter_mut().zip(&mut times) {
+            times.push(batch()?);
+        }
+    }
+    let mut baseline = None;
+    for ((name, _), mut times) in cases.iter().zip(times) {
+        times.remove(0);
+        times.sort();
+        let (least, median, most) = (times[0], times[times.len() / 2], times[times.len() - 1]);
+        let ratio = median.div_duration_f64(*baseline.get_or_insert(median));
+        println!("{name:<48} {median:>9.1?} {ratio:>5.2}x   from {least:.1?} to {most:.1?}");
+    }
+    Ok(())
+}
+
+fn crossrep(arguments: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_crossrep"));
+    command.args(arguments).env_clear();
+    command
+}
+
+/// Out of place, as a program is.
+fn embedded(bytes: usize) -> Result<Duration> {
+    let flags = ["bench", "all-reduce", "--ranks", "2", "--transport", "shm", "--json", "--bytes"];
+    let line: serde_json::Value =
+        serde_json::from_slice(&crossrep(&flags).arg(bytes.to_string()).output()?.stdout)?;
+    Ok(Duration::from_secs_f64(line["time_us"].as_f64().ok_or("bench gave no time")? / 1e6))
+}
+
+/// The bytes of f32 values that differ from their neighbours, and add up exactly.
+fn ramp(bytes: usize, factor: usize) -> bytes::Bytes {
+    (0..bytes / 4).flat_map(|index| ((index % 8191 * factor) as f32).to_le_bytes()).collect::<Vec<_>>().into()
+}
+
+/// A connection, driven by whichever one thread uses it.
+struct Client {
+    runtime: Runtime,
+    channel: Channel,
+}
+
+impl Client {
+    fn connect(url: &str) -> Result<Self> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let endpoint = Endpoint::from_shared(url.to_owned())?
+            .initial_stream_window_size(STREAM_WINDOW_BYTES)
+            .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+            .max_frame_size(FRAME_BYTES_MAX);
+        Ok(Self { channel: runtime.block_on(endpoint.connect())?, runtime })
+    }
+
+    fn mean(&self, calls: u32, mut call: impl AsyncFnMut() -> Result<()>) -> Result<Duration> {
+        self.runtime.block_on(async {
+            let start = Instant::now();
+            for _ in 0..calls {
+                call().await?;
+            }
+            Ok(start.elapsed() / calls)
+        })
+    }
+}
