@@ -11,7 +11,7 @@ from pathlib import Path
 PEERS = ("Open MPI", "MPICH", "Gloo")
 OURS = "crossrep"
 OURS_SHARED = "crossrep, shared buffers"
-RUN_SECONDS_MAX = 600
+RUN_SECONDS_MAX = 120
 
 
 @dataclass(frozen=True)

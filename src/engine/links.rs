@@ -157,7 +157,7 @@ impl Links {
     #[inline]
     pub(super) fn try_flush(&mut self) -> Result<bool, Fault> {
         for index in (0..self.unflushed.len()).rev() {
-            if self.attempt(self.unflushed[index], Want::Room, Link::try_flush)? {
+            if self.attempt(self.unflushed[index], Want::Flush, Link::try_flush)? {
                 self.unflushed.swap_remove(index);
             }
         }

@@ -21,6 +21,7 @@ pub(crate) enum Link {
 pub(crate) enum Want {
     Message,
     Room,
+    Flush,
 }
 
 /// How a link will end its owner's sleep.
@@ -125,7 +126,7 @@ impl Link {
         match (self, want) {
             (Self::Memory(link), _) => link.prepare_sleep(want, waker),
             (Self::Tcp(link), Want::Message) => Sleep::OnSocket(link.socket(), PollFlags::IN),
-            (Self::Tcp(link), Want::Room) => Sleep::OnSocket(link.socket(), PollFlags::OUT),
+            (Self::Tcp(link), Want::Room | Want::Flush) => Sleep::OnSocket(link.socket(), PollFlags::OUT),
         }
     }
 

@@ -145,7 +145,7 @@ impl MemoryLink {
     pub(super) fn try_flush(&mut self) -> Result<bool, LinkError> {
         // In this order, a loan that was read just before closing counts.
         let closed = self.is_closed();
-        self.writer.look_at_reader();
+        self.writer.note_returned_loans();
         if closed && !self.is_flushed() { Err(LinkError::Closed) } else { Ok(self.is_flushed()) }
     }
 
@@ -225,6 +225,10 @@ impl MemoryLink {
                 self.writer.set_sleeping(true);
                 self.writer.may_have_room()
             }
+            Want::Flush => {
+                self.writer.set_sleeping(true);
+                self.writer.are_loans_returned()
+            }
         };
         match self.socket() {
             _ if ready || self.is_closed() => Sleep::Ready,
@@ -253,5 +257,30 @@ impl Drop for MemoryLink {
         if let Bell::Local { .. } = self.bell {
             self.wake_peer();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::system::region::OwnedRegion;
+
+    #[test]
+    fn a_sender_does_not_sleep_on_what_has_come_since_it_last_tried() {
+        let [mut sender, mut receiver] = MemoryLink::local_pair().unwrap();
+        let (owned, waker) = (OwnedRegion::new(64).unwrap(), Arc::new(Waker::new().unwrap()));
+        let region = Region::holding(owned.bytes()).unwrap();
+        let header = Header { sequence: 0, fingerprint: 0, span_bytes: 64, payload_bytes: 64 };
+        while sender.try_lend(&header, owned.bytes(), &region).unwrap() {}
+        let is_ready = |link: &MemoryLink, want| matches!(link.prepare_sleep(want, &waker), Sleep::Ready);
+        assert!(
+            !sender.try_flush().unwrap() && !is_ready(&sender, Want::Room) && !is_ready(&sender, Want::Flush)
+        );
+
+        while receiver.try_stage(&header).unwrap() {
+            receiver.consume().unwrap();
+        }
+        assert!(is_ready(&sender, Want::Flush));
+        assert!(sender.try_flush().unwrap() && is_ready(&sender, Want::Room));
     }
 }

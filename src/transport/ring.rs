@@ -110,7 +110,7 @@ pub(super) struct Writer {
     /// The reader's count when last looked at. Looking costs a cache miss, so it waits until the ring seems full.
     consumed: u64,
     starts: [u64; SLOT_COUNT],
-    /// The count after the last loan.
+    /// The count after the last loan, or 0 if none is out.
     lent_until: u64,
 }
 
@@ -170,14 +170,20 @@ impl Writer {
         Some(ring.take_sleeper(READER_SLEEPS))
     }
 
-    /// As far as was last seen.
+    /// As of the last [`Self::note_returned_loans`].
     #[inline]
     pub(super) fn has_loans_out(&self) -> bool {
-        self.consumed < self.lent_until
+        self.lent_until != 0
     }
 
-    pub(super) fn look_at_reader(&mut self) {
-        self.consumed = self.ring.word(CONSUMED).load(Acquire);
+    pub(super) fn are_loans_returned(&self) -> bool {
+        self.ring.word(CONSUMED).load(Acquire) >= self.lent_until
+    }
+
+    pub(super) fn note_returned_loans(&mut self) {
+        if self.are_loans_returned() {
+            self.lent_until = 0;
+        }
     }
 
     /// Warns the reader that what was lent may change from now on.
