@@ -88,15 +88,6 @@ fn status_and_then_the_timeout_say_who_is_missing() {
 }
 
 #[test]
-fn a_join_that_is_dropped_frees_its_place() {
-    let cluster = Cluster::serve(&[]);
-    let joining = member(&cluster, "g", 2).rank(0).timeout(10 * PATIENCE).start();
-    wait_for_groups(&cluster, |groups| has_members(groups, 1));
-    drop(joining);
-    wait_for_groups(&cluster, <[_]>::is_empty);
-}
-
-#[test]
 fn ranks_wait_for_their_coordinator_and_once_they_have_met_do_without_it() {
     let (_socket, port) = reserve_port();
     let address = format!("127.0.0.1:{port}");
@@ -127,6 +118,17 @@ fn a_rank_listens_where_it_is_told_and_advertises_what_it_is_told() {
     let status = wait_for_groups(&cluster, |groups| has_members(groups, 3));
     let hosts = [0, 1, 2].map(|rank| status[0]["members"][rank]["host"].as_str().unwrap());
     assert_eq!(hosts, ["127.0.0.1", "127.0.0.2", "localhost"]);
+    on_each(groups, |group| calls::check_every_call(&group, 5).and(group.close()).unwrap());
+}
+
+#[test]
+fn a_group_works_on_ipv6_alone() {
+    if std::net::TcpListener::bind("[::1]:0").is_err() {
+        return eprintln!("skipped: this machine has no IPv6 loopback");
+    }
+    let cluster = Cluster::serve(&["--listen", "[::1]:0"]);
+    let groups = form(&cluster, 2, Links::Tcp);
+    assert!(status_text(&cluster).contains(" [::1]:"));
     on_each(groups, |group| calls::check_every_call(&group, 5).and(group.close()).unwrap());
 }
 

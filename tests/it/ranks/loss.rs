@@ -1,7 +1,9 @@
 //! Processes that die, freeze, give up or leave. Unless a test says otherwise, heartbeats and deadlines are too
 //! slow to be what ends a call.
 
+use crossrep::Pending;
 use rustix::process::Signal;
+use tokio::signal::unix::{SignalKind, signal};
 
 use super::*;
 
@@ -118,21 +120,43 @@ fn closing_after_a_peer_died_needs_no_help_from_the_others() {
     ranks[0].wait().success();
 }
 
-#[test]
-fn ctrl_c_ends_a_blocked_call_and_the_peers_are_told() {
-    let script = Script::new(|| {
-        let group = Communicator::from_env().unwrap();
-        let error = if group.rank() == 1 { group.barrier().unwrap_err() } else { await_failure(&group) };
-        check_loss(group, error, "lost rank 1");
-    });
-    lose_rank_1(&script, &[], Signal::INT, |cluster, _| {
-        drop(wait_for_groups(cluster, |groups| are_waiting(groups, &[1])))
+/// In a script: waits for Ctrl-C, which must come before `work` ends, and drops `work`.
+fn interrupt<T>(work: impl FnOnce() -> Pending<T>) {
+    tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let mut interrupts = signal(SignalKind::interrupt()).unwrap();
+        tokio::select! {
+            _ = interrupts.recv() => {}
+            _ = work() => panic!("the work ended by itself"),
+        }
     });
 }
 
 #[test]
-fn ctrl_c_during_rendezvous_frees_the_rank_and_the_others_are_told_when_they_give_up() {
-    let script = Script::new(|| drop(Communicator::from_env()));
+fn ctrl_c_can_end_a_blocked_call_and_the_peers_are_told() {
+    let script = Script::new(|| {
+        let group = Communicator::from_env().unwrap();
+        if group.rank() != 1 {
+            let error = await_failure(&group);
+            return check_loss(group, error, "interrupted");
+        }
+        interrupt(|| group.spawn(|group| group.barrier()));
+        group.abort("interrupted");
+        // It returns only once the blocked call has.
+        assert_error(&group.close().unwrap_err(), ErrorKind::Cancelled, &["interrupted"]);
+    });
+    let cluster = Cluster::serve(&[]);
+    let mut ranks = start_ranks(&script, &cluster, 3, "shm");
+    wait_for_groups(&cluster, |groups| are_waiting(groups, &[1]));
+    ranks[1].signal(Signal::INT);
+    ranks.iter_mut().for_each(|rank| drop(rank.wait().success()));
+}
+
+#[test]
+fn ctrl_c_can_end_a_rendezvous_and_the_others_are_told_when_they_give_up() {
+    let script = Script::new(|| {
+        interrupt(|| CommunicatorBuilder::from_env().unwrap().start());
+        idle();
+    });
     let cluster = Cluster::serve(&[]);
     let _patient = member(&cluster, "job", 3).rank(0).start();
     let mut interrupted = start_rank(&script, &cluster, 3, "shm", 1);
@@ -141,7 +165,6 @@ fn ctrl_c_during_rendezvous_frees_the_rank_and_the_others_are_told_when_they_giv
     };
     misses([2].into());
     interrupted.signal(Signal::INT);
-    assert_eq!(interrupted.wait().code, None);
     misses([1, 2].into());
     let error = member(&cluster, "job", 3).rank(2).timeout(Duration::from_millis(300)).join().unwrap_err();
     assert_error(&error, ErrorKind::Timeout, &["rank 1 stopped waiting"]);
