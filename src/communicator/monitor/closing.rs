@@ -138,6 +138,11 @@ impl Monitor {
         self.decide(now, error.blaming([peer]));
     }
 
+    pub(super) fn awaited_to_close(&self) -> Vec<usize> {
+        let closings = self.partings.values().filter_map(|parting| parting.own.as_ref());
+        closings.flat_map(|own| own.awaited.iter().copied()).collect()
+    }
+
     /// Each in words, with the ranks that it waits for and since when.
     pub(super) fn waits_to_close(&self) -> impl Iterator<Item = (String, Vec<usize>, Instant)> {
         let closings = self.partings.values().filter_map(|parting| parting.own.as_ref());

@@ -30,8 +30,8 @@ impl Monitor {
     fn waits(&self, now: Instant, begun_before: Instant) -> Vec<Wait> {
         let calls = self.board.journals().into_iter().filter_map(|journal| {
             let (position, ranks) = (journal.position(), journal.signal.waiting_for());
-            let seen = self.seen.get(&journal.channel).filter(|(calls, _)| *calls == position.begun);
-            let since = seen.map_or(now, |&(_, since)| since);
+            let seen = self.seen.get(&journal.channel).filter(|seen| seen.calls == position.begun);
+            let since = seen.map_or(now, |seen| seen.since);
             (position.is_in_call && !ranks.is_empty()).then(|| (journal.to_string(), ranks, since))
         });
         let waits = calls.chain(self.waits_to_close()).filter(|&(.., since)| since < begun_before);

@@ -12,6 +12,18 @@ use crate::transport::Header;
 
 /// A call that is held up is compared with this many of the ranks that it waits for, besides the neighbours.
 const AWAITED_TOLD_MAX: usize = 4;
+/// It is compared after so many ticks, and again at the period, since those ranks may have moved on.
+const HELD_UP_TICKS: u64 = 2;
+const HELD_UP_PERIOD_TICKS: u64 = 5;
+
+/// A channel at the last tick.
+#[derive(Clone, Copy)]
+pub(super) struct Seen {
+    pub calls: u64,
+    /// When it last moved, and the ticks since.
+    pub since: Instant,
+    ticks: u64,
+}
 
 impl Monitor {
     /// Tells peers of each channel that has moved, or is held up.
@@ -19,14 +31,19 @@ impl Monitor {
         let earlier = std::mem::take(&mut self.seen);
         for journal in self.board.journals() {
             let position = journal.position();
-            let (calls, since) = earlier.get(&journal.channel).copied().unwrap_or((0, now));
-            let has_moved = calls != position.begun;
-            self.seen.insert(journal.channel, (position.begun, if has_moved { now } else { since }));
+            let seen = match earlier.get(&journal.channel) {
+                Some(&seen) if seen.calls == position.begun => Seen { ticks: seen.ticks + 1, ..seen },
+                _ => Seen { calls: position.begun, since: now, ticks: 0 },
+            };
+            self.seen.insert(journal.channel, seen);
             let told = match &journal.scope {
-                Scope::Members(members) if has_moved => self.neighbours(members),
+                Scope::Members(members) if seen.ticks == 0 && seen.calls > 0 => self.neighbours(members),
                 // A lane has no calls to compare, but a rank that is in touch learns when its peer leaves.
-                _ if position.is_in_call => {
-                    journal.signal.waiting_for().into_iter().take(AWAITED_TOLD_MAX).collect()
+                _ if position.is_in_call && seen.ticks >= HELD_UP_TICKS => {
+                    let mut awaited = journal.signal.waiting_for();
+                    awaited.truncate(AWAITED_TOLD_MAX);
+                    awaited.iter().for_each(|&peer| self.probe(now, peer));
+                    if seen.ticks % HELD_UP_PERIOD_TICKS == HELD_UP_TICKS { awaited } else { Vec::new() }
                 }
                 _ => Vec::new(),
             };

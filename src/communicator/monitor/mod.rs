@@ -66,8 +66,8 @@ struct Monitor {
     board: Arc<Board>,
     peers: BTreeMap<usize, peers::Peer>,
     partings: BTreeMap<u64, closing::Parting>,
-    /// For each channel, the calls that were begun at the last tick, and since when.
-    seen: BTreeMap<u64, (u64, Instant)>,
+    /// By channel.
+    seen: BTreeMap<u64, mismatch::Seen>,
     inquiry: Option<lateness::Inquiry>,
     /// When a peer last asked who is late.
     questioned: Option<Instant>,
@@ -123,6 +123,9 @@ impl Monitor {
         if now >= self.next_tick {
             self.next_tick = now + TICK;
             self.share_positions(now);
+            for peer in self.awaited_to_close() {
+                self.probe(now, peer);
+            }
             self.report(now);
         }
         self.review_partings(now);
@@ -135,6 +138,7 @@ impl Monitor {
     fn handle_notice(&mut self, now: Instant, peer: usize, notice: Notice) {
         self.hear(now, peer);
         match notice {
+            Notice::Beat(beat) if beat.wants_answer => self.send(now, peer, Notice::Beat(Default::default())),
             Notice::Beat(_) => {}
             Notice::Position(position) => self.handle_position(now, peer, position),
             Notice::History(history) => self.find_difference(now, peer, &history),

@@ -1,7 +1,8 @@
 //! Which peers a rank is in touch with, and whether they live.
 //!
-//! A rank watches its *neighbours* from the start, and any other peer once it has something to tell it. Bad
-//! news is passed on, so it reaches every rank in a few hops.
+//! A rank is in touch with its *neighbours* from the start, and with any other peer once it has something to tell
+//! it. Bad news is passed on, so it reaches every rank in a few hops. In a large group a rank exchanges heartbeats
+//! only with the two beside it, and *probes* any other that it waits for.
 
 use std::time::{Duration, Instant};
 
@@ -10,12 +11,18 @@ use crate::communicator::journal::Journal;
 use crate::error::error;
 use crate::rpc::proto::pool::v1::notice;
 
-/// In a group up to this size, all ranks are neighbours.
+/// In a group up to this size, all ranks are neighbours and exchange heartbeats.
 const MESH_SIZE_MAX: usize = 16;
+/// In a larger group, neighbours are a power of this apart.
+const NEIGHBOUR_BASE: usize = 8;
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 const BEATS_PER_TIMEOUT: u32 = 5;
 
 pub(super) struct Peer {
     heard: Instant,
+    gets_beats: bool,
+    /// When it was sent a probe, if nothing has come from it since.
+    probed: Option<Instant>,
     /// Two ranks may dial each other at once. Each then writes to one connection, and reads from both.
     connections: usize,
     /// A rank that is no neighbour, and has never answered, may have left in good order long ago.
@@ -28,7 +35,10 @@ pub(super) struct Peer {
 
 /// The distances ahead at which a rank has neighbours. It is as far behind each of its other neighbours.
 fn distances(size: usize) -> impl Iterator<Item = usize> {
-    (1..=size / 2).filter(move |distance| size <= MESH_SIZE_MAX || distance.is_power_of_two())
+    let next = move |distance: &usize| {
+        Some(if size <= MESH_SIZE_MAX { distance + 1 } else { distance * NEIGHBOUR_BASE })
+    };
+    std::iter::successors(Some(1), next).take_while(move |&distance| distance <= size / 2)
 }
 
 impl Monitor {
@@ -46,15 +56,24 @@ impl Monitor {
     pub(super) fn meet_neighbours(&mut self, now: Instant) {
         let (rank, size) = (self.settings.rank, self.settings.world_size);
         for distance in distances(size) {
-            self.peer(now, (rank + size - distance) % size).is_known_to_stay = true;
-            self.peer(now, (rank + distance) % size).is_known_to_stay = true;
+            for neighbour in [rank + size - distance, rank + distance] {
+                let peer = self.peer(now, neighbour % size);
+                (peer.is_known_to_stay, peer.gets_beats) = (true, size <= MESH_SIZE_MAX || distance == 1);
+            }
             self.reach(now, (rank + distance) % size);
         }
     }
 
     fn peer(&mut self, now: Instant, rank: usize) -> &mut Peer {
-        let stranger =
-            Peer { heard: now, connections: 0, is_known_to_stay: false, faltering: None, departure: None };
+        let stranger = Peer {
+            heard: now,
+            gets_beats: false,
+            probed: None,
+            connections: 0,
+            is_known_to_stay: false,
+            faltering: None,
+            departure: None,
+        };
         self.peers.entry(rank).or_insert(stranger)
     }
 
@@ -93,7 +112,16 @@ impl Monitor {
 
     pub(super) fn hear(&mut self, now: Instant, rank: usize) {
         let peer = self.peer(now, rank);
-        (peer.heard, peer.is_known_to_stay) = (now, true);
+        (peer.heard, peer.probed, peer.is_known_to_stay) = (now, None, true);
+    }
+
+    /// Asks a peer that this rank waits for to show that it lives, unless it does so anyway.
+    pub(super) fn probe(&mut self, now: Instant, rank: usize) {
+        let peer = self.peer(now, rank);
+        if !peer.gets_beats && peer.probed.is_none() && now >= peer.heard + PROBE_INTERVAL {
+            peer.probed = Some(now);
+            self.send(now, rank, Notice::Beat(notice::Beat { wants_answer: true }));
+        }
     }
 
     pub(super) fn handle_accepted(&mut self, now: Instant, rank: usize) {
@@ -144,12 +172,18 @@ impl Monitor {
         // Time in which this process did not run is not the peers' silence.
         let overslept = now.saturating_duration_since(self.next_tick + TICK);
         let timeout = self.settings.heartbeat_timeout;
+        let interval = (timeout / BEATS_PER_TIMEOUT).max(Duration::from_millis(1));
         let mut lost = Vec::new();
         for (&rank, peer) in &mut self.peers {
             peer.heard = now.min(peer.heard + overslept);
+            peer.probed = peer.probed.map(|probed| now.min(probed + overslept));
+            // An answer has as long to come as a beat has, from when it is due.
+            let is_silent = peer.gets_beats && now - peer.heard > timeout
+                || peer.probed.is_some_and(|probed| now - probed + interval > timeout);
             if let Some((_, cause)) = peer.faltering.take_if(|(due, _)| *due <= now) {
                 lost.push((rank, cause));
-            } else if peer.departure.is_none() && now - peer.heard > timeout {
+            } else if peer.departure.is_none() && is_silent {
+                peer.is_known_to_stay = true;
                 lost.push((
                     rank,
                     format!("nothing came from it for {}", humantime::format_duration(timeout)),
@@ -158,10 +192,10 @@ impl Monitor {
         }
         lost.into_iter().for_each(|(rank, cause)| self.lose(now, rank, cause));
         if now >= self.next_beat {
-            self.next_beat = now + (timeout / BEATS_PER_TIMEOUT).max(Duration::from_millis(1));
-            let connected = self.peers.iter().filter(|(_, peer)| peer.connections > 0);
+            self.next_beat = now + interval;
+            let connected = self.peers.iter().filter(|(_, peer)| peer.gets_beats && peer.connections > 0);
             for rank in connected.map(|(&rank, _)| rank).collect::<Vec<_>>() {
-                self.send(now, rank, Notice::Beat(notice::Beat {}));
+                self.send(now, rank, Notice::Beat(notice::Beat::default()));
             }
         }
     }

@@ -280,6 +280,18 @@ fn a_cut_link_names_both_its_ends() {
 }
 
 #[test]
+fn in_a_large_group_a_cut_link_without_heartbeats_is_found_by_the_rank_that_waits_on_it() {
+    let mut world = World::new(40, 0);
+    world.call(0, 5);
+    world.close(0);
+    world.run_for(2 * HEARTBEAT_TIMEOUT);
+    world.assert_whole();
+    world.cut = Some([0, 8]);
+    world.run_for(HEARTBEAT_TIMEOUT + SECOND);
+    world.assert_broken(ErrorKind::PeerLost, 8, &["rank 0 lost rank 8"]);
+}
+
+#[test]
 fn a_rank_that_is_forty_seconds_late_breaks_nothing() {
     let mut world = World::new(4, 0);
     (0..2).for_each(|rank| world.begin(rank, 5));
@@ -362,8 +374,8 @@ fn a_link_that_a_failing_peer_closes_does_not_hide_its_reason() {
 }
 
 #[test]
-fn a_rank_of_a_large_group_watches_few_others() {
+fn a_rank_of_a_large_group_is_in_touch_with_few_others() {
     let mut world = World::new(256, 0);
     world.run_for(SECOND);
-    assert!(world.ranks.iter().all(|rank| rank.monitor.peers.len() == 15));
+    assert!(world.ranks.iter().all(|rank| rank.monitor.peers.len() == 6));
 }

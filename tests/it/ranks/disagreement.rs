@@ -156,6 +156,18 @@ fn a_rank_whose_own_call_succeeded_learns_as_it_closes() {
 }
 
 #[test]
+fn in_a_large_group_two_ranks_that_wait_for_each_other_need_no_other_to_find_out() {
+    let cluster = Cluster::serve(&[]);
+    on_each(form(&cluster, 20, Links::Shm), |group| {
+        let error = match group.rank() {
+            rank @ (3 | 7) => group.permute(&mut [0u8], &[(10 - rank, rank)]).unwrap_err(),
+            _ => await_failure(&group),
+        };
+        assert_error(&error, ErrorKind::Mismatch, &["[7 -> 3]", "[3 -> 7]"]);
+    });
+}
+
+#[test]
 fn status_shows_why_a_group_broke() {
     let cluster = Cluster::serve(&[]);
     let groups = form(&cluster, 2, Links::Shm);
