@@ -27,7 +27,7 @@ fn main() -> Result<()> {
     let has_flag = |flag: &str| std::env::args().any(|argument| argument == flag);
     let scale = match has_flag("--quick") {
         true => Scale { workers: 10, ranks: 20, rounds: 1, hold: Duration::from_millis(100) },
-        false => Scale { workers: 1000, ranks: 1024, rounds: 3, hold: Duration::from_secs(6) },
+        false => Scale { workers: 1000, ranks: 1024, rounds: 2, hold: Duration::from_secs(6) },
     };
     if has_flag("--as-rank") {
         return be_a_rank(&scale);
@@ -35,10 +35,11 @@ fn main() -> Result<()> {
     let mut coordinator =
         Crowd::start(1, |_| crossrep(&["serve", "--workers", "0", "--listen", "127.0.0.1:0"]))?;
     let server = coordinator.wait_for("listening on ")?;
-    let _workers = register_workers(&scale, &server, coordinator.first_id())?;
     for round in 0..scale.rounds {
         form_group(&scale, &server, &format!("round {round}"))?;
     }
+    let _workers = register_workers(&scale, &server, coordinator.first_id())?;
+    form_group(&scale, &server, "beside the workers")?;
     check_workers(&scale, &server)?;
     let status = std::fs::read_to_string(format!("/proc/{}/status", coordinator.first_id()))?;
     let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).ok_or("no VmHWM")?;
@@ -111,7 +112,7 @@ fn form_group(scale: &Scale, server: &str, name: &str) -> Result<()> {
     let connected = ranks.wait_for("passed").map(|_| start.elapsed())?;
     ranks.wait_for("closed")?;
     println!(
-        "{} ranks joined in {formed:.2?}, and were through a first barrier in {connected:.2?}",
+        "{name}: {} ranks joined in {formed:.2?}, and were through a first barrier in {connected:.2?}",
         scale.ranks
     );
     Ok(())

@@ -15,10 +15,13 @@ use crate::rpc::proto::pool::v1::notice;
 const MESH_SIZE_MAX: usize = 16;
 /// In a larger group, neighbours are a power of this apart.
 const NEIGHBOUR_BASE: usize = 8;
+/// The coordinator hands out the roster rank by rank, so a large group's first heartbeats get this much longer for each.
+const START_TIME_PER_RANK: Duration = Duration::from_millis(10);
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 const BEATS_PER_TIMEOUT: u32 = 5;
 
 pub(super) struct Peer {
+    /// Until it is first heard, when it should have started.
     heard: Instant,
     gets_beats: bool,
     /// When it was sent a probe, if nothing has come from it since.
@@ -55,10 +58,12 @@ impl Monitor {
     /// Every rank is dialed by another, so that one that dies at once is missed at once.
     pub(super) fn meet_neighbours(&mut self, now: Instant) {
         let (rank, size) = (self.settings.rank, self.settings.world_size);
+        let all_started = now + START_TIME_PER_RANK * size.saturating_sub(MESH_SIZE_MAX) as u32;
         for distance in distances(size) {
             for neighbour in [rank + size - distance, rank + distance] {
                 let peer = self.peer(now, neighbour % size);
                 (peer.is_known_to_stay, peer.gets_beats) = (true, size <= MESH_SIZE_MAX || distance == 1);
+                peer.heard = all_started;
             }
             self.reach(now, (rank + distance) % size);
         }
@@ -175,7 +180,7 @@ impl Monitor {
         let interval = (timeout / BEATS_PER_TIMEOUT).max(Duration::from_millis(1));
         let mut lost = Vec::new();
         for (&rank, peer) in &mut self.peers {
-            peer.heard = now.min(peer.heard + overslept);
+            peer.heard = now.min(peer.heard + overslept).max(peer.heard);
             peer.probed = peer.probed.map(|probed| now.min(probed + overslept));
             // An answer has as long to come as a beat has, from when it is due.
             let is_silent = peer.gets_beats && now - peer.heard > timeout

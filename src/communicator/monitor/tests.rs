@@ -268,6 +268,16 @@ fn a_job_that_is_suspended_as_a_whole_carries_on() {
 }
 
 #[test]
+fn a_rank_of_a_large_group_may_get_its_roster_after_the_heartbeat_timeout() {
+    let mut world = World::new(256, 0);
+    world.ranks[9].is_frozen = true;
+    world.run_for(HEARTBEAT_TIMEOUT + 2 * SECOND);
+    world.assert_whole();
+    world.run_for(2 * SECOND);
+    world.assert_broken(ErrorKind::PeerLost, 9, &["nothing came from it"]);
+}
+
+#[test]
 fn a_cut_link_names_both_its_ends() {
     let mut world = World::new(4, 0);
     world.run_for(SECOND);
