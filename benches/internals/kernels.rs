@@ -35,7 +35,9 @@ pub(crate) fn report(is_quick: bool) -> Result<()> {
             let Ok(fold) = Fold::new(reduction, element_type) else { return String::new() };
             let mut shares = [(); ROUNDS].map(|()| {
                 let copying = seconds(|| black_box(&mut output).copy_from_slice(&first));
-                let folding = seconds(|| fold.apply(Operands { count: 2, ranks: 2, get: &get }, &mut output));
+                let folding = seconds(|| {
+                    fold.apply(Operands { count: 2, ranks: 2, streams: true, get: &get }, &mut output)
+                });
                 copy_times.push(copying);
                 (3.0 / folding) / (2.0 / copying)
             });

@@ -97,6 +97,12 @@ impl<'a> Cursor<'a> {
         ready.then(|| (&self.schedule.rounds[round].arrivals[step], self.arrival.segment(self.schedule)))
     }
 
+    /// Whether no later round sends anything, so that the next arrival's result is not needed again.
+    #[inline]
+    pub(crate) fn is_arrival_final(&self) -> bool {
+        self.schedule.rounds[self.arrival.round + 1..].iter().all(|round| round.sends.is_empty())
+    }
+
     #[inline]
     pub(crate) fn finish_send(&mut self) {
         self.skip_sends(1);

@@ -5,13 +5,16 @@ use std::sync::Arc;
 use super::buffers::Memory;
 use super::links::Links;
 use super::{Buffers, Fault, Plan, Stamp};
-use crate::collective::{Arrival, Cursor, Lending, Operand, Span};
-use crate::kernel::Operands;
+use crate::collective::{Arrival, Buffer, Cursor, Lending, Operand, Span};
+use crate::kernel::{Operands, stream};
 use crate::system::region::Region;
 use crate::transport::{Header, Link, Want};
 
 /// A loan ends with a wait for the reader, which only the copy of a longer span outweighs.
 const COPIED_BYTES_MAX: usize = 16 << 10;
+
+/// An output of this size would not stay in one core's share of the cache.
+const STREAMED_BYTES_MIN: usize = 8 << 20;
 
 pub(super) enum Progress {
     Done,
@@ -26,6 +29,8 @@ pub(super) struct Transfer<'a> {
     memory: Memory<'a>,
     /// Those that hold the input and the output, if the call may lend from them.
     regions: [Option<Arc<Region>>; 2],
+    /// Whether results are written past the cache.
+    streams: bool,
     cursor: Cursor<'a>,
 }
 
@@ -42,8 +47,13 @@ impl<'a> Transfer<'a> {
             true => [buffers.input.and_then(Region::holding), Region::holding(buffers.output)],
             false => [None, None],
         };
+        // What has just been read is in the cache anyway.
+        let overwrites_input =
+            buffers.input.is_none() && (plan.folds.is_some() || plan.schedule.lending != Lending::Always);
+        let streams = buffers.output.len() >= STREAMED_BYTES_MIN && !overwrites_input;
         Self {
             plan,
+            streams,
             stamp,
             memory: Memory::new(plan, buffers, scratch),
             regions,
@@ -90,22 +100,26 @@ impl<'a> Transfer<'a> {
     fn try_arrival(&mut self, links: &mut Links) -> Result<bool, Fault> {
         let Some((arrival, index)) = self.cursor.next_arrival() else { return Ok(false) };
         let (header, target) = self.segment(arrival.target(), index);
+        let streams = self.streams && target.buffer == Buffer::Output && self.cursor.is_arrival_final();
+        let copy = |source: &[u8], into: &mut [u8]| {
+            if streams { stream::copy(source, into) } else { into.copy_from_slice(source) }
+        };
         let arrived = match *arrival {
             Arrival::Move { from: Operand::Peer(peer), .. } => {
                 let (into, _) = self.memory.write(target);
-                links.attempt(peer, Want::Message, |link| link.try_receive(&header, into))?
+                links.attempt(peer, Want::Message, |link| link.try_receive(&header, into, copy))?
             }
             Arrival::Move { from: Operand::Own(span), .. } => {
                 let (into, sources) = self.memory.write(target);
                 if let Some(source) = sources.get(self.plan.schedule.segment(span, index)) {
-                    into.copy_from_slice(source);
+                    copy(source, into);
                 }
                 true
             }
             Arrival::Fold { ref operands, is_total, .. } => {
                 let are_staged = stage(links, operands, &header)?;
                 if are_staged {
-                    self.fold(links, operands, is_total, target, index)?;
+                    self.fold(links, operands, is_total, streams, target, index)?;
                 }
                 are_staged
             }
@@ -123,6 +137,7 @@ impl<'a> Transfer<'a> {
         links: &mut Links,
         operands: &[Operand],
         is_total: bool,
+        streams: bool,
         target: Span,
         index: usize,
     ) -> Result<(), Fault> {
@@ -140,7 +155,7 @@ impl<'a> Transfer<'a> {
             Operand::Own(span) => sources.get(plan.schedule.segment(span, index)),
         };
         let fold = plan.folds.expect("only a reduction folds")[usize::from(is_total)];
-        fold.apply(Operands { count: operands.len(), ranks: plan.group_size, get: &get }, into);
+        fold.apply(Operands { count: operands.len(), ranks: plan.group_size, streams, get: &get }, into);
         peers(operands).try_for_each(|peer| {
             let link = links.get_mut(peer).expect("the link holds a message");
             link.consume().map_err(|error| Fault::on_link(peer, error))

@@ -7,7 +7,7 @@ use half::{bf16, f16};
 use super::arithmetic::{
     Add, And, Arithmetic, Maximum, Minimum, Multiply, Operator, Or, Stored, Xor, instantiate,
 };
-use super::{Reduction, vectorized};
+use super::{Reduction, stream, vectorized};
 use crate::error::{Result, error};
 use crate::tensor::{ElementType, Exact, Number};
 
@@ -20,6 +20,8 @@ pub(crate) struct Operands<'a> {
     pub count: usize,
     /// What a mean divides by.
     pub ranks: usize,
+    /// The result will have left the cache before it is read.
+    pub streams: bool,
     /// Gives an operand, or `None` for one that the output holds now.
     pub get: &'a dyn Fn(usize) -> Option<&'a [u8]>,
 }
@@ -90,7 +92,7 @@ where
         #[inline(always)]
         || {
             if operands.count == 2 {
-                return fold_pair::<T, O, MEAN>(operand(0), operand(1), count, output);
+                return fold_pair::<T, O, MEAN>(operand(0), operand(1), count, operands.streams, output);
             }
             let mut totals = [T::Wide::zeroed(); BLOCK];
             for (block, output) in output.chunks_mut(BLOCK).enumerate() {
@@ -117,12 +119,28 @@ fn fold_pair<T: Stored, O: Operator<T::Wide>, const MEAN: bool>(
     first: Option<&[T]>,
     second: Option<&[T]>,
     count: T::Wide,
+    streams: bool,
     output: &mut [T],
 ) {
     match (first, second) {
         (Some(first), Some(second)) => {
-            for ((result, first), second) in output.iter_mut().zip(first).zip(second) {
-                *result = T::narrow(finish::<_, MEAN>(O::apply(first.widen(), second.widen()), count));
+            let combine = |first: T, second: T| {
+                T::narrow(finish::<_, MEAN>(O::apply(first.widen(), second.widen()), count))
+            };
+            if streams {
+                return stream::write(
+                    output,
+                    #[inline(always)]
+                    |start, run| {
+                        let (first, second) = (&first[start..][..run.len()], &second[start..][..run.len()]);
+                        for index in 0..run.len() {
+                            run[index] = combine(first[index], second[index]);
+                        }
+                    },
+                );
+            }
+            for ((result, &first), &second) in output.iter_mut().zip(first).zip(second) {
+                *result = combine(first, second);
             }
         }
         // Every operator is commutative to the bit, once NaN is canonical.
@@ -177,7 +195,12 @@ mod tests {
         }
         let get = |index: usize| (Some(index) != in_place).then(|| inputs[index].as_bytes());
         let fold = Fold::new(reduction, inputs[0].shape().element_type()).unwrap();
-        fold.apply(Operands { count: inputs.len(), ranks: inputs.len(), get: &get }, &mut output);
+        let operands = Operands { count: inputs.len(), ranks: inputs.len(), streams: false, get: &get };
+        let mut streamed = Storage::new(output.len()).unwrap();
+        streamed.copy_from_slice(&output);
+        fold.apply(operands, &mut output);
+        fold.apply(Operands { streams: true, ..operands }, &mut streamed);
+        assert!(*streamed == *output);
         output.to_vec()
     }
 

@@ -7,6 +7,7 @@ mod fold;
 pub(crate) mod model;
 pub(crate) mod movement;
 mod reduction;
+pub(crate) mod stream;
 
 pub(crate) use fold::{Fold, Operands};
 pub(crate) use reduction::Grouping;

@@ -78,14 +78,20 @@ impl Link {
         }
     }
 
-    /// Moves the next message into `into`. Until it succeeds, it must be repeated with the same arguments.
+    /// Moves the next message into `into`, by `copy` if it lies in memory. Until it succeeds,
+    /// it must be repeated with the same arguments.
     #[inline]
-    pub(crate) fn try_receive(&mut self, expected: &Header, into: &mut [u8]) -> Result<bool, LinkError> {
+    pub(crate) fn try_receive(
+        &mut self,
+        expected: &Header,
+        into: &mut [u8],
+        copy: impl FnOnce(&[u8], &mut [u8]),
+    ) -> Result<bool, LinkError> {
         match self {
             Self::Memory(link) => {
                 let staged = link.try_stage(expected)?;
                 if staged {
-                    into.copy_from_slice(link.staged());
+                    copy(link.staged(), into);
                     link.consume()?;
                 }
                 Ok(staged)

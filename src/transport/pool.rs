@@ -40,7 +40,7 @@ impl Pool {
             if links[index].node != hello.node {
                 continue;
             }
-            let released = links[index].link.try_receive(&Header::RELEASE, &mut []);
+            let released = links[index].link.try_receive(&Header::RELEASE, &mut [], |_, _| ());
             if matches!(released, Ok(false)) {
                 continue;
             }
