@@ -27,16 +27,24 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--libraries", default="", help="a regular expression, such as 'crossrep|MPI'")
     parser.add_argument("--bytes", type=int, nargs="+", default=SIZES, help="sizes, in multiples of 16")
     parser.add_argument("--rounds", type=int, default=5, help="the best round is reported (default 5)")
-    parser.add_argument("--output", type=Path, default=ROOT / "target/compare", help="a folder for the results")
+    parser.add_argument(
+        "--output", type=Path, default=ROOT / "target/compare", help="a folder for the results"
+    )
     return parser.parse_args()
 
 
-def compare(installation: Installation, case: Case, libraries: list[str], sizes: list[int], rounds: int) -> report.Result:
+def compare(
+    installation: Installation, case: Case, libraries: list[str], sizes: list[int], rounds: int
+) -> report.Result:
     samples: dict[str, list[list[float]]] = {library: [] for library in libraries}
     for number in range(rounds):
         for library in libraries[:: -1 if number % 2 else 1]:
             samples[library].append(installation.measure(library, case, sizes))
-            print(f"{case}, round {number + 1}, {library}:", *(f"{time:.4g}" for time in samples[library][-1]), file=sys.stderr)
+            print(
+                f"{case}, round {number + 1}, {library}:",
+                *(f"{time:.4g}" for time in samples[library][-1]),
+                file=sys.stderr,
+            )
     # A virtual machine moves its cores about, which slows whole rounds severalfold for any library.
     times = {
         library: [min(column) for column in zip(*rows, strict=True)] for library, rows in samples.items()

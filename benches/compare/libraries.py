@@ -63,10 +63,26 @@ class Installation:
             variables = {"UCX_NET_DEVICES": "lo", "FI_TCP_IFACE": "lo"}
             if is_tcp:
                 variables |= {"MPIR_CVAR_NOLOCAL": "1", "UCX_TLS": "tcp,self", "FI_PROVIDER": "tcp"}
-            launcher = [f"{programs}/mpiexec", "-hosts", "127.0.0.1", "-iface", "lo", "-bind-to", "core", "-n", ranks]
+            launcher = [
+                f"{programs}/mpiexec",
+                "-hosts",
+                "127.0.0.1",
+                "-iface",
+                "lo",
+                "-bind-to",
+                "core",
+                "-n",
+                ranks,
+            ]
             return [[*launcher, f"{programs}/rank", case.op, *sizes]], variables
         if library == "Gloo":
-            rank = [sys.executable, "-W", "ignore", str(Path(__file__).with_name("gloo_rank.py")), f"{scratch}/store"]
+            rank = [
+                sys.executable,
+                "-W",
+                "ignore",
+                str(Path(__file__).with_name("gloo_rank.py")),
+                f"{scratch}/store",
+            ]
             commands = [[*rank, str(number), ranks, case.op, *sizes] for number in range(case.ranks)]
             return commands, {"GLOO_SOCKET_IFNAME": "lo"}
         buffers = "shared" if library == OURS_SHARED else "private"
@@ -77,7 +93,9 @@ class Installation:
 def _run_together(commands: list[list[str]], variables: dict[str, str]) -> str:
     """Returns what the first command printed."""
     processes = [
-        subprocess.Popen(command, env=os.environ | variables, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True)
+        subprocess.Popen(
+            command, env=os.environ | variables, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True
+        )
         for command in commands
     ]
     try:

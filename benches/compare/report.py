@@ -27,7 +27,9 @@ class Result:
 
 
 def size_name(size: int) -> str:
-    unit, shift = next((unit, shift) for unit, shift in (("MiB", 20), ("KiB", 10), ("B", 0)) if size % (1 << shift) == 0)
+    unit, shift = next(
+        (unit, shift) for unit, shift in (("MiB", 20), ("KiB", 10), ("B", 0)) if size % (1 << shift) == 0
+    )
     return f"{size >> shift} {unit}"
 
 
@@ -78,7 +80,9 @@ def plot(results: list[Result], path: Path) -> None:
             for library in result.ours():
                 is_shared = library == OURS_SHARED
                 label = None if is_shared else f"{result.case.op}, {result.case.ranks} ranks"
-                axes.plot(result.speed_ups(library), "o--" if is_shared else "o-", color=f"C{color}", label=label)
+                axes.plot(
+                    result.speed_ups(library), "o--" if is_shared else "o-", color=f"C{color}", label=label
+                )
         axes.axhline(1, color="black", linewidth=1)
         axes.set_yscale("log", base=2)
         axes.yaxis.set_major_formatter("{x:g}×")
