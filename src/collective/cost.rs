@@ -12,6 +12,7 @@ use crate::tensor::ElementType;
 pub(super) const SCRATCH_BYTES_MAX: usize = 16 << 20;
 /// Reading one more byte in a local copy or fold.
 pub(super) const LOCAL_PER_BYTE: f64 = 1.0 / 20e9;
+const CACHED_BYTES_MAX: f64 = (4 << 20) as f64;
 const PIPELINED_BYTES_MIN: f64 = 4096.0;
 
 pub(super) struct Model<'a> {
@@ -77,8 +78,10 @@ impl<'a> Model<'a> {
         let (all, slice) = (self.ranks * bytes, bytes / self.ranks);
         let regrouped =
             |algorithm, seconds| (grouping == Grouping::Any).then(|| self.plain(algorithm, seconds));
+        // Between two ranks slices save only some reading, which costs next to nothing in the cache.
+        let gathered = if self.ranks == 2.0 && bytes <= CACHED_BYTES_MAX { bytes } else { all };
         vec![
-            Some(self.plain(GatherAndFold, self.with_all(bytes) + local(all))),
+            Some(self.plain(GatherAndFold, self.with_all(bytes) + local(gathered))),
             Some(self.plain(FoldSlices, 2.0 * self.with_all(slice) + local(bytes))),
             self.with_scratch(Doubling, all, self.doubling(bytes) + local(all)),
             self.transposing(slice + 16.0, self.doubling(slice) + local(2.0 * bytes)),

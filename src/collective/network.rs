@@ -36,7 +36,8 @@ impl Network {
     pub(crate) const ETHERNET: Self = Self {
         near: MEMORY,
         far: LinkCost { latency: 25e-6, per_message: 4e-6, per_byte: 1.0 / 1.25e9 },
-        segment_bytes: 256 << 10,
+        // With its headers, that fills four of the 64 KiB packets that Linux works in, and leaves no stub.
+        segment_bytes: 254 << 10,
         lag: 4,
     };
 }

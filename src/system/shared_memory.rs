@@ -80,6 +80,15 @@ impl SharedMemory {
     }
 
     /// # Safety
+    /// Nothing else in this process may use `range` while the slice lives.
+    #[inline]
+    #[allow(clippy::mut_from_ref)]
+    pub(crate) unsafe fn slice_mut(&self, range: Range<usize>) -> &mut [u8] {
+        // SAFETY: the range is inside the mapping, and the caller rules out other users.
+        unsafe { std::slice::from_raw_parts_mut(self.pointer(&range), range.len()) }
+    }
+
+    /// # Safety
     /// No other thread of this process may use that part of the mapping meanwhile.
     #[inline]
     pub(crate) unsafe fn write(&self, offset: usize, bytes: &[u8]) {

@@ -9,10 +9,11 @@ use parking_lot::Mutex;
 use rustix::event::PollFlags;
 use rustix::net::SendFlags;
 
+use super::blocks::Hand;
 use super::frame::{Header, LinkError};
 use super::link::{Sleep, Want};
 use super::loan::{Borrower, Lender};
-use super::ring::{self, Reader, Writer};
+use super::ring::{self, End, Reader, Writer};
 use crate::system::region::Region;
 use crate::system::shared_memory::{receive_descriptor, send_descriptor};
 use crate::system::waker::Waker;
@@ -49,6 +50,7 @@ impl Bell {
 pub(crate) struct MemoryLink {
     writer: Writer,
     reader: Reader,
+    hand: Hand,
     lender: Lender,
     borrower: Borrower,
     bell: Bell,
@@ -63,14 +65,15 @@ impl MemoryLink {
         Ok([end(first, 0), end(second, 1)])
     }
 
-    pub(super) fn between_processes(rings: (Writer, Reader), socket: OwnedFd) -> Self {
+    pub(super) fn between_processes(rings: End, socket: OwnedFd) -> Self {
         Self::new(rings, Bell::Socket(socket))
     }
 
-    fn new((writer, reader): (Writer, Reader), bell: Bell) -> Self {
+    fn new((writer, reader, hand): End, bell: Bell) -> Self {
         Self {
             writer,
             reader,
+            hand,
             lender: Lender::default(),
             borrower: Borrower::default(),
             bell,
@@ -103,7 +106,7 @@ impl MemoryLink {
 
     #[inline]
     pub(super) fn try_send(&mut self, header: &Header, payload: &[u8]) -> Result<bool, LinkError> {
-        let outcome = self.writer.try_write(header, payload);
+        let outcome = self.writer.try_write(header, payload, &mut self.hand);
         self.finish_send(outcome)
     }
 
@@ -114,14 +117,14 @@ impl MemoryLink {
         payload: &[u8],
         region: &Region,
     ) -> Result<bool, LinkError> {
-        if !self.writer.has_room_for_loan() {
+        if !self.writer.has_free_slot() {
             return self.finish_send(None);
         }
         let pass = || self.bell.pass(region.file()).is_ok();
         let outcome =
             match region.offset_of(payload).and_then(|offset| self.lender.lend(region, offset, pass)) {
                 Some(loan) => self.writer.try_lend(header, loan),
-                None => self.writer.try_write(header, payload),
+                None => self.writer.try_write(header, payload, &mut self.hand),
             };
         self.finish_send(outcome)
     }
@@ -163,7 +166,7 @@ impl MemoryLink {
         if !self.reader.has_message() {
             return if closed { Err(LinkError::Closed) } else { Ok(false) };
         }
-        if let Some(loan) = self.reader.stage(expected)? {
+        if let Some(loan) = self.reader.stage(expected, &self.hand)? {
             // The descriptor was passed first, so it lies behind at most a few doorbells.
             for _ in 0..ring::SLOT_COUNT {
                 if !loan.is_new || !self.borrower.files.is_empty() || !self.answer_bell() {
@@ -185,7 +188,7 @@ impl MemoryLink {
         if self.borrower.finish() && self.reader.are_loans_revoked() {
             return Err(io::Error::other("it gave up the call").into());
         }
-        if self.reader.consume() {
+        if self.reader.consume(&mut self.hand) {
             self.wake_peer();
         }
         Ok(())

@@ -4,6 +4,7 @@
 //! others. Handshakes run on tokio; after that a link is driven, without blocking, by whoever holds it.
 
 mod acceptor;
+mod blocks;
 mod dialer;
 mod frame;
 mod handshake;

@@ -1,8 +1,9 @@
 //! A queue of messages in shared memory, with one writer and one reader.
 //!
-//! A message takes a cache-line slot, which the reader polls, and its payload a run of the data area. Both ends
-//! work out where that run lies from the sizes so far. The writer owns a slot and its run until it sets the
-//! slot's number, and the reader from then until it counts the message as consumed.
+//! A message takes a cache-line slot, which the reader polls, and its payload a [`Block`] or else a run of the data
+//! area. Both ends work out where that run lies from the sizes so far. The writer owns a slot and its run until it
+//! sets the slot's number, and the reader from then until it counts the message as consumed. A block stays with the
+//! reader.
 
 #![allow(unsafe_code)]
 
@@ -13,11 +14,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 
+use super::blocks::{BLOCK_BYTES, BLOCK_COUNT, BLOCKS_PER_END, Block, Hand};
 use super::frame::{Header, LinkError, SEGMENT_BYTES_MAX};
 use super::loan::Loan;
+use crate::kernel::stream;
 use crate::system::shared_memory::SharedMemory;
 
 const LINE: usize = 64;
+const PAGE: usize = 4096;
 // Words that different cores write lie two lines apart, because CPUs fetch lines in pairs.
 const CONSUMED: usize = 0;
 const READER_SLEEPS: usize = 2 * LINE;
@@ -26,38 +30,56 @@ const CLOSED: usize = 6 * LINE;
 const LOANS_REVOKED: usize = CLOSED + 8;
 const SLOTS: usize = 8 * LINE;
 pub(super) const SLOT_COUNT: usize = 32;
-const DATA: usize = 4096;
+/// Payloads start half-way through a page. Large allocations start just after a page does, and AMD's `rep movsb`
+/// crawls when its target is a few bytes past its source within their pages.
+const DATA: usize = PAGE + PAGE / 2;
 const DATA_BYTES: usize = SEGMENT_BYTES_MAX;
-const RING_BYTES: usize = DATA + DATA_BYTES;
-// A slot holds the message's number, its header, whether it is lent, and a tiny payload or a loan's offset.
+const RING_BYTES: usize = (DATA + DATA_BYTES).next_multiple_of(PAGE);
+const BLOCKS: usize = RING_BYTES + DATA + DATA_BYTES;
+const LINK_BYTES: usize = BLOCKS + BLOCK_COUNT * BLOCK_BYTES;
+// A slot holds the message's number, its header, a mark that says where the payload is, and a tiny payload or a
+// loan's offset.
 const SLOT_HEADER: usize = 8;
-const SLOT_LOAN: usize = 40;
+const SLOT_MARK: usize = 40;
 const IS_LENT: u64 = 1 << 8;
 const IS_NEW: u64 = 1 << 9;
+const IS_IN_BLOCK: u64 = 1 << 10;
 const SLOT_PAYLOAD: usize = 48;
+const TINY_BYTES_MAX: usize = LINE - SLOT_PAYLOAD;
+/// Longer runs are written past the cache, which spares fetching their lines back from the reader's core.
+const CACHED_BYTES_MAX: usize = 4096;
+
+/// One end of both directions.
+pub(super) type End = (Writer, Reader, Hand);
 
 /// Both directions between two ends of one process.
-pub(super) fn local_pair() -> io::Result<[(Writer, Reader); 2]> {
-    let memory = Arc::new(SharedMemory::anonymous(2 * RING_BYTES)?);
+pub(super) fn local_pair() -> io::Result<[End; 2]> {
+    let memory = Arc::new(SharedMemory::anonymous(LINK_BYTES)?);
     Ok([ends(Arc::clone(&memory), 0), ends(memory, 1)])
 }
 
 /// Both directions of one end, and the descriptor from which another process can [`open`] the other.
-pub(super) fn create() -> io::Result<((Writer, Reader), OwnedFd)> {
-    let (memory, file) = SharedMemory::create(2 * RING_BYTES)?;
+pub(super) fn create() -> io::Result<(End, OwnedFd)> {
+    let (memory, file) = SharedMemory::create(LINK_BYTES)?;
     Ok((ends(Arc::new(memory), 0), file))
 }
 
-pub(super) fn open(file: OwnedFd) -> io::Result<(Writer, Reader)> {
-    Ok(ends(Arc::new(SharedMemory::open(&file, 2 * RING_BYTES)?), 1))
+pub(super) fn open(file: OwnedFd) -> io::Result<End> {
+    Ok(ends(Arc::new(SharedMemory::open(&file, LINK_BYTES)?), 1))
 }
 
-fn ends(memory: Arc<SharedMemory>, side: usize) -> (Writer, Reader) {
+fn ends(memory: Arc<SharedMemory>, side: usize) -> End {
     let ring = |side| Ring { memory: Arc::clone(&memory), base: side * RING_BYTES, count: 0, position: 0 };
     (
         Writer { ring: ring(side), consumed: 0, starts: [0; SLOT_COUNT], lent_until: 0 },
         Reader { ring: ring(1 - side), staged: None },
+        Hand::new(side),
     )
+}
+
+#[inline]
+fn offset_of(block: Block) -> usize {
+    BLOCKS + usize::from(block.number()) * BLOCK_BYTES
 }
 
 struct Ring {
@@ -83,7 +105,7 @@ impl Ring {
     /// The next payload's offset in the mapping, and the positions that it takes.
     #[inline]
     fn place(&self, len: usize) -> (usize, Range<u64>) {
-        if len <= LINE - SLOT_PAYLOAD {
+        if len <= TINY_BYTES_MAX {
             return (self.base + self.slot() + SLOT_PAYLOAD, self.position..self.position);
         }
         assert!(len <= DATA_BYTES, "schedules keep to the largest segment");
@@ -116,8 +138,13 @@ pub(super) struct Writer {
 
 impl Writer {
     #[inline]
+    fn unread(&self) -> u64 {
+        self.ring.count.wrapping_sub(self.consumed)
+    }
+
+    #[inline]
     fn has_room(&self, end: u64) -> bool {
-        match self.ring.count.wrapping_sub(self.consumed) {
+        match self.unread() {
             0 => true,
             unread if unread >= SLOT_COUNT as u64 => false,
             _ => end - self.starts[self.consumed as usize % SLOT_COUNT] <= DATA_BYTES as u64,
@@ -134,12 +161,27 @@ impl Writer {
 
     /// `None` if there is no room; otherwise whether the reader must be woken.
     #[inline]
-    pub(super) fn try_write(&mut self, header: &Header, payload: &[u8]) -> Option<bool> {
+    pub(super) fn try_write(&mut self, header: &Header, payload: &[u8], hand: &mut Hand) -> Option<bool> {
+        if (TINY_BYTES_MAX + 1..=BLOCK_BYTES).contains(&payload.len())
+            && self.has_free_slot()
+            && let Some(block) = hand.take()
+        {
+            // SAFETY: the block was in this end's hand, so the other end has finished with it.
+            unsafe { self.ring.memory.write(offset_of(block), payload) };
+            return self.try_publish(header, IS_IN_BLOCK | u64::from(block.number()), &[]);
+        }
+        // In an exchange a block will soon come back, which is better than running further ahead.
+        if payload.len() == BLOCK_BYTES && self.unread() >= BLOCKS_PER_END as u64 {
+            self.consumed = self.ring.word(CONSUMED).load(Acquire);
+            if self.unread() >= BLOCKS_PER_END as u64 {
+                return None;
+            }
+        }
         self.try_publish(header, 0, payload)
     }
 
     #[inline]
-    pub(super) fn has_room_for_loan(&mut self) -> bool {
+    pub(super) fn has_free_slot(&mut self) -> bool {
         self.find_room(self.ring.position)
     }
 
@@ -152,7 +194,7 @@ impl Writer {
     }
 
     #[inline]
-    fn try_publish(&mut self, header: &Header, loan_mark: u64, payload: &[u8]) -> Option<bool> {
+    fn try_publish(&mut self, header: &Header, mark: u64, payload: &[u8]) -> Option<bool> {
         let (offset, run) = self.ring.place(payload.len());
         if !self.find_room(run.end) {
             return None;
@@ -160,10 +202,14 @@ impl Writer {
         let ring = &mut self.ring;
         // SAFETY: there is room, so the reader has finished with this slot and run; and this is the only writer.
         unsafe {
-            ring.memory.write(offset, payload);
+            if payload.len() > CACHED_BYTES_MAX {
+                stream::copy(payload, ring.memory.slice_mut(offset..offset + payload.len()));
+            } else {
+                ring.memory.write(offset, payload);
+            }
             ring.memory.write(ring.base + ring.slot() + SLOT_HEADER, bytemuck::bytes_of(header));
         }
-        ring.word(ring.slot() + SLOT_LOAN).store(loan_mark, Relaxed);
+        ring.word(ring.slot() + SLOT_MARK).store(mark, Relaxed);
         ring.word(ring.slot()).store(ring.count + 1, Release);
         self.starts[ring.count as usize % SLOT_COUNT] = run.start;
         (ring.count, ring.position) = (ring.count + 1, run.end);
@@ -208,8 +254,15 @@ impl Writer {
 
 pub(super) struct Reader {
     ring: Ring,
-    /// The payload of the message that is next, once it has come, and the position after it.
-    staged: Option<(Range<usize>, u64)>,
+    /// The message that is next, once it has come.
+    staged: Option<Staged>,
+}
+
+struct Staged {
+    payload: Range<usize>,
+    block: Option<Block>,
+    /// The position after it.
+    end: u64,
 }
 
 impl Reader {
@@ -225,20 +278,22 @@ impl Reader {
 
     /// Takes up the next message, which must have come. Returns the loan that stands for its payload, if any.
     #[inline]
-    pub(super) fn stage(&mut self, expected: &Header) -> Result<Option<Loan>, LinkError> {
+    pub(super) fn stage(&mut self, expected: &Header, hand: &Hand) -> Result<Option<Loan>, LinkError> {
         let (ring, slot) = (&self.ring, self.ring.slot());
         let start = ring.base + slot + SLOT_HEADER;
         // SAFETY: the slot is published and not yet consumed, so the writer leaves it alone.
         let header = unsafe { ring.memory.read(start..start + size_of::<Header>()) };
         expected.expect(bytemuck::pod_read_unaligned(header))?;
-        let mark = ring.word(slot + SLOT_LOAN).load(Relaxed);
+        let mark = ring.word(slot + SLOT_MARK).load(Relaxed);
         let loan = (mark & IS_LENT != 0).then(|| {
             let offset = ring.word(slot + SLOT_PAYLOAD).load(Relaxed);
             Loan { number: mark as u8, is_new: mark & IS_NEW != 0, offset }
         });
         let len = if loan.is_some() { 0 } else { expected.payload_len() };
-        let (offset, run) = ring.place(len);
-        self.staged = Some((offset..offset + len, run.end));
+        let block = (mark & IS_IN_BLOCK != 0).then(|| hand.check(mark as u8, len)).transpose()?;
+        let (offset, run) = ring.place(if block.is_some() { 0 } else { len });
+        let offset = block.map_or(offset, offset_of);
+        self.staged = Some(Staged { payload: offset..offset + len, block, end: run.end });
         Ok(loan)
     }
 
@@ -250,15 +305,16 @@ impl Reader {
 
     #[inline]
     pub(super) fn staged(&self) -> &[u8] {
-        let (payload, _) = self.staged.clone().expect("a message is staged");
-        // SAFETY: the writer leaves the run alone until `consume`, which cannot be called while this is borrowed.
+        let payload = self.staged.as_ref().expect("a message is staged").payload.clone();
+        // SAFETY: both ends leave the payload alone until `consume`, which cannot be called while this is borrowed.
         unsafe { self.ring.memory.read(payload) }
     }
 
     /// Returns whether the writer must be woken.
     #[inline]
-    pub(super) fn consume(&mut self) -> bool {
-        let (_, end) = self.staged.take().expect("a message is staged");
+    pub(super) fn consume(&mut self, hand: &mut Hand) -> bool {
+        let Staged { block, end, .. } = self.staged.take().expect("a message is staged");
+        block.into_iter().for_each(|block| hand.put(block));
         (self.ring.count, self.ring.position) = (self.ring.count + 1, end);
         self.ring.word(CONSUMED).store(self.ring.count, Release);
         self.ring.take_sleeper(WRITER_SLEEPS)
@@ -280,24 +336,30 @@ mod tests {
 
     #[test]
     fn messages_of_any_size_come_out_whole_and_an_empty_ring_takes_any() {
-        let [(mut writer, _), (_, mut reader)] = local_pair().unwrap();
+        let mut ends = local_pair().unwrap();
         let mut random = fastrand::Rng::with_seed(3);
         let mut noise = vec![0; SEGMENT_BYTES_MAX + 256];
         random.fill(&mut noise);
-        let mut unread = std::collections::VecDeque::new();
+        let mut unread = [(); 2].map(|()| std::collections::VecDeque::new());
+        let mut side = 0;
         for sequence in 0..20_000 {
-            let limit = random.choice([0, 16, 17, 200, 40_000, SEGMENT_BYTES_MAX]).unwrap();
-            let payload = &noise[random.usize(..256)..][..random.usize(limit / 2..=limit)];
-            let header =
-                Header { sequence, fingerprint: 1, span_bytes: 0, payload_bytes: payload.len() as u64 };
-            while writer.try_write(&header, payload).is_none() {
-                let (header, payload): (Header, &[u8]) = unread.pop_front().expect("an empty ring has room");
+            // Runs in one direction use up that end's blocks.
+            side ^= usize::from(random.u8(..8) == 0);
+            let limit = random.choice([0, 16, 17, 200, BLOCK_BYTES, 40_000, SEGMENT_BYTES_MAX]).unwrap();
+            let len = if random.bool() { limit } else { random.usize(limit / 2..=limit) };
+            let payload = &noise[random.usize(..256)..][..len];
+            let header = Header { sequence, fingerprint: 1, span_bytes: 0, payload_bytes: len as u64 };
+            let [(writer, _, hand), (_, reader, other_hand)] =
+                ends.get_disjoint_mut([side, 1 - side]).unwrap();
+            while writer.try_write(&header, payload, hand).is_none() {
+                let (header, payload): (Header, &[u8]) =
+                    unread[side].pop_front().expect("an empty ring has room");
                 assert!(reader.has_message());
-                assert_eq!(reader.stage(&header).unwrap(), None);
+                assert_eq!(reader.stage(&header, other_hand).unwrap(), None);
                 assert!(reader.staged() == payload);
-                reader.consume();
+                reader.consume(other_hand);
             }
-            unread.push_back((header, payload));
+            unread[side].push_back((header, payload));
         }
     }
 }

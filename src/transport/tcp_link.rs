@@ -1,6 +1,7 @@
 //! A link over TCP. A message is one system call on each side, and lands where it is needed.
 
 use std::io::{self, IoSlice, IoSliceMut};
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use bytemuck::Zeroable;
@@ -35,6 +36,12 @@ fn nothing_if_blocked(result: Result<usize, Errno>) -> Result<usize, LinkError> 
     }
 }
 
+fn is_within_host(socket: &OwnedFd) -> bool {
+    let ip = |address| SocketAddr::try_from(address).ok().map(|address| address.ip());
+    let local = rustix::net::getsockname(socket).ok().and_then(ip);
+    local.is_some() && local == rustix::net::getpeername(socket).ok().flatten().and_then(ip)
+}
+
 impl Incoming {
     /// Reads on towards the end of one message, and never past it.
     fn try_complete(
@@ -67,6 +74,10 @@ impl TcpLink {
     /// Takes a non-blocking socket.
     pub(super) fn new(socket: OwnedFd) -> io::Result<Self> {
         rustix::net::sockopt::set_tcp_nodelay(&socket, true)?;
+        // Within a host there is no network to congest, and pacing such as BBR's only costs time. Reno does not pace.
+        if is_within_host(&socket) {
+            let _ = rustix::net::sockopt::set_tcp_congestion(&socket, "reno");
+        }
         let incoming = Incoming { header: Header::zeroed(), received: 0 };
         Ok(Self { socket, incoming, stage: None, unsent: Vec::new(), unsent_start: 0 })
     }

@@ -1,0 +1,66 @@
+//! Buffers that change hands with the messages in them.
+//!
+//! Writing to a line that another core has read means fetching it back first. Between cores that share no cache
+//! that makes a ring five times slower. So where traffic goes both ways, an end sends its next message in the block
+//! from which it has just read one, and each line crosses once for each message.
+
+use std::io;
+
+pub(super) const BLOCK_BYTES: usize = 32 << 10;
+/// Each end starts with this many.
+pub(super) const BLOCKS_PER_END: usize = 7;
+pub(super) const BLOCK_COUNT: usize = 2 * BLOCKS_PER_END;
+
+/// The number of a block that exists.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Block(u8);
+
+impl Block {
+    #[inline]
+    pub(super) fn number(self) -> u8 {
+        self.0
+    }
+}
+
+/// The blocks that only this end may use, the warmest last.
+pub(super) struct Hand(Vec<Block>);
+
+impl Hand {
+    pub(super) fn new(side: usize) -> Self {
+        let mut blocks = Vec::with_capacity(BLOCK_COUNT);
+        blocks.extend((0..BLOCKS_PER_END).map(|index| Block((side * BLOCKS_PER_END + index) as u8)));
+        Self(blocks)
+    }
+
+    #[inline]
+    pub(super) fn take(&mut self) -> Option<Block> {
+        self.0.pop()
+    }
+
+    #[inline]
+    pub(super) fn put(&mut self, block: Block) {
+        self.0.push(block);
+    }
+
+    /// Checks a block that the other end names for a payload of `len` bytes.
+    #[inline]
+    pub(super) fn check(&self, number: u8, len: usize) -> io::Result<Block> {
+        if usize::from(number) >= BLOCK_COUNT || len > BLOCK_BYTES || self.0.contains(&Block(number)) {
+            return Err(io::Error::other("it sent a block that it cannot have filled"));
+        }
+        Ok(Block(number))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_block_is_taken_only_if_it_exists_fits_and_is_the_other_ends() {
+        let hand = Hand::new(0);
+        let accepted: Vec<u8> = (0..=255).filter(|&number| hand.check(number, BLOCK_BYTES).is_ok()).collect();
+        assert_eq!(accepted, [7, 8, 9, 10, 11, 12, 13]);
+        assert!(hand.check(7, BLOCK_BYTES + 1).is_err());
+    }
+}
