@@ -9,7 +9,11 @@ use crossrep::{Complex32, Complex64, Element, Shape, Tensor, bf16, f16};
 use super::*;
 
 const SIZES: [usize; 4] = [2, 3, 5, 8];
-const BYTES_MAX: usize = 1 << 20;
+
+/// Past the last switch of algorithm. Two ranks make theirs at 4 MiB, and write past the cache from 8 MiB.
+fn bytes_max(size: usize) -> usize {
+    if size == 2 { 8 << 20 } else { 1 << 20 }
+}
 
 /// One tensor for each rank, and their sum as the left fold in `f32`, rounded once.
 struct Sum<T> {
@@ -19,7 +23,7 @@ struct Sum<T> {
 
 impl<T: Element + bytemuck::Pod> Sum<T> {
     fn new(size: usize, narrow: fn(f32) -> T, widen: fn(T) -> f32) -> Self {
-        let (mut random, len) = (fastrand::Rng::with_seed(size as u64), BYTES_MAX / size_of::<T>() + 1);
+        let (mut random, len) = (fastrand::Rng::with_seed(size as u64), bytes_max(size) / size_of::<T>() + 1);
         let mut inputs: Vec<Vec<T>> = Vec::new();
         for rank in 0..size {
             // At even places rank 2 takes back a huge value of rank 0, which bares the rounding in between.
@@ -45,8 +49,8 @@ impl<T: Element + bytemuck::Pod> Sum<T> {
     }
 
     /// Every power of two and the lengths beside it, so that each switch of algorithm has some on both sides.
-    fn lens() -> impl Iterator<Item = usize> {
-        let powers = (0..=(BYTES_MAX / size_of::<T>()).ilog2()).map(|exponent| 1 << exponent);
+    fn lens(&self) -> impl Iterator<Item = usize> {
+        let powers = (0..=self.expected.len().ilog2()).map(|exponent| 1 << exponent);
         powers.flat_map(|power| [power - 1, power, power + 1])
     }
 
@@ -59,7 +63,7 @@ impl<T: Element + bytemuck::Pod> Sum<T> {
 
     fn check_in(&self, group: &Communicator) -> Result<()> {
         let (rank, size) = (group.rank(), group.world_size());
-        for len in Self::lens() {
+        for len in self.lens() {
             let (input, mut output) = (&self.inputs[rank][..len], vec![T::zeroed(); len]);
             group.all_reduce_into(input, &mut output, Reduction::Sum)?;
             self.check(&output, 0);
@@ -81,7 +85,7 @@ impl<T: Element + bytemuck::Pod> Sum<T> {
 
     /// Replicas on one worker have links within the process.
     fn check_as_program(&self, client: &Client) -> Result<()> {
-        for len in Self::lens() {
+        for len in self.lens() {
             let builder = Builder::new("sum", self.inputs.len());
             let input = builder.parameter(Shape::new(T::TYPE, &[len])?);
             let graph = builder.build(builder.all_reduce(input, Reduction::Sum, &Groups::all()))?;

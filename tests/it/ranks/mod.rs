@@ -8,6 +8,7 @@ mod joining;
 mod lateness;
 mod launch;
 mod loss;
+mod memory;
 
 use std::time::Duration;
 

@@ -1,0 +1,43 @@
+//! What a rank needs besides its tensors.
+
+use super::*;
+
+const MIB: usize = 1 << 20;
+
+fn resident_bytes(field: &str) -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let value = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
+    value.trim_matches([':', '\t', ' ', 'k', 'B']).parse::<usize>().unwrap() << 10
+}
+
+#[test]
+fn scratch_memory_does_not_grow_with_the_tensor() {
+    const RANKS: usize = 4;
+    let script = Script::new(|| {
+        let (mut input, mut output) = (vec![1f64; 64 * MIB / 8], vec![1f64; 64 * MIB / 8]);
+        let before = resident_bytes("VmRSS");
+        let group = Communicator::from_env().unwrap();
+        for bytes in [1 << 10, 64 << 10, MIB, 4 * MIB, 64 * MIB] {
+            let (input, output) = (&mut input[..bytes / 8], &mut output[..bytes / 8]);
+            let block = input.len() / RANKS;
+            group.all_reduce_into(input, output, Reduction::Sum).unwrap();
+            group.all_reduce(output, Reduction::SumAnyOrder).unwrap();
+            group.reduce_scatter_into(output, &mut input[..block], Reduction::Mean).unwrap();
+            group.all_gather_into(&input[..block], output).unwrap();
+            group.all_to_all(output).unwrap();
+            group.broadcast(output, 1).unwrap();
+            assert_eq!((output[0], output[output.len() - 1]), (16.0, 16.0));
+            input[..block].fill(1.0);
+        }
+        group.close().unwrap();
+        let extra = resident_bytes("VmHWM") - before;
+        println!("{:.1} MiB besides the tensors", extra as f64 / MIB as f64);
+        assert!(extra < (32 + RANKS - 1) * MIB);
+    });
+    for transport in ["shm", "tcp"] {
+        let cluster = Cluster::serve(&[]);
+        for mut rank in start_ranks(&script, &cluster, RANKS, transport) {
+            println!("{transport}: {}", rank.wait().success().lines().last().unwrap());
+        }
+    }
+}
