@@ -13,7 +13,7 @@ pub(super) const SCRATCH_BYTES_MAX: usize = 16 << 20;
 /// Reading one more byte in a local copy or fold.
 pub(super) const LOCAL_PER_BYTE: f64 = 1.0 / 20e9;
 const CACHED_BYTES_MAX: f64 = (4 << 20) as f64;
-const PIPELINED_BYTES_MIN: f64 = 4096.0;
+const PIPELINED_BYTES_MIN: usize = 4096;
 
 pub(super) struct Model<'a> {
     topology: &'a Topology,
@@ -183,7 +183,8 @@ impl<'a> Model<'a> {
         };
         let best =
             (load * bytes * self.link.per_message / (fan_out * over_hops(&|link| link.per_byte))).sqrt();
-        let segment_bytes = (best.max(PIPELINED_BYTES_MIN).min(1e9) as usize)
+        let segment_bytes = (best as usize)
+            .clamp(PIPELINED_BYTES_MIN, 1 << 30)
             .next_power_of_two()
             .min(self.network.segment_bytes);
         let segment = bytes.min(segment_bytes as f64);

@@ -128,7 +128,7 @@ fn check_on_shared_buffers(engine: &mut Engine, rank: usize, ops: &[Op], in_plac
     let (input_start, output_start) = starts.unwrap_or((0, inputs));
     let len = (input_start + inputs).max(output_start + outputs);
     let (mut shared, mut private) = (SharedBuffer::<f32>::zeroed(len).unwrap(), vec![0.0; len]);
-    let memory: &mut [f32] = if rank % 2 == 0 { &mut shared } else { &mut private };
+    let memory: &mut [f32] = if rank.is_multiple_of(2) { &mut shared } else { &mut private };
 
     let topology = Topology::new((0..size).map(|rank| rank / 2));
     let planner =

@@ -13,7 +13,7 @@ struct Line([u8; 64]);
 #[inline(always)]
 pub(super) fn write<T: Pod>(output: &mut [T], mut fill: impl FnMut(usize, &mut [T])) {
     let head = output.as_ptr().addr().wrapping_neg() % size_of::<Line>();
-    if head % size_of::<T>() != 0 || head >= size_of_val(output) {
+    if !head.is_multiple_of(size_of::<T>()) || head >= size_of_val(output) {
         return fill(0, output);
     }
     let per_line = size_of::<Line>() / size_of::<T>();
