@@ -34,21 +34,35 @@ pub enum ErrorKind {
 }
 
 /// An error that names its cause, and the ranks and graph node behind it.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{}", .0.message)]
 pub struct Error(Box<Details>);
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// Readable, since this is what `main` and `unwrap` print.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+#[derive(Clone, PartialEq, Eq)]
 struct Details {
     kind: ErrorKind,
     message: String,
     ranks: Vec<usize>,
     node: Option<String>,
+    is_passing: bool,
 }
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Self {
-        Self(Box::new(Details { kind, message: message.to_string(), ranks: Vec::new(), node: None }))
+        Self(Box::new(Details {
+            kind,
+            message: message.to_string(),
+            ranks: Vec::new(),
+            node: None,
+            is_passing: false,
+        }))
     }
 
     /// The kind of failure.
@@ -68,6 +82,16 @@ impl Error {
 
     pub(crate) fn blaming(mut self, ranks: impl IntoIterator<Item = usize>) -> Self {
         self.0.ranks = ranks.into_iter().collect();
+        self
+    }
+
+    /// Whether it is a shortage that ends when other clients' runs do.
+    pub(crate) fn is_passing(&self) -> bool {
+        self.0.is_passing
+    }
+
+    pub(crate) fn passing(mut self, is_passing: bool) -> Self {
+        self.0.is_passing = is_passing;
         self
     }
 

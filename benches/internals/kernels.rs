@@ -1,10 +1,11 @@
-//! Each reduction of two arrays that are far larger than the cache, beside a copy of one.
+//! Each reduction of two arrays that are far larger than the cache, beside a copy of one: the quicker of
+//! `memcpy` and a copy that writes past the cache.
 
 use std::hint::black_box;
 use std::time::Instant;
 
 use crate::error::Result;
-use crate::kernel::{Fold, Operands, Reduction, model};
+use crate::kernel::{Fold, Operands, Reduction, model, stream};
 use crate::tensor::{ElementType, Storage};
 
 const ROUNDS: usize = 5;
@@ -34,7 +35,8 @@ pub(crate) fn report(is_quick: bool) -> Result<()> {
         let share = |reduction| {
             let Ok(fold) = Fold::new(reduction, element_type) else { return String::new() };
             let mut shares = [(); ROUNDS].map(|()| {
-                let copying = seconds(|| black_box(&mut output).copy_from_slice(&first));
+                let plain = seconds(|| black_box(&mut output).copy_from_slice(&first));
+                let copying = plain.min(seconds(|| stream::copy(&first, black_box(&mut output))));
                 let folding = seconds(|| {
                     fold.apply(Operands { count: 2, ranks: 2, streams: true, get: &get }, &mut output)
                 });

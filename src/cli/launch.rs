@@ -22,7 +22,7 @@ pub(super) struct Args {
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:0", value_parser = socket_address)]
     listen: SocketAddr,
     /// How long a rank may be frozen, as by a debugger, before the group breaks
-    #[arg(long, env = "CROSSREP_HEARTBEAT_TIMEOUT", value_name = "TIME", default_value = "5s")]
+    #[arg(long, env = "CROSSREP_HEARTBEAT_TIMEOUT", value_name = "DURATION", default_value = "5s")]
     #[arg(value_parser = |text: &str| duration(text, Duration::from_millis(100)))]
     heartbeat_timeout: Duration,
     /// The program and its arguments

@@ -18,11 +18,11 @@ pub(super) struct Args {
     #[arg(value_parser = clap::value_parser!(u16).range(..=256))]
     workers: u16,
     /// How long a worker may be silent before it is dropped from the pool
-    #[arg(long, env = "CROSSREP_HEARTBEAT_TIMEOUT", value_name = "TIME", default_value = "5s")]
+    #[arg(long, env = "CROSSREP_HEARTBEAT_TIMEOUT", value_name = "DURATION", default_value = "5s")]
     #[arg(value_parser = |text: &str| duration(text, Duration::from_millis(100)))]
     heartbeat_timeout: Duration,
     /// For this long after the start, work that does not fit the pool waits for more workers
-    #[arg(long, env = "CROSSREP_WARM_UP", value_name = "TIME", default_value = "5s")]
+    #[arg(long, env = "CROSSREP_WARM_UP", value_name = "DURATION", default_value = "5s")]
     #[arg(value_parser = |text: &str| duration(text, Duration::ZERO))]
     warm_up: Duration,
     #[command(flatten, next_help_heading = "Each worker inside")]

@@ -97,7 +97,7 @@ fn worker_row(server: &Address, worker: &v1::Worker) -> [String; 6] {
     let labels: BTreeMap<_, _> = worker.labels.iter().collect();
     [
         worker.name.clone(),
-        net::authority(host, worker.port as u16),
+        net::authority(host, worker.grpc_port as u16),
         format!("{} of {}", worker.slots_used, worker.slots),
         format!("{} of {}", ByteSize(worker.memory_used_bytes), ByteSize(worker.memory_bytes)),
         format!("{:.2}", worker.load),

@@ -13,10 +13,13 @@ use crate::error::{Error, ErrorKind, Quoted, Result, counted, error, require};
 use crate::graph::{self, Graph, Parameter};
 use crate::rpc::duration;
 use crate::rpc::proto::v1::{self, execute_request, value::Kind};
+use crate::system::id::Id;
 use crate::tensor::{Shape, Tensor};
 
 /// Half of what the coordinator takes, which leaves room for the messages around the data.
 const INLINE_BYTES_MAX: usize = 2 << 20;
+const FIRST_PAUSE_MAX: Duration = Duration::from_millis(200);
+const PAUSE_MAX: Duration = Duration::from_secs(4);
 
 /// An argument or a result.
 pub(super) type Operand = Source<Arc<BufferLease>>;
@@ -121,7 +124,32 @@ impl Call {
         self.submit(program, arguments, true).await?.into_iter().map(resident).collect()
     }
 
+    /// Runs whose temporary buffers crowd each other out release them, and try again at random times.
     async fn submit(
+        &self,
+        program: &Prepared,
+        arguments: Vec<Operand>,
+        keep_results: bool,
+    ) -> Result<Vec<Operand>> {
+        let mut pause_max = FIRST_PAUSE_MAX;
+        loop {
+            let refusal = match self.submit_once(program, arguments.clone(), keep_results).await {
+                Err(error) if error.is_passing() => error,
+                outcome => return outcome,
+            };
+            tracing::debug!("the run waits for room: {refusal}");
+            self.connection.leases.release_dropped().await;
+            let resume = Instant::now() + pause_max.mul_f64(fastrand::f64());
+            if let Some(deadline) = self.deadline.filter(|&deadline| deadline <= resume) {
+                tokio::time::sleep_until(deadline.into()).await;
+                return Err(error!(Timeout, "the deadline passed while the run waited for room: {refusal}"));
+            }
+            tokio::time::sleep_until(resume.into()).await;
+            pause_max = PAUSE_MAX.min(2 * pause_max);
+        }
+    }
+
+    async fn submit_once(
         &self,
         program: &Prepared,
         arguments: Vec<Operand>,
@@ -178,7 +206,8 @@ impl Call {
                 Source::Resident(_) => {}
             }
         }
-        for (place, lease) in places.into_iter().zip(self.upload(&large, beside).await?) {
+        let call = (!large.is_empty()).then(Id::random);
+        for (place, lease) in places.into_iter().zip(self.upload(&large, beside, call).await?) {
             arguments[place] = Source::Resident(lease);
         }
         Ok(arguments)

@@ -120,7 +120,7 @@ impl Client {
     }
 
     /// Runs a graph with an argument for each parameter, and returns its results with tuples flattened. Tensors
-    /// may be of any size, and large ones are let go of as soon as they are uploaded.
+    /// may be of any size, and large ones are let go of before the results are downloaded.
     pub fn run(&self, graph: &Graph, arguments: impl IntoIterator<Item = Argument>) -> Result<Vec<Value>> {
         self.execute_prepared(Prepared::new(graph)?, arguments)
     }
@@ -180,7 +180,8 @@ impl Client {
     }
 
     fn upload_value(&self, value: Value, beside: Option<Arc<BufferLease>>) -> Result<Buffer> {
-        Ok(self.buffer(self.call(|call| async move { call.upload(&[&value], beside).await })?.remove(0)))
+        Ok(self
+            .buffer(self.call(|call| async move { call.upload(&[&value], beside, None).await })?.remove(0)))
     }
 
     fn own(&self, program: &Program) -> Result<Arc<Prepared>> {

@@ -9,12 +9,14 @@ use tokio::sync::OnceCell;
 use tonic::transport::Channel;
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
-use crate::error::{Error, ErrorKind, Quoted, Result};
+use crate::error::{Error, ErrorKind, Quoted, Result, error};
 use crate::rpc::connect::Address;
+use crate::rpc::proto::v1::buffer_service_client::BufferServiceClient;
 use crate::rpc::proto::v1::{self, transfer_service_server::SERVICE_NAME};
 
 /// A firewall that drops packets costs this much, once per worker and [`VERDICT_AGE_MAX`].
 const PROBE_WAIT_MAX: Duration = Duration::from_secs(1);
+const LOSS_POLL_INTERVAL: Duration = Duration::from_secs(1);
 const VERDICT_AGE_MAX: Duration = Duration::from_secs(300);
 
 /// A connection to a worker, or none if it did not answer.
@@ -35,6 +37,8 @@ impl Routes {
     /// Tries `transfer` with the shard's holder, and then with the coordinator if the way was at fault.
     pub(super) async fn transfer<T, F: Future<Output = Result<T>>>(
         &self,
+        buffer: &str,
+        index: usize,
         shard: &v1::Shard,
         transfer: impl Fn(Channel) -> F,
     ) -> Result<T> {
@@ -43,7 +47,11 @@ impl Routes {
             && let Ok(address) = self.server.of_worker(&holder.host, holder.port)
             && let Some(worker) = self.verdict(&address).get_or_init(|| probe(&address)).await
         {
-            match transfer(worker.clone()).await {
+            let outcome = tokio::select! {
+                outcome = transfer(worker.clone()) => outcome,
+                () = self.loss(buffer, index) => Err(error!(Unavailable, "the coordinator has lost it")),
+            };
+            match outcome {
                 // Seen from here, the address may belong to a worker of another cluster.
                 Err(error) if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::NotFound) => {
                     tracing::debug!(
@@ -59,6 +67,19 @@ impl Routes {
             }
         }
         transfer(self.coordinator.clone()).await
+    }
+
+    /// Returns once the shard has no holder. The coordinator misses a frozen worker sooner than a connection does.
+    async fn loss(&self, buffer: &str, index: usize) {
+        let mut buffers = BufferServiceClient::new(self.coordinator.clone());
+        loop {
+            tokio::time::sleep(LOSS_POLL_INTERVAL).await;
+            let answer = buffers.get_buffer(v1::GetBufferRequest { buffer: buffer.to_owned() }).await;
+            let shards = answer.ok().and_then(|it| it.into_inner().buffer).unwrap_or_default().shards;
+            if shards.get(index).is_some_and(|shard| shard.holders.is_empty()) {
+                return;
+            }
+        }
     }
 
     fn verdict(&self, address: &Address) -> Verdict {

@@ -13,6 +13,7 @@ use super::routes::Routes;
 use crate::error::{Result, error};
 use crate::rpc::proto::v1::{self, transfer_service_client::TransferServiceClient};
 use crate::rpc::shard::{self, Assembly, next_piece};
+use crate::system::id::Id;
 use crate::tensor::{Shape, Tensor};
 
 const TRANSFERS_AT_ONCE_MAX: usize = 4;
@@ -32,6 +33,7 @@ impl Call {
         &self,
         values: &[&Value],
         mut beside: Option<Arc<BufferLease>>,
+        temporary_for: Option<Id>,
     ) -> Result<Vec<Arc<BufferLease>>> {
         let (mut leases, mut uploads) = (Vec::new(), Vec::new());
         for value in values {
@@ -41,6 +43,7 @@ impl Call {
                 device_count: layout.device_count.unwrap_or(0).try_into().unwrap_or(u32::MAX),
                 ttl: None,
                 beside: beside.as_ref().map(|other| other.id.clone()).unwrap_or_default(),
+                temporary_for: temporary_for.map(|call| call.to_string()).unwrap_or_default(),
             };
             let buffer = self.buffers().create_buffer(request).await?.into_inner().buffer.unwrap_or_default();
             let lease = self.connection.leases.buffer(buffer.id, layout);
@@ -113,7 +116,10 @@ impl Call {
 
 impl Transfer {
     async fn upload(self, tensor: Tensor) -> Result<()> {
-        let sent = self.routes.transfer(&self.shard, |channel| self.send(channel, &tensor)).await;
+        let sent = self
+            .routes
+            .transfer(&self.buffer, self.index, &self.shard, |channel| self.send(channel, &tensor))
+            .await;
         sent.map_err(|error| error.context(format_args!("cannot upload shard {}", self.index)))
     }
 
@@ -129,7 +135,10 @@ impl Transfer {
     }
 
     async fn download(self, shape: Shape) -> Result<Tensor> {
-        let received = self.routes.transfer(&self.shard, |channel| self.receive(channel, &shape)).await;
+        let received = self
+            .routes
+            .transfer(&self.buffer, self.index, &self.shard, |channel| self.receive(channel, &shape))
+            .await;
         received.map_err(|error| error.context(format_args!("cannot download shard {}", self.index)))
     }
 

@@ -1,13 +1,13 @@
 //! Calls on untyped bytes. Arguments are checked here, in one way for a group and for a rank that is alone.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::channel::{Channel, Steps};
 use super::collective::Sealed;
 use super::lanes::Route;
 use super::signature::{Kind, Signature};
-use super::{Collective, LocalCollective, Pending};
+use super::{Collective, Pending};
 use crate::collective::Op;
 use crate::engine::Buffers;
 use crate::error::{Error, Result, counted, error, listed, require};
@@ -29,19 +29,49 @@ pub(crate) enum Verb<'a> {
     Permute(&'a [(usize, usize)]),
 }
 
-/// What is behind a [`Collective`]: a channel, or nothing in a world of one.
-#[derive(Clone, Copy)]
-pub struct Backend<'a>(pub(super) Option<&'a Arc<Channel>>);
+/// What is behind a [`Communicator`](super::Communicator).
+#[derive(Clone, Debug)]
+pub(super) enum Seat {
+    Joined(Arc<Channel>),
+    /// A world of one, with the reason once it is broken. Its sub-groups share that.
+    Alone(Arc<OnceLock<Error>>),
+}
 
-impl Backend<'_> {
+impl Seat {
+    /// Breaks the group, and returns why it is broken.
+    pub(super) fn give_up(&self, cause: Error) -> Error {
+        match self {
+            Self::Joined(channel) => channel.membership.give_up(cause),
+            Self::Alone(verdict) => {
+                verdict.get_or_init(|| cause.context("rank 0 gave up").blaming([0])).clone()
+            }
+        }
+    }
+}
+
+/// What is behind a [`Collective`]: nothing for a [`LocalCollective`](super::LocalCollective).
+#[derive(Clone, Copy)]
+pub struct Backend<'a>(pub(super) Option<&'a Seat>);
+
+impl<'a> Backend<'a> {
+    #[inline]
+    pub(super) fn channel(self) -> Option<&'a Arc<Channel>> {
+        if let Some(Seat::Joined(channel)) = self.0 { Some(channel) } else { None }
+    }
+
+    /// This rank's seat, or a new one if it has none.
+    pub(super) fn seat(self) -> Seat {
+        self.0.cloned().unwrap_or_else(|| Seat::Alone(Arc::default()))
+    }
+
     #[inline]
     pub(super) fn rank(self) -> usize {
-        self.0.map_or(0, |channel| channel.rank)
+        self.channel().map_or(0, |channel| channel.rank)
     }
 
     #[inline]
     pub(super) fn size(self) -> usize {
-        self.0.map_or(1, |channel| channel.members.len())
+        self.channel().map_or(1, |channel| channel.members.len())
     }
 
     /// Makes one call, of any number of steps.
@@ -52,8 +82,9 @@ impl Backend<'_> {
         work: impl FnOnce(&mut Steps<'_>) -> Result<R>,
     ) -> Result<R> {
         match self.0 {
-            Some(channel) => channel.call(signature, work),
-            None => work(&mut Steps::Alone),
+            Some(Seat::Joined(channel)) => channel.call(signature, work),
+            Some(Seat::Alone(verdict)) if let Some(verdict) = verdict.get() => Err(verdict.clone()),
+            _ => work(&mut Steps::Alone),
         }
     }
 
@@ -241,16 +272,23 @@ impl Backend<'_> {
         Ok(Op::Permute { count, target: targets[self.rank()], source: sources[self.rank()] })
     }
 
-    fn channel_for(&self, route: Route) -> Result<&Arc<Channel>> {
+    fn channel_for(self, route: Route) -> Result<&'a Arc<Channel>> {
         self.check_rank(if route.is_outgoing { "receiver" } else { "sender" }, route.peer)?;
         let itself = || error!(InvalidArgument, "rank {} cannot pass a message to itself", route.peer);
-        self.0.filter(|_| route.peer != self.rank()).ok_or_else(itself)
+        self.channel().filter(|_| route.peer != self.rank()).ok_or_else(itself)
     }
 
-    /// Sends the input of `buffers`, or receives into its output.
-    pub(crate) fn pass(self, route: Route, element_type: ElementType, buffers: Buffers<'_>) -> Result<()> {
-        let channel = self.channel_for(route)?;
-        channel.lane(route)?.pass(&channel.membership, element_type, buffers)
+    /// Sends the input of `buffers`, or receives into its output. `shape` is for ranks that have one.
+    pub(crate) fn pass(
+        self,
+        route: Route,
+        element_type: ElementType,
+        shape: Option<&Shape>,
+        buffers: Buffers<'_>,
+    ) -> Result<()> {
+        let (channel, shape) =
+            (self.channel_for(route)?, shape.filter(|shape| shape.dimensions().len() != 1));
+        channel.lane(route)?.pass(&channel.membership, &channel.journal, element_type, shape, buffers)
     }
 
     /// Queues `calls` behind those of a lane, or else of the channel.
@@ -259,18 +297,21 @@ impl Backend<'_> {
         route: Option<Route>,
         calls: impl FnOnce(&dyn Collective) -> Result<R> + Send + 'static,
     ) -> Pending<R> {
-        let Some(channel) = self.0 else { return Pending::ready(calls(&LocalCollective)) };
+        let group = Background(self.seat());
+        let run = move || {
+            let outcome = catch_unwind(AssertUnwindSafe(|| calls(&group)));
+            outcome
+                .unwrap_or_else(|_| Err(group.0.give_up(error!(Cancelled, "its background calls panicked"))))
+        };
+        let Some(channel) = self.channel() else { return Pending::ready(run()) };
         let lane = match route.map(|route| self.channel_for(route)?.lane(route)).transpose() {
             Ok(lane) => lane,
             Err(error) => return Pending::ready(Err(error)),
         };
         let queue = Arc::clone(lane.as_ref().map_or(&channel.queue, |lane| &lane.queue));
-        let (group, (promise, pending)) = (Background(Arc::clone(channel)), Pending::new());
+        let (promise, pending) = Pending::new();
         let job = move || {
-            let outcome = catch_unwind(AssertUnwindSafe(|| calls(&group)));
-            let panicked =
-                |_| Err(group.0.membership.give_up(error!(Cancelled, "its background calls panicked")));
-            promise.keep(outcome.unwrap_or_else(panicked));
+            promise.keep(run());
             // Held until now, so that the lane was not closed as idle.
             drop(lane);
         };
@@ -283,7 +324,7 @@ impl Backend<'_> {
 
 /// The group as spawned calls see it.
 #[derive(Debug)]
-struct Background(Arc<Channel>);
+struct Background(Seat);
 
 impl Sealed for Background {
     fn backend(&self) -> Backend<'_> {

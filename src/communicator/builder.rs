@@ -147,7 +147,7 @@ impl CommunicatorBuilder {
     /// Starts to [`join`](Self::join) in the background, for async code to await. Dropping the result withdraws.
     pub fn start(self) -> Pending<Communicator> {
         if self.is_alone {
-            return Pending::ready(Ok(Communicator::new(None)));
+            return Pending::ready(Ok(Communicator::alone()));
         }
         let ((promise, pending), (hand_over, own_handle)) = (Pending::new(), mpsc::channel());
         let withdrawal = CancellationToken::new();
@@ -184,8 +184,7 @@ impl CommunicatorBuilder {
             };
             membership.thread = MonitorThread(own_handle.recv().ok());
             // If nobody wants the communicator any more, it is closed there, which needs the monitor to run here.
-            let world =
-                move || promise.keep(Channel::world(Arc::new(membership)).map(Some).map(Communicator::new));
+            let world = move || promise.keep(Channel::world(Arc::new(membership)).map(Communicator::joined));
             drop(tokio::task::spawn_blocking(world));
             monitor.await;
         });

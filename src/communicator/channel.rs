@@ -24,7 +24,7 @@ pub(super) struct Channel {
     /// As ranks of the whole group.
     pub members: Arc<[usize]>,
     pub queue: Arc<Queue>,
-    journal: Arc<Journal>,
+    pub journal: Arc<Journal>,
     /// `None` once the channel is closed.
     runner: Mutex<Option<Runner>>,
     lanes: Mutex<Option<Lanes>>,
@@ -96,7 +96,12 @@ impl Channel {
     pub(super) fn close(&self) -> Result<()> {
         self.queue.wait_for_turn();
         let lanes = self.lanes.lock().iter().flat_map(Lanes::all).collect::<Vec<_>>();
-        lanes.iter().for_each(|lane| lane.queue.wait_for_turn());
+        let (outgoing, incoming): (Vec<_>, Vec<_>) = lanes.iter().partition(|lane| lane.route.is_outgoing);
+        outgoing.iter().for_each(|lane| lane.queue.wait_for_turn());
+        if incoming.iter().any(|lane| lane.queue.is_busy()) {
+            self.membership.stop_sending(&self.journal);
+        }
+        incoming.iter().for_each(|lane| lane.queue.wait_for_turn());
         // The links stay open until the peers have read all that is in them.
         let Some(_runner) = self.runner.lock().take() else { return Ok(()) };
         let outcome = self.membership.settle(&self.journal);

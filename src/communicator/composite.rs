@@ -1,11 +1,9 @@
 //! Calls that take several steps.
 
-use std::sync::Arc;
-
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::backend::{Backend, Verb};
-use super::channel::{Channel, Steps};
+use super::backend::{Backend, Seat, Verb};
+use super::channel::Steps;
 use super::signature::{Kind, Signature};
 use crate::collective::Op;
 use crate::collective::groups::{Coverage, Grid, GroupMode, Groups, ReplicaGroup};
@@ -86,16 +84,16 @@ impl Backend<'_> {
         })
     }
 
-    pub(super) fn split(self, color: u64, key: i64) -> Result<Option<Arc<Channel>>> {
+    pub(super) fn split(self, color: u64, key: i64) -> Result<Seat> {
         self.call(Signature::new(Kind::Split), |steps| {
             let choices = self.share(steps, [color, key as u64])?;
             let mut ranks: Vec<usize> = (0..self.size()).filter(|&rank| choices[rank][0] == color).collect();
             ranks.sort_by_key(|&rank| choices[rank][1] as i64);
-            steps.open_sub_group(&ranks)
+            self.open_sub_group(steps, &ranks)
         })
     }
 
-    pub(super) fn sub_group(self, groups: &[ReplicaGroup]) -> Result<Option<Arc<Channel>>> {
+    pub(super) fn sub_group(self, groups: &[ReplicaGroup]) -> Result<Seat> {
         let checked = Grid::new(self.size(), 1)
             .and_then(|grid| Groups::new(groups, GroupMode::CrossReplica, grid, Coverage::Complete))
             .map_err(|cause| {
@@ -109,8 +107,12 @@ impl Backend<'_> {
         self.call(Signature::new(Kind::SubGroup).with_rest(format!("into {checked}"), ids), |steps| {
             // No rank may use its sub-group before it knows that the others were given the same list.
             steps.barrier()?;
-            steps.open_sub_group(&checked.members(self.rank()))
+            self.open_sub_group(steps, &checked.members(self.rank()))
         })
+    }
+
+    fn open_sub_group(self, steps: &Steps<'_>, ranks: &[usize]) -> Result<Seat> {
+        Ok(steps.open_sub_group(ranks)?.map_or_else(|| self.seat(), Seat::Joined))
     }
 
     /// Every rank's words.

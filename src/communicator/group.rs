@@ -3,10 +3,10 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::backend::Backend;
+use super::backend::{Backend, Seat};
 use super::channel::Channel;
 use super::collective::Sealed;
-use super::{Collective, CommunicatorBuilder};
+use super::{Breaker, Collective, CommunicatorBuilder};
 use crate::error::{Error, Quoted, Result, error};
 
 /// This process as one rank of a group, or of a sub-group. Its calls are those of [`Collective`] and
@@ -26,11 +26,19 @@ use crate::error::{Error, Quoted, Result, error};
 /// group.close()?;
 /// # Ok::<(), crossrep::Error>(())
 /// ```
-pub struct Communicator(Option<Arc<Channel>>);
+pub struct Communicator(Seat);
 
 impl Communicator {
-    pub(super) fn new(channel: Option<Arc<Channel>>) -> Self {
-        Self(channel)
+    pub(super) fn new(seat: Seat) -> Self {
+        Self(seat)
+    }
+
+    pub(super) fn joined(channel: Arc<Channel>) -> Self {
+        Self(Seat::Joined(channel))
+    }
+
+    pub(super) fn alone() -> Self {
+        Self(Seat::Alone(Arc::default()))
     }
 
     /// Starts to describe the group to join.
@@ -49,23 +57,32 @@ impl Communicator {
     }
 
     pub(crate) fn give_up(&self, cause: Error) {
-        if let Some(channel) = &self.0 {
-            channel.membership.give_up(cause);
-        }
+        self.0.give_up(cause);
     }
 
-    /// Waits until the peers have finished the calls that this rank made, and fails if they made others or the
-    /// group is broken. It does not wait for them to close, nor at all in a broken group.
+    pub(crate) fn breaker(&self) -> Option<Breaker> {
+        self.backend().channel().map(|channel| channel.membership.breaker())
+    }
+
+    /// Waits for the calls in the background, and until the peers have finished the collectives that this rank
+    /// made. It fails if they made others, if a message that was sent to this rank is unread, or if the group is
+    /// broken. It does not wait for the peers to close, nor at all in a broken group.
+    ///
+    /// In a group of more than 16 ranks, a rank compares its calls with a few others only. So a mismatch fails
+    /// the close of some ranks, but perhaps not of all.
     ///
     /// Dropping does the same, without the error. The process leaves the group when its sub-groups are closed too.
     pub fn close(mut self) -> Result<()> {
-        self.0.take().map_or(Ok(()), |channel| channel.close())
+        match std::mem::replace(&mut self.0, Seat::Alone(Arc::default())) {
+            Seat::Joined(channel) => channel.close(),
+            Seat::Alone(verdict) => verdict.get().cloned().map_or(Ok(()), Err),
+        }
     }
 }
 
 impl Drop for Communicator {
     fn drop(&mut self) {
-        let Some(channel) = self.0.take() else { return };
+        let Seat::Joined(channel) = &self.0 else { return };
         if std::thread::panicking() {
             channel.membership.give_up(error!(Cancelled, "it panicked"));
         }
@@ -79,7 +96,7 @@ impl Drop for Communicator {
 impl Sealed for Communicator {
     #[inline]
     fn backend(&self) -> Backend<'_> {
-        Backend(self.0.as_ref())
+        Backend(Some(&self.0))
     }
 }
 

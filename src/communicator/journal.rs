@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::mail::Mail;
 use super::signature::Signature;
 use crate::engine::{Signal, Stamp};
 use crate::error::listed;
@@ -31,6 +32,7 @@ pub(super) struct Journal {
     pub channel: u64,
     pub scope: Scope,
     pub signal: Arc<Signal>,
+    pub mail: Mail,
     record: Mutex<Record>,
 }
 
@@ -58,7 +60,7 @@ impl Position {
 
 impl Journal {
     pub(super) fn new(channel: u64, scope: Scope, signal: Arc<Signal>) -> Self {
-        Self { channel, scope, signal, record: Mutex::default() }
+        Self { channel, scope, signal, mail: Mail::default(), record: Mutex::default() }
     }
 
     /// Records a call. It has no stamp if a member has closed the channel without making it.

@@ -9,11 +9,11 @@ use super::journal::{Journal, Scope};
 use super::membership::Membership;
 use super::monitor::Trouble;
 use super::queue::Queue;
-use super::signature::{Kind, Signature};
+use super::signature::{Kind, Signature, shape_digest};
 use crate::collective::Op;
 use crate::engine::{Buffers, Engine, Fault, Role, Stamp};
 use crate::error::Result;
-use crate::tensor::ElementType;
+use crate::tensor::{ElementType, Shape};
 
 /// Past this many, idle lanes are closed, since each takes two descriptors.
 const LANES_KEPT: usize = 64;
@@ -38,7 +38,7 @@ impl Route {
 pub(super) struct Lane {
     pub queue: Arc<Queue>,
     /// With the peer's rank in the whole group.
-    route: Route,
+    pub route: Route,
     journal: Arc<Journal>,
     engine: Mutex<Engine>,
 }
@@ -51,16 +51,22 @@ impl Lane {
         Ok(Self { queue: Arc::default(), route, journal, engine: Mutex::new(engine) })
     }
 
+    /// `channel` is the journal of the group or sub-group. `shape` is for a tensor that is not flat.
     pub(super) fn pass(
         &self,
         membership: &Membership,
+        channel: &Arc<Journal>,
         element_type: ElementType,
+        shape: Option<&Shape>,
         buffers: Buffers<'_>,
     ) -> Result<()> {
         self.queue.wait_for_turn();
         let mut engine = self.engine.lock();
         self.journal.signal.check()?;
-        let Route { peer, is_outgoing, .. } = self.route;
+        let Route { peer, tag, is_outgoing } = self.route;
+        if !channel.mail.begin(peer, tag, is_outgoing) {
+            return Err(membership.explain(channel, Trouble::Unpaired(peer)));
+        }
         let count = buffers.input_len().unwrap_or(buffers.output_len()) / element_type.size();
         let (kind, target, source) =
             if is_outgoing { (Kind::Send, Some(1), None) } else { (Kind::Receive, None, Some(1)) };
@@ -69,9 +75,10 @@ impl Lane {
             element_type,
             &[membership.session.rank(), peer],
         )?;
-        self.journal.begin(Signature::of(kind, element_type, Some(count)));
-        // Either end may replace its lane, so messages are not numbered.
-        let stamp = Stamp { sequence: 0, fingerprint: element_type as u64 };
+        self.journal
+            .begin(Signature { shape: shape.cloned(), ..Signature::of(kind, element_type, Some(count)) });
+        // Either end may replace its lane, so messages are not numbered. The receiver can read off the type.
+        let stamp = Stamp { sequence: shape.map_or(0, shape_digest), fingerprint: element_type as u64 };
         let outcome = match is_outgoing && membership.session.has_left(peer) {
             true => Err(Fault::Lost { peer, cause: "it has left".to_owned() }),
             false => engine.run(&plan, stamp, buffers, Some(membership.timeout)),

@@ -56,6 +56,10 @@ impl Queue {
         Ok(())
     }
 
+    pub(super) fn is_busy(&self) -> bool {
+        self.is_busy.load(Acquire)
+    }
+
     /// Waits for the jobs that were pushed so far, unless it is one of them that asks.
     #[inline]
     pub(super) fn wait_for_turn(&self) {

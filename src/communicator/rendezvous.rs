@@ -79,7 +79,7 @@ impl Application {
         let admission = self.submit(server, node, endpoint, Instant::now() + self.timeout).await?;
         let (membership, monitor) = admission.into_parts();
         let monitor = tokio::spawn(monitor);
-        Ok((Communicator::new(Some(Channel::world(Arc::new(membership))?)), monitor))
+        Ok((Communicator::joined(Channel::world(Arc::new(membership))?), monitor))
     }
 
     /// Tries until the deadline, while the coordinator is not there or goes away.

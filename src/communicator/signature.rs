@@ -97,12 +97,13 @@ impl Signature {
             | self.element_type.map_or(0, |element_type| element_type as u64) << 8
             | self.reduction.map_or(0, |reduction| reduction as u64 + 1) << 16
             | self.root.map_or(0, |root| root as u64 + 1) << 24;
-        let size = match &self.shape {
-            Some(shape) => shape.dimensions().iter().fold(!0, |digest, &size| hash(&[size as u64], digest)),
-            None => self.count.unwrap_or(0) as u64,
-        };
+        let size = self.shape.as_ref().map_or(self.count.unwrap_or(0) as u64, shape_digest);
         hash(&[small, size, self.rest.as_ref().map_or(0, |rest| rest.1)], earlier)
     }
+}
+
+pub(super) fn shape_digest(shape: &Shape) -> u64 {
+    shape.dimensions().iter().fold(!0, |digest, &size| hash(&[size as u64], digest))
 }
 
 #[inline]
@@ -122,6 +123,9 @@ impl fmt::Display for Signature {
             (None, Some(element_type), Some(count)) => write!(f, " of {element_type}[{count}]")?,
             (None, Some(element_type), None) => write!(f, " of {element_type}")?,
             (None, None, _) => {}
+        }
+        if self.kind == Kind::Scatter {
+            f.write_str(" to each rank")?;
         }
         if let Some(root) = self.root {
             write!(f, " with root {root}")?;

@@ -175,15 +175,15 @@ pub trait CollectiveExt: Collective {
     /// Sends values to another rank, which must [`receive`](Self::receive) as many with the same tag.
     ///
     /// Messages with one tag arrive in order, and never wait for other tags or for collectives. A message of up
-    /// to 16 KiB does not wait for its receiver, unless many are unread.
+    /// to 16 KiB does not wait for its receiver, unless many are unread. A rank cannot send to itself.
     fn send<T: Element>(&self, values: &[T], to: usize, tag: u64) -> Result<()> {
-        self.backend().pass(Route::to(to, tag), T::TYPE, Buffers::separate(bytes_of(values), &mut []))
+        self.backend().pass(Route::to(to, tag), T::TYPE, None, Buffers::separate(bytes_of(values), &mut []))
     }
 
     /// Fills `values` with the next message that has this sender and tag.
     fn receive<T: Element>(&self, values: &mut [T], from: usize, tag: u64) -> Result<()> {
         let route = Route::from(from, tag);
-        with_bytes_mut(values, |bytes| self.backend().pass(route, T::TYPE, Buffers::in_place(bytes)))
+        with_bytes_mut(values, |bytes| self.backend().pass(route, T::TYPE, None, Buffers::in_place(bytes)))
     }
 
     /// Starts a [`send`](Self::send) in the background, which gives the values back when it is done.
@@ -201,7 +201,10 @@ pub trait CollectiveExt: Collective {
     /// Makes any calls in the background, while the caller goes on.
     ///
     /// Calls keep the order in which they were asked for: `calls` starts after what was spawned before it, and a
-    /// later blocking collective waits for it. In a world of one rank it runs at once, on the calling thread.
+    /// later blocking collective waits for it. A later send or receive does not: messages that must keep their
+    /// order take [`start_send`](Self::start_send) and [`start_receive`](Self::start_receive).
+    ///
+    /// A panic in `calls` breaks the group. In a world of one rank they run at once, on the calling thread.
     fn spawn<R: Send + 'static>(
         &self,
         calls: impl FnOnce(&dyn Collective) -> Result<R> + Send + 'static,

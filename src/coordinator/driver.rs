@@ -199,10 +199,11 @@ impl Driver {
         &self,
         spec: BufferSpec,
         beside: Option<Id>,
+        temporary_for: Option<String>,
     ) -> Result<oneshot::Receiver<Result<v1::Buffer>>> {
         self.with_inner(|inner, now| {
             let (id, (sender, created)) = (spec.id, oneshot::channel());
-            inner.state.create_buffer(now, spec, beside)?;
+            inner.state.create_buffer(now, spec, beside, temporary_for)?;
             inner.creations.insert(id, sender);
             Ok(created)
         })

@@ -130,7 +130,8 @@ impl Coordinator {
 
 impl Drop for Coordinator {
     fn drop(&mut self) {
-        self.tasks.abort_all();
+        // In this order, the workers inside it are not reported as lost.
         self.driver.shut_down();
+        self.tasks.abort_all();
     }
 }

@@ -146,6 +146,7 @@ pub(super) async fn submission(
         secret: Id::random(),
         name: if request.name.is_empty() { program.name.clone() } else { request.name },
         arguments: arguments.await?,
+        keeps_results: request.keep_results,
         destinations: destinations(&program, request.keep_results, encoding, result_ttl)?,
         deadline: deadline.into_iter().flatten().min(),
         verdict_by: call_ends.map(|ends| ends - margin(ends) / 2),

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::error::Error as _;
+use std::time::Duration;
 
 use tonic::{Code, Status};
 use tonic_types::{ErrorDetails, StatusExt};
@@ -15,6 +16,7 @@ const REASON_PREFIX: &str = "FAILURE_KIND_";
 /// percent-encoded, and up to twice more in base64.
 const MESSAGE_BYTES_MAX: usize = 1000;
 const RANKS_MAX: usize = 128;
+const RETRY_DELAY: Duration = Duration::from_millis(100);
 
 /// Where kinds share a code, the first is the one that the bare code means.
 const KINDS: [(ErrorKind, FailureKind, Code); 11] = [
@@ -68,9 +70,9 @@ impl From<Error> for Status {
         if let Some(node) = error.node() {
             let node = &node[..node.floor_char_boundary(256)];
             metadata.insert("node".to_owned(), node.to_owned());
-            if error.kind() == ErrorKind::InvalidArgument {
-                details.add_bad_request_violation(node, &message);
-            }
+        }
+        if error.is_passing() {
+            details.set_retry_info(Some(RETRY_DELAY));
         }
         details.set_error_info(failure.as_str_name().trim_start_matches(REASON_PREFIX), DOMAIN, metadata);
         Status::with_error_details(code, message, details)
@@ -88,6 +90,7 @@ impl From<Status> for Error {
         Error::new(failure.map_or_else(|| kind_of_code(status.code()), kind_of), message)
             .blaming(ranks.split(',').filter_map(|rank| rank.parse().ok()))
             .with_node(info.metadata.remove("node"))
+            .passing(status.get_details_retry_info().is_some())
     }
 }
 
@@ -155,7 +158,6 @@ mod tests {
             let error = Error::new(kind, "the cause").blaming([3, 1]).at_node("sum");
             let status = Status::from(error.clone());
             assert_eq!(status.code(), code);
-            assert_eq!(status.get_details_bad_request().is_some(), kind == ErrorKind::InvalidArgument);
             assert_eq!(Error::from(status), error);
             assert_eq!(Error::from(Failure::from(&error)), error);
         }

@@ -97,6 +97,12 @@ impl Ledger {
         self.capacity - self.lasting
     }
 
+    /// The same, if these tenants were gone too.
+    pub(crate) fn free_without(&self, is_gone: impl Fn(Tenant) -> bool) -> Resources {
+        let gone = self.claims.iter().filter(|&(&tenant, _)| !tenant.is_passing() && is_gone(tenant));
+        self.capacity - gone.fold(self.lasting, |lasting, (_, &amount)| lasting - amount)
+    }
+
     pub(crate) fn claim_of(&self, tenant: Tenant) -> Resources {
         self.claims.get(&tenant).copied().unwrap_or_default()
     }

@@ -23,6 +23,8 @@ pub(super) struct Parting {
     settled: BTreeSet<usize>,
     /// The fewest calls that any of them made, and who.
     earliest: Option<(u64, usize)>,
+    /// Tallies that the journal has yet to take.
+    mail: BTreeMap<usize, notice::Mail>,
     own: Option<Own>,
 }
 
@@ -37,15 +39,15 @@ impl Monitor {
     pub(super) fn close(&mut self, now: Instant, journal: Arc<Journal>) {
         self.review_partings(now);
         let (channel, position) = (journal.channel, journal.position());
-        let mut awaited = match &journal.scope {
-            Scope::Members(members) => BTreeSet::from_iter(self.neighbours(members)),
-            Scope::Lane { .. } => BTreeSet::new(),
-        };
-        let settled = self.partings.get(&channel).map(|parting| &parting.settled);
-        awaited.retain(|&peer| {
-            !self.has_departed(peer) && settled.is_none_or(|settled| !settled.contains(&peer))
-        });
+        let awaited = self.partners(&journal);
+        for peer in journal.mail.peers() {
+            match self.has_departed(peer) {
+                true => self.check_departed(now, peer, &journal),
+                false => self.check_messages(now, peer, &journal, true),
+            }
+        }
         for &peer in &awaited {
+            self.send_tallies(now, peer, &journal, true);
             self.send(
                 now,
                 peer,
@@ -56,9 +58,36 @@ impl Monitor {
         self.handle_settled(self.settings.rank, channel);
     }
 
+    /// For a rank that will close once its receives have ended. Peers that do the same must not wait for it.
+    pub(super) fn stop_sending(&mut self, now: Instant, journal: &Journal) {
+        self.partners(journal).into_iter().for_each(|peer| self.send_tallies(now, peer, journal, false));
+    }
+
+    /// The neighbours, and the peers that messages went to or came from, as far as they have not closed.
+    fn partners(&self, journal: &Journal) -> BTreeSet<usize> {
+        let Scope::Members(members) = &journal.scope else { return BTreeSet::new() };
+        let settled = self.partings.get(&journal.channel).map(|parting| &parting.settled);
+        let is_open = |peer: &usize| !self.has_departed(*peer) && settled.is_none_or(|it| !it.contains(peer));
+        self.neighbours(members).into_iter().chain(journal.mail.peers()).filter(is_open).collect()
+    }
+
+    fn parting(&mut self, channel: u64) -> Option<&mut Parting> {
+        let has_room = self.partings.len() < UNKNOWN_CHANNELS_MAX || self.board.journal(channel).is_some();
+        has_room.then(|| self.partings.entry(channel).or_default())
+    }
+
+    pub(super) fn handle_mail(&mut self, now: Instant, peer: usize, mail: notice::Mail) {
+        if let Some(parting) = self.parting(mail.channel) {
+            parting.mail.insert(peer, mail);
+            // If a closing follows, it is compared first: calls that differ are the better reason.
+            if mail.received.is_none() {
+                self.review(now, mail.channel);
+            }
+        }
+    }
+
     pub(super) fn handle_closing(&mut self, now: Instant, peer: usize, position: notice::Position) {
-        if self.partings.len() < UNKNOWN_CHANNELS_MAX || self.board.journal(position.channel).is_some() {
-            let parting = self.partings.entry(position.channel).or_default();
+        if let Some(parting) = self.parting(position.channel) {
             parting.waiting.insert(peer, (position, now));
             parting.earliest = parting.earliest.into_iter().chain([(position.calls, peer)]).min();
             self.review(now, position.channel);
@@ -74,6 +103,17 @@ impl Monitor {
         if own.awaited.is_empty() && self.suspicion.is_none() && self.verdict.is_none() {
             self.partings.remove(&channel);
             self.effects.push_back(Effect::Closed { channel });
+        }
+    }
+
+    /// For a peer that has departed.
+    pub(super) fn stop_awaiting(&mut self, now: Instant, peer: usize) {
+        self.review_partings(now);
+        let closings = self.partings.values().filter_map(|parting| parting.own.as_ref());
+        let awaiting = closings.filter(|own| own.awaited.contains(&peer)).map(|own| Arc::clone(&own.journal));
+        for journal in awaiting.collect::<Vec<_>>() {
+            self.check_departed(now, peer, &journal);
+            self.handle_settled(peer, journal.channel);
         }
     }
 
@@ -105,6 +145,7 @@ impl Monitor {
             );
             return self.decide(now, error.blaming(late));
         }
+        let mut caught_up = Vec::new();
         for (peer, (theirs, _)) in parting.waiting.clone() {
             // In this order, a further call is either seen here or stopped as it begins.
             journal.limit_calls(theirs.calls);
@@ -115,12 +156,18 @@ impl Monitor {
             if position.begun > theirs.calls {
                 return self.explain_past_closing(now, &journal);
             }
-            if position.finished() == theirs.calls {
-                self.send(now, peer, Notice::Settled(channel));
-                let parting = self.partings.entry(channel).or_default();
-                parting.waiting.remove(&peer);
-                parting.settled.insert(peer);
+            caught_up.extend((position.finished() == theirs.calls).then_some(peer));
+        }
+        if self.suspicion.is_none() {
+            for (peer, mail) in std::mem::take(&mut self.partings.entry(channel).or_default().mail) {
+                self.take_tallies(now, peer, &journal, mail);
             }
+        }
+        for peer in caught_up {
+            self.send(now, peer, Notice::Settled(channel));
+            let parting = self.partings.entry(channel).or_default();
+            parting.waiting.remove(&peer);
+            parting.settled.insert(peer);
         }
     }
 

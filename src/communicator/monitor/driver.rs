@@ -28,11 +28,12 @@ const OUTBOX_NOTICES_MAX: usize = 1 << 16;
 /// How long a rank that leaves a broken group waits for its notices to go out.
 const LAST_WORDS_WAIT_MAX: Duration = Duration::from_millis(200);
 
-/// From one of the rank's threads, which waits for the promise. All but a close end in the verdict.
+/// From one of the rank's threads, which waits for the promise. The first two end in the verdict.
 pub(in crate::communicator) enum Request {
     Explain(Arc<Journal>, Trouble, Promise<()>),
     GiveUp(Error, Promise<()>),
     Close(Arc<Journal>, Promise<()>),
+    StopSending(Arc<Journal>),
 }
 
 /// A notice from a peer, or why one of its connections ended.
@@ -122,6 +123,7 @@ impl Driver {
                 self.closes.insert(journal.channel, promise);
                 self.monitor.close(now, journal);
             }
+            Request::StopSending(journal) => self.monitor.stop_sending(now, &journal),
         }
     }
 

@@ -137,12 +137,16 @@ impl Monitor {
             Scope::Lane { tag, .. } => {
                 let sent_type = i32::try_from(found.fingerprint).ok().and_then(ElementType::from_number);
                 let sent_type = sent_type.unwrap_or(ElementType::U8);
+                let other = if found.sequence == expected.sequence { "" } else { " in another shape" };
+                let received = journal.latest().and_then(|call| call.shape).map_or_else(
+                    || format!("{own_type}[{}]", count(expected, own_type)),
+                    |shape| shape.to_string(),
+                );
                 error!(
                     Mismatch,
-                    "ranks disagree on a message with tag {tag}: rank {peer} sends {sent_type}[{}], but rank {rank} \
-                     receives {own_type}[{}]",
-                    count(found, sent_type),
-                    count(expected, own_type)
+                    "ranks disagree on a message with tag {tag}: rank {peer} sends {sent_type}[{}]{other}, but rank \
+                     {rank} receives {received}",
+                    count(found, sent_type)
                 )
             }
             _ if (found.sequence, found.fingerprint) == (expected.sequence, expected.fingerprint) => error!(

@@ -7,6 +7,7 @@ mod board;
 mod closing;
 mod driver;
 mod lateness;
+mod messages;
 mod mismatch;
 mod peers;
 #[cfg(test)]
@@ -35,6 +36,8 @@ pub(super) enum Trouble {
     Fault(Fault),
     /// A member closed the channel before this call.
     PastClosing,
+    /// This peer has closed the channel without the other half of a message.
+    Unpaired(usize),
 }
 
 /// Something that the driver must do.
@@ -145,8 +148,9 @@ impl Monitor {
             Notice::Question(channel) => self.answer(now, peer, channel),
             Notice::Answer(answer) => self.handle_answer(now, peer, answer),
             Notice::Closing(position) => self.handle_closing(now, peer, position),
+            Notice::Mail(mail) => self.handle_mail(now, peer, mail),
             Notice::Settled(channel) => self.handle_settled(peer, channel),
-            Notice::Goodbye(_) => self.part_with(peer, "it has left the group".to_owned()),
+            Notice::Goodbye(_) => self.part_with(now, peer, "it has left the group".to_owned()),
             Notice::Broken(failure) => self.decide(now, failure.into()),
         }
     }
@@ -155,6 +159,7 @@ impl Monitor {
     fn handle_trouble(&mut self, now: Instant, journal: &Arc<Journal>, trouble: Trouble) {
         match trouble {
             Trouble::PastClosing => self.explain_past_closing(now, journal),
+            Trouble::Unpaired(peer) => self.check_messages(now, peer, journal, false),
             Trouble::Fault(Fault::Aborted(cause)) => self.give_up(now, cause),
             Trouble::Fault(Fault::Late(awaited)) => self.inquire(now, journal, awaited),
             Trouble::Fault(Fault::Lost { peer, cause }) => self.explain_loss(now, journal, peer, &cause),

@@ -160,17 +160,15 @@ impl Monitor {
             let error = error!(PeerLost, "rank {} lost rank {rank}: {cause}", self.settings.rank);
             self.decide(now, error.blaming([rank]));
         }
-        self.part_with(rank, cause);
+        self.part_with(now, rank, cause);
     }
 
-    pub(super) fn part_with(&mut self, rank: usize, cause: String) {
+    pub(super) fn part_with(&mut self, now: Instant, rank: usize, cause: String) {
         if let Some(peer) = self.peers.get_mut(&rank) {
             peer.departure.get_or_insert(cause);
         }
         self.effects.push_back(Effect::Departed(rank));
-        for channel in self.partings.keys().copied().collect::<Vec<_>>() {
-            self.handle_settled(rank, channel);
-        }
+        self.stop_awaiting(now, rank);
     }
 
     pub(super) fn check_peers(&mut self, now: Instant) {

@@ -125,7 +125,7 @@ fn describe(program: &Compiled) -> v1::Program {
         partitions: program.partitions as u32,
         parameters: program.parameters.iter().map(parameter).collect(),
         results: program.results.iter().map(Into::into).collect(),
-        peak_bytes: program.peak_bytes,
+        working_bytes: program.peak_bytes,
     }
 }
 

@@ -96,7 +96,8 @@ impl RankService for Services {
     async fn leave_group(&self, request: Request<v1::LeaveGroupRequest>) -> Answer<v1::LeaveGroupResponse> {
         let request = request.into_inner();
         let member = Member::try_from(request.member.as_ref())?;
-        match self.host(|state, _| state.find_leaver(&member)).await {
+        let is_abort = !request.abort_reason.is_empty();
+        match self.host(|state, now| state.find_leaver(now, &member, is_abort)).await {
             Ok(host) => relay(&host, RankServiceClient::new(host.channel.clone()).leave_group(request)).await,
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(Response::new(v1::LeaveGroupResponse {})),
             Err(error) => Err(error.into()),

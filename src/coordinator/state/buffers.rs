@@ -9,7 +9,7 @@ use crate::error::{Error, Quoted, Result, counted, error, require};
 use crate::rpc::pool::{BufferSpec, Holding};
 use crate::rpc::proto::pool::v1 as pool;
 use crate::system::id::Id;
-use crate::worker::ledger::{Resources, Tenant};
+use crate::worker::ledger::{Ledger, Resources, Tenant};
 
 const SHARDS_MAX: usize = 1 << 18;
 
@@ -27,6 +27,8 @@ pub(super) struct Buffer {
     pub(super) is_released: bool,
     /// The name of the last holder to be lost.
     lost_with: Option<String>,
+    /// The run or the client's call that it lasts for, if it is temporary.
+    pub(super) temporary_for: Option<String>,
 }
 
 impl Buffer {
@@ -59,6 +61,14 @@ impl Buffers {
         })
     }
 
+    /// A worker's room once the runs have ended, and all temporary buffers are gone but those of `owners`.
+    pub(super) fn room_when_quiet(&self, owners: &[&String]) -> impl Fn(&Ledger) -> Resources {
+        let is_passing = |id| self.by_id.get(&id)?.temporary_for.as_ref().filter(|it| !owners.contains(it));
+        move |ledger| {
+            ledger.free_without(|tenant| matches!(tenant, Tenant::Buffer(id) if is_passing(id).is_some()))
+        }
+    }
+
     pub(super) fn check_room(&self, more: usize) -> Result<()> {
         if more > 0 && self.shard_count + more > SHARDS_MAX {
             let held = self.shard_count;
@@ -73,11 +83,28 @@ impl Buffers {
 
 impl State {
     /// Asks workers to reserve the shards. [`Effect::BufferCreated`] follows.
-    pub(crate) fn create_buffer(&mut self, now: Instant, spec: BufferSpec, beside: Option<Id>) -> Result<()> {
+    pub(crate) fn create_buffer(
+        &mut self,
+        now: Instant,
+        spec: BufferSpec,
+        beside: Option<Id>,
+        temporary_for: Option<String>,
+    ) -> Result<()> {
         self.buffers.check_room(spec.shard_count())?;
         let beside = beside.map(|id| self.buffers.get(id)).transpose()?;
-        let shares = placement::place_shards(&self.workers, &spec, beside)?;
-        self.add_buffer(now, spec.clone()).awaited = shares.keys().copied().collect();
+        let shares =
+            placement::place_shards(&self.workers, &spec, beside, Ledger::free).map_err(|error| {
+                let owners = Vec::from_iter(&temporary_for);
+                let later = placement::place_shards(
+                    &self.workers,
+                    &spec,
+                    beside,
+                    self.buffers.room_when_quiet(&owners),
+                );
+                error.passing(later.is_ok())
+            })?;
+        let buffer = self.add_buffer(now, spec.clone());
+        (buffer.awaited, buffer.temporary_for) = (shares.keys().copied().collect(), temporary_for);
         for (worker, shards) in shares {
             self.add_shards(spec.id, worker, &shards);
             self.send(worker, Command::Reserve(spec.holding(shards)));
@@ -120,6 +147,7 @@ impl State {
             readers: 0,
             is_released: false,
             lost_with: None,
+            temporary_for: None,
             spec,
         })
     }

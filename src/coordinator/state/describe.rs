@@ -118,7 +118,7 @@ impl State {
             .map(|member| v1::Worker {
                 name: member.name.clone(),
                 host: member.endpoint.host.clone(),
-                port: member.transfer_port.into(),
+                grpc_port: member.transfer_port.into(),
                 data_port: member.endpoint.port,
                 slots: member.ledger.capacity().slots as u32,
                 slots_used: member.ledger.used().slots as u32,

@@ -186,7 +186,8 @@ impl State {
         let outcome = match run.failure.take() {
             None => {
                 for spec in run.submission.kept() {
-                    self.add_buffer(now, spec.clone());
+                    self.add_buffer(now, spec.clone()).temporary_for =
+                        (!run.submission.keeps_results).then(|| id.to_string());
                     run.parts
                         .iter()
                         .for_each(|(&worker, part)| self.add_shards(spec.id, worker, &part.devices));

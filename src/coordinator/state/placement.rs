@@ -51,7 +51,7 @@ impl Demand<'_> {
     pub(super) fn place(
         &self,
         workers: &BTreeMap<Id, Member>,
-        room: fn(&Ledger) -> Resources,
+        room: impl Fn(&Ledger) -> Resources,
     ) -> Option<BTreeMap<Id, Share>> {
         if workers.values().map(|member| room(&member.ledger).slots).sum::<usize>() < self.device_count {
             return None;
@@ -93,7 +93,11 @@ impl Demand<'_> {
     }
 
     /// Says, with the numbers, why `place` found no way.
-    pub(super) fn shortfall(&self, workers: &BTreeMap<Id, Member>, room: fn(&Ledger) -> Resources) -> String {
+    pub(super) fn shortfall(
+        &self,
+        workers: &BTreeMap<Id, Member>,
+        room: impl Fn(&Ledger) -> Resources,
+    ) -> String {
         let rooms = || workers.values().map(|member| room(&member.ledger));
         let slots: usize = rooms().map(|room| room.slots).sum();
         let (needed, pool) = (counted(self.device_count, "slot"), counted(workers.len(), "worker"));
@@ -127,6 +131,7 @@ pub(super) fn place_shards(
     workers: &BTreeMap<Id, Member>,
     spec: &BufferSpec,
     beside: Option<&Buffer>,
+    room: impl Fn(&Ledger) -> Resources,
 ) -> Result<BTreeMap<Id, Vec<usize>>> {
     let mut shares: BTreeMap<Id, Vec<usize>> = BTreeMap::new();
     for shard in 0..spec.shard_count() {
@@ -136,7 +141,7 @@ pub(super) fn place_shards(
             // Devices will follow their shards, so shards spread in proportion to slots.
             let crowding = ((count as u64) << 32) / member.ledger.capacity().slots.max(1) as u64;
             let is_wanted = wanted.is_some_and(|holders| holders.contains(&worker));
-            let has_room = member.ledger.free().bytes >= spec.shard_bytes() * (count as u64 + 1);
+            let has_room = room(&member.ledger).bytes >= spec.shard_bytes() * (count as u64 + 1);
             has_room.then(|| ((Reverse(is_wanted), crowding, loading(member, Resources::default())), worker))
         });
         let Some((_, worker)) = candidates.min() else {
@@ -146,7 +151,7 @@ pub(super) fn place_shards(
                 counted(spec.shard_count(), "shard"),
                 ByteSize(spec.shard_bytes()),
                 counted(workers.len(), "worker"),
-                memory_of(workers.values().map(|member| member.ledger.free()))
+                memory_of(workers.values().map(|member| room(&member.ledger)))
             ));
         };
         shares.entry(worker).or_default().push(shard);

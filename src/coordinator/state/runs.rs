@@ -37,6 +37,8 @@ pub(crate) struct Submission {
     pub(crate) arguments: Vec<Argument>,
     /// For each result, the buffer that will keep it, or none if it goes back inline.
     pub(crate) destinations: Vec<Option<BufferSpec>>,
+    /// Whether the client asked for those buffers. If not, they are temporary.
+    pub(crate) keeps_results: bool,
     pub(crate) deadline: Option<Instant>,
     /// When a stopping run must give its verdict, because the client will listen no longer.
     pub(crate) verdict_by: Option<Instant>,
@@ -225,6 +227,15 @@ impl State {
             return Ok(());
         }
         let shortfall = demand.shortfall(&self.workers, Ledger::free_when_idle);
+        // In the queue it could wait for ever, since the runs that those buffers are for may be behind it.
+        let owners: Vec<_> = demand.buffers.iter().filter_map(|it| it.temporary_for.as_ref()).collect();
+        if demand.place(&self.workers, self.buffers.room_when_quiet(&owners)).is_some() {
+            let error = error!(
+                ResourceExhausted,
+                "the run does not fit beside other runs' temporary buffers: {shortfall}"
+            );
+            return Err(error.passing(true));
+        }
         Err(error!(ResourceExhausted, "the run would not fit even with no other run active: {shortfall}"))
     }
 

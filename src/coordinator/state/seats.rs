@@ -5,19 +5,15 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::IpAddr;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::placement::place_ranks;
 use super::{Command, Effect, State};
 use crate::error::{Error, Quoted, Result, counted, error};
 use crate::rpc::proto::pool::v1::{self as pool, SeatPhase};
 use crate::system::id::Id;
-use crate::worker::hosting::{Member, Name, News};
+use crate::worker::hosting::{Endings, Member, Name, News};
 use crate::worker::ledger::{Resources, Tenant};
-
-/// How long, and for how many ranks, the reason for an end that the client did not ask for is kept.
-const ENDING_KEPT_FOR: Duration = Duration::from_secs(600);
-const ENDINGS_MAX: usize = 1 << 14;
 
 /// What a request wants of a rank, and from which call on.
 #[derive(Clone, Copy)]
@@ -66,40 +62,19 @@ struct Group {
     spare: VecDeque<Slot>,
 }
 
-struct Ending {
-    at: Instant,
-    key: String,
-    reason: Error,
-}
-
 #[derive(Default)]
 pub(super) struct Seats {
     groups: BTreeMap<String, Group>,
-    endings: BTreeMap<Name, Ending>,
-    ended: VecDeque<(Instant, Name)>,
+    /// The ends that clients did not ask for.
+    endings: Endings,
+    /// So that a repeated request to leave gets the same answer.
+    failed_leaves: Endings,
     slots_claimed: u64,
 }
 
 impl Seats {
     fn get(&self, name: &Name) -> Option<&Seat> {
         self.groups.get(&name.group)?.seats.get(name)
-    }
-
-    fn note_ending(&mut self, now: Instant, member: &Member, reason: Error) {
-        self.endings.insert(member.name.clone(), Ending { at: now, key: member.key.clone(), reason });
-        self.ended.push_back((now, member.name.clone()));
-        self.forget_old_endings(now);
-    }
-
-    fn forget_old_endings(&mut self, now: Instant) {
-        while let Some((at, name)) = self.ended.front()
-            && (self.ended.len() > ENDINGS_MAX || now - *at >= ENDING_KEPT_FOR)
-        {
-            if self.endings.get(name).is_some_and(|ending| ending.at == *at) {
-                self.endings.remove(name);
-            }
-            self.ended.pop_front();
-        }
     }
 }
 
@@ -121,11 +96,10 @@ impl State {
             }
             self.vacate(&member.name);
         }
-        self.seats.forget_old_endings(now);
         // Without a key, only a request to join shows that it is not a repeat from the rank that ended.
         let is_new_start = member.key.is_empty() && matches!(approach, Approach::Join(0));
-        match self.seats.endings.get(&member.name) {
-            Some(ending) if ending.key == member.key && !is_new_start => return Err(ending.reason.clone()),
+        match self.seats.endings.reason(now, member) {
+            Some(reason) if !is_new_start => return Err(reason),
             _ if sequence > 0 => return Err(member.name.unknown()),
             _ => {}
         }
@@ -179,7 +153,8 @@ impl State {
 
     fn occupy(&mut self, seat: Seat) {
         let name = seat.member.name.clone();
-        self.seats.endings.remove(&name);
+        self.seats.endings.forget(&name);
+        self.seats.failed_leaves.forget(&name);
         self.seats.groups.entry(name.group.clone()).or_default().seats.insert(name, seat);
     }
 
@@ -206,18 +181,20 @@ impl State {
         }
     }
 
-    /// The worker of a rank that wants to leave. If it has ended already, that is forgotten.
-    pub(crate) fn find_leaver(&mut self, member: &Member) -> Result<Seating> {
+    /// The worker of a rank that wants to leave. If it has ended already, the reason is forgotten, but a repeat
+    /// of a plain leave that failed gets the same error.
+    pub(crate) fn find_leaver(&mut self, now: Instant, member: &Member, is_abort: bool) -> Result<Seating> {
         if let Some(seat) = self.seats.get(&member.name) {
             return seat.member.recognize(member).map(|()| seat.seating());
         }
-        if self.seats.endings.get(&member.name).is_some_and(|ending| ending.key == member.key) {
-            self.seats.endings.remove(&member.name);
+        if self.seats.endings.reason(now, member).is_some() {
+            self.seats.endings.forget(&member.name);
         }
-        Err(member.name.unknown())
+        let failure = self.seats.failed_leaves.reason(now, member).filter(|_| !is_abort);
+        Err(failure.unwrap_or_else(|| member.name.unknown()))
     }
 
-    pub(crate) fn handle_hosted(&mut self, now: Instant, worker: Id, news: News) {
+    pub(crate) fn handle_hosted(&mut self, now: Instant, worker: Id, mut news: News) {
         self.count_hosted_memory(worker, news.memory_bytes);
         for (id, member, phase) in news.seats {
             let seat =
@@ -233,7 +210,10 @@ impl State {
                 _ => self.free_spare_slots(&member.name.group),
             }
             if phase == SeatPhase::Expired {
-                self.seats.note_ending(now, &member, member.expired());
+                self.seats.endings.note(now, &member, member.expired());
+            }
+            if let Some(error) = news.failed_leaves.remove(&id) {
+                self.seats.failed_leaves.note(now, &member, error);
             }
         }
         self.schedule(now);
@@ -277,7 +257,7 @@ impl State {
             let name = &member.name;
             let error = error!(PeerLost, "{name} was lost with worker {}: {reason}", Quoted(worker_name));
             self.vacate(name);
-            self.seats.note_ending(now, &member, error.blaming(name.rank()));
+            self.seats.endings.note(now, &member, error.blaming(name.rank()));
         }
     }
 }

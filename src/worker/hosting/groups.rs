@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::communicator::{Collective, Communicator};
+use crate::communicator::{Breaker, Collective, Communicator};
 use crate::error::{Error, Result, error};
 
 /// Each has links of its own.
@@ -25,6 +25,10 @@ impl Groups {
     /// This rank's rank there, and the size.
     pub(super) fn place_in(&self, key: Key) -> Result<(usize, usize)> {
         self.0.lock().get(&key).map(|group| (group.rank(), group.world_size())).ok_or_else(|| absent(key))
+    }
+
+    pub(super) fn breaker(&self) -> Option<Breaker> {
+        self.0.lock().get(&None)?.breaker()
     }
 
     pub(super) fn check_room(&self) -> Result<()> {

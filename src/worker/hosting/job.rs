@@ -184,9 +184,9 @@ fn exchange(
         }
         &TensorOp::Pass(route) => match &mut output {
             Output::Apart(block) => {
-                backend.pass(route, element_type, Buffers::in_place(&mut block.storage))?
+                backend.pass(route, element_type, Some(shape), Buffers::in_place(&mut block.storage))?
             }
-            _ => backend.pass(route, element_type, Buffers::separate(values, &mut []))?,
+            _ => backend.pass(route, element_type, Some(shape), Buffers::separate(values, &mut []))?,
         },
         &TensorOp::GatherRagged(root) => {
             let (block, counts) = backend.gather_ragged(root, element_type, values, |count, fill| {

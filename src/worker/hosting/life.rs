@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use tokio::sync::oneshot;
 use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::Hosting;
 use super::groups::Groups;
@@ -45,7 +46,7 @@ pub(super) async fn live(hosting: Arc<Hosting>, rank: Arc<Rank>, process: String
                     ending.await
                 }
             };
-            let closing = close(&hosting, groups, ending.cause.take()).await;
+            let closing = close(&hosting, &rank, groups, ending.cause.take()).await;
             drop(timeout(FAREWELL_WAIT_MAX, monitor).await);
             (ending, closing)
         }
@@ -61,7 +62,8 @@ pub(super) async fn live(hosting: Arc<Hosting>, rank: Arc<Rank>, process: String
         Err(ending) => (ending, Ok(())),
     };
     rank.forget_result();
-    hosting.note(&rank, phase);
+    let is_plain_leave = matches!(*rank.farewell.borrow(), Some(Farewell(None)));
+    hosting.note_end(&rank, phase, closing.clone().err().filter(|_| is_plain_leave));
     drop(timeout(DISMISSAL_WAIT_MAX, rank.dismissed.cancelled()).await);
     hosting.dismiss(rank.seat);
     rank.stage.send_replace(Stage::Gone(reason, closing));
@@ -98,8 +100,16 @@ async fn lease(rank: &Rank) {
     }
 }
 
-async fn close(hosting: &Hosting, groups: Arc<Groups>, cause: Option<Error>) -> Result<()> {
-    let (report, closed) = oneshot::channel();
+/// A close in good order may wait long for the peers, so an abort still ends it.
+async fn close(hosting: &Hosting, rank: &Rank, groups: Arc<Groups>, cause: Option<Error>) -> Result<()> {
+    let ((report, closed), breaker) = (oneshot::channel(), groups.breaker());
     hosting.shared.threads.spawn(move || groups.end(cause), |outcome| drop(report.send(outcome)))?;
+    let mut farewell = rank.farewell.subscribe();
+    let _abort = AbortOnDropHandle::new(tokio::spawn(async move {
+        let Farewell(cause) =
+            farewell.wait_for(|it| matches!(it, Some(Farewell(Some(_))))).await.ok()?.clone()?;
+        breaker?.give_up(cause?);
+        Some(())
+    }));
     closed.await.unwrap_or_else(|_| Err(error!(Internal, "the closing thread vanished")))
 }

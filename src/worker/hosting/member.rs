@@ -1,5 +1,6 @@
 //! Who a hosted rank is, checked.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -150,6 +151,8 @@ impl From<&Member> for v1::Member {
 #[derive(Default)]
 pub(crate) struct News {
     pub(crate) seats: Vec<(Id, Member, SeatPhase)>,
+    /// By seat, for ranks that have left with an error.
+    pub(crate) failed_leaves: BTreeMap<Id, Error>,
     pub(crate) memory_bytes: u64,
 }
 
@@ -159,7 +162,10 @@ impl TryFrom<pool::Hosted> for News {
     fn try_from(message: pool::Hosted) -> Result<Self> {
         let seat =
             |seat: &pool::Seat| Ok((seat.seat.parse()?, seat.member.as_ref().try_into()?, seat.phase()));
+        let failed_leave =
+            |seat: &pool::Seat| Some((seat.seat.parse().ok()?, seat.failed_leave.clone()?.into()));
         Ok(Self {
+            failed_leaves: message.seats.iter().filter_map(failed_leave).collect(),
             seats: message.seats.iter().map(seat).collect::<Result<_>>()?,
             memory_bytes: message.memory_bytes,
         })

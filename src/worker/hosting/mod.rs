@@ -5,6 +5,7 @@
 
 mod block;
 mod call;
+mod endings;
 mod groups;
 mod job;
 mod life;
@@ -15,16 +16,18 @@ mod service;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 pub(crate) use self::call::Call;
+pub(crate) use self::endings::Endings;
 pub(crate) use self::member::{Member, Name, News};
 use self::rank::{Rank, Visit};
 pub(crate) use self::service::first_message;
 use super::Shared;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::rpc::connect::Address;
 use crate::rpc::proto::pool::v1::{self as pool, SeatPhase};
 use crate::rpc::proto::v1;
@@ -38,6 +41,8 @@ struct Table {
     /// What the coordinator has yet to hear.
     changes: BTreeMap<Id, pool::Seat>,
     reported_bytes: u64,
+    /// So that a repeated request to leave gets the same answer.
+    failed_leaves: Endings,
 }
 
 /// A worker's hosted ranks. They outlast its connection to the coordinator.
@@ -51,7 +56,8 @@ pub(super) struct Hosting {
 }
 
 fn describe(rank: &Rank, phase: SeatPhase) -> pool::Seat {
-    pool::Seat { seat: rank.seat.to_string(), member: Some((&rank.member).into()), phase: phase.into() }
+    let (seat, member) = (rank.seat.to_string(), Some((&rank.member).into()));
+    pool::Seat { seat, member, phase: phase.into(), failed_leave: None }
 }
 
 fn has_ended(phase: SeatPhase) -> bool {
@@ -79,6 +85,7 @@ impl Hosting {
             Arc::new(Rank::new(Arc::clone(&self.shared), seat, member, address, self.stop.child_token()));
         self.shared.state.lock().take_seat(seat);
         let mut table = self.table.lock();
+        table.failed_leaves.forget(&rank.member.name);
         table.names.insert(rank.member.name.clone(), seat);
         table.seats.insert(seat, (Arc::clone(&rank), SeatPhase::Forming));
         drop(table);
@@ -101,10 +108,20 @@ impl Hosting {
 
     /// Records a rank's phase, for the coordinator.
     fn note(&self, rank: &Rank, phase: SeatPhase) {
+        self.note_end(rank, phase, None);
+    }
+
+    /// The same, with the error that its request to leave gets.
+    fn note_end(&self, rank: &Rank, phase: SeatPhase, failed_leave: Option<Error>) {
         let mut table = self.table.lock();
         let Some(entry) = table.seats.get_mut(&rank.seat) else { return };
         entry.1 = phase;
-        table.changes.insert(rank.seat, describe(rank, phase));
+        let seat =
+            pool::Seat { failed_leave: failed_leave.as_ref().map(Into::into), ..describe(rank, phase) };
+        table.changes.insert(rank.seat, seat);
+        failed_leave
+            .into_iter()
+            .for_each(|error| table.failed_leaves.note(Instant::now(), &rank.member, error));
         drop(table);
         if has_ended(phase) {
             self.shared.state.lock().free_seat(rank.seat);
@@ -128,6 +145,11 @@ impl Hosting {
         let seats: Vec<_> = std::mem::take(&mut table.changes).into_values().collect();
         let reported_bytes = std::mem::replace(&mut table.reported_bytes, memory_bytes);
         (!seats.is_empty() || reported_bytes != memory_bytes).then_some(pool::Hosted { seats, memory_bytes })
+    }
+
+    /// The answer to a request to leave, for a rank that is gone.
+    fn repeat_leave(&self, member: Option<&v1::Member>) -> Result<()> {
+        self.table.lock().failed_leaves.reason(Instant::now(), &member.try_into()?).map_or(Ok(()), Err)
     }
 
     fn visit(&self, member: Option<&v1::Member>) -> Result<Visit> {

@@ -155,7 +155,9 @@ impl Visit {
     pub(super) async fn leave(&self, abort_reason: &str) -> Result<()> {
         let cause =
             (!abort_reason.is_empty()).then(|| error!(Cancelled, "it was aborted: {}", Quoted(abort_reason)));
-        self.0.farewell.send_replace(Some(Farewell(cause)));
+        // A plain leave does not take back an abort.
+        let keep_abort = |earlier: Option<Farewell>| Farewell(earlier.and_then(|it| it.0).or(cause));
+        self.0.farewell.send_modify(|farewell| *farewell = Some(keep_abort(farewell.take())));
         let (_, closing) = self.gone().await;
         if abort_reason.is_empty() { closing } else { Ok(()) }
     }

@@ -80,8 +80,12 @@ impl RankService for Hosting {
     }
 
     async fn leave_group(&self, request: Request<v1::LeaveGroupRequest>) -> Answer<v1::LeaveGroupResponse> {
-        match self.visit(request.get_ref().member.as_ref()) {
-            Ok(visit) => visit.leave(&request.get_ref().abort_reason).await?,
+        let v1::LeaveGroupRequest { member, abort_reason } = request.into_inner();
+        match self.visit(member.as_ref()) {
+            Ok(visit) => visit.leave(&abort_reason).await?,
+            Err(error) if error.kind() == ErrorKind::NotFound && abort_reason.is_empty() => {
+                self.repeat_leave(member.as_ref())?
+            }
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             Err(error) => return Err(error.into()),
         }

@@ -49,7 +49,7 @@ async fn tensors_go_straight_to_workers_unless_told_not_to() {
 async fn a_worker_that_does_not_answer_is_reached_through_the_coordinator() {
     // A worker inside the coordinator is looked for at the tunnel's host, where a stranger has its port.
     let cluster = Cluster::serve(&["--workers", "1"]);
-    let port = cluster.status().await.workers[0].port as u16;
+    let port = cluster.status().await.workers[0].grpc_port as u16;
     let stranger = TcpListener::bind(("127.0.0.2", port)).await.unwrap();
     assert!(tunnelled_bytes(&cluster, "127.0.0.2", false).await > BOTH_WAYS);
     let mut heard = Vec::new();

@@ -56,7 +56,7 @@ fn a_released_buffer_stays_for_the_runs_that_have_it() {
 fn one_refused_reservation_undoes_the_others() {
     let mut pool = Pool::new(&[(1, 100); 2]);
     let spec = pool.spec(2, 10);
-    pool.call(|state, now| state.create_buffer(now, spec.clone(), None)).unwrap();
+    pool.call(|state, now| state.create_buffer(now, spec.clone(), None, None)).unwrap();
     pool.call(|state, now| state.handle_reserved(now, id(0), spec.id, Ok(())));
     pool.call(|state, now| {
         state.handle_reserved(now, id(1), spec.id, Err(error!(ResourceExhausted, "full")))

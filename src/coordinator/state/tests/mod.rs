@@ -108,7 +108,7 @@ impl Pool {
     /// A buffer that its workers have reserved.
     fn buffer(&mut self, device_count: usize, bytes: usize, beside: Option<Id>) -> Result<BufferSpec> {
         let spec = self.spec(device_count, bytes);
-        self.call(|state, now| state.create_buffer(now, spec.clone(), beside))?;
+        self.call(|state, now| state.create_buffer(now, spec.clone(), beside, None))?;
         for worker in self.state.workers.keys().copied().collect::<Vec<_>>() {
             self.call(|state, now| state.handle_reserved(now, worker, spec.id, Ok(())));
         }
@@ -141,6 +141,7 @@ impl Pool {
             name: String::new(),
             program: self.program(devices, peak_bytes, inputs),
             arguments: inputs.iter().map(|spec| Argument::Buffer(spec.id)).collect(),
+            keeps_results: true,
             destinations: vec![None],
             deadline: None,
             verdict_by: None,

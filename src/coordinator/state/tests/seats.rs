@@ -24,7 +24,7 @@ impl Pool {
     }
 
     fn reach(&mut self, member: &Member, seating: &Seating, phase: SeatPhase) {
-        let news = News { seats: vec![(seating.seat, member.clone(), phase)], memory_bytes: 0 };
+        let news = News { seats: vec![(seating.seat, member.clone(), phase)], ..News::default() };
         self.call(|state, now| state.handle_hosted(now, seating.worker, news));
     }
 
@@ -109,7 +109,10 @@ fn a_worker_that_returns_keeps_its_ranks_unless_they_have_joined_anew() {
     pool.join(registration(1, 2, 0));
     pool.seat(&member("a", 2, 0, "new"), Approach::Join(0)).unwrap();
     let kept = (0..2).map(|rank| (seats[rank].seat, members[rank].clone(), SeatPhase::Active)).collect();
-    pool.join(Registration { hosted: News { seats: kept, memory_bytes: 7 }, ..registration(0, 2, 9) });
+    pool.join(Registration {
+        hosted: News { seats: kept, memory_bytes: 7, ..News::default() },
+        ..registration(0, 2, 9)
+    });
     assert_eq!(seats.each_ref().map(|it| pool.was_dismissed(0, it.seat)), [true, false]);
     assert_eq!(pool.seat(&members[1], Approach::Call(3)), Ok(Seating { is_confirmed: true, ..seats[1] }));
     assert_eq!(pool.used()[0], (1, 7));

@@ -164,7 +164,9 @@ impl Walk {
             5 | 6 => {
                 let spec = pool.spec(random.usize(..5), random.usize(..30));
                 let (id, beside) = (spec.id, buffer.map(|buffer| buffer.id));
-                pending.extend(pool.call(|state, now| state.create_buffer(now, spec, beside)).map(|()| id));
+                pending.extend(
+                    pool.call(|state, now| state.create_buffer(now, spec, beside, None)).map(|()| id),
+                );
             }
             7 | 8 => buffer.into_iter().for_each(|buffer| pool.release(buffer.id)),
             9 => random.choice(pending.iter()).into_iter().for_each(|&run| pool.cancel(run)),

@@ -1,0 +1,95 @@
+//! Counts a channel's tagged messages, so that one that is never received, or never sent, is an error.
+
+use std::collections::BTreeMap;
+
+use parking_lot::Mutex;
+
+use crate::error::{Result, counted, error};
+
+/// The messages in one direction. It takes no more room for many tags than for one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Tally {
+    pub count: u64,
+    /// Wraps. Where two tallies differ by one message, this gives its tag.
+    pub tag_sum: u64,
+}
+
+/// One rank's side of its messages with another. Those that it has begun to send or receive count.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Account {
+    pub sent: Tally,
+    pub received: Tally,
+    /// The peer's tallies, once they are final.
+    their_sent: Option<Tally>,
+    their_received: Option<Tally>,
+}
+
+/// Ranks are those of the whole group.
+#[derive(Debug, Default)]
+pub(super) struct Mail(Mutex<BTreeMap<usize, Account>>);
+
+impl Mail {
+    /// Counts a send or a receive, and returns whether it can still find its other half.
+    pub(super) fn begin(&self, peer: usize, tag: u64, is_outgoing: bool) -> bool {
+        let mut accounts = self.0.lock();
+        let account = accounts.entry(peer).or_default();
+        let tally = if is_outgoing { &mut account.sent } else { &mut account.received };
+        *tally = Tally { count: tally.count + 1, tag_sum: tally.tag_sum.wrapping_add(tag) };
+        account.check(peer, peer, false).is_ok()
+    }
+
+    /// Records a peer's final tallies, unless they are known.
+    pub(super) fn conclude(&self, peer: usize, sent: Tally, received: Option<Tally>) {
+        let mut accounts = self.0.lock();
+        let account = accounts.entry(peer).or_default();
+        account.their_sent.get_or_insert(sent);
+        account.their_received = account.their_received.or(received);
+    }
+
+    pub(super) fn account(&self, peer: usize) -> Account {
+        self.0.lock().get(&peer).copied().unwrap_or_default()
+    }
+
+    pub(super) fn peers(&self) -> Vec<usize> {
+        self.0.lock().keys().copied().collect()
+    }
+}
+
+impl Account {
+    /// Fails if a message between the two can no longer arrive. `is_closed` says that `rank` receives no more.
+    pub(super) fn check(&self, rank: usize, peer: usize, is_closed: bool) -> Result<()> {
+        if let Some(sent) = self.their_sent {
+            if self.received.count >= sent.count && self.received != sent {
+                let (sent, awaited) = (counted(sent.count as usize, "message"), beyond(self.received, sent));
+                let error = error!(
+                    PeerLost,
+                    "rank {peer} closed the group after it sent {sent} to rank {rank}, which waits for {awaited}"
+                );
+                return Err(error.blaming([peer]));
+            }
+            if is_closed {
+                check_received(peer, sent, rank, self.received)?;
+            }
+        }
+        self.their_received.map_or(Ok(()), |received| check_received(rank, self.sent, peer, received))
+    }
+}
+
+fn check_received(sender: usize, sent: Tally, receiver: usize, received: Tally) -> Result<()> {
+    if sent.count <= received.count {
+        return Ok(());
+    }
+    let unread = beyond(sent, received);
+    let error =
+        error!(Mismatch, "rank {receiver} closed the group without receiving {unread} from rank {sender}");
+    Err(error.blaming([sender.min(receiver), sender.max(receiver)]))
+}
+
+/// What the first tally has and the second lacks, in words.
+fn beyond(more: Tally, fewer: Tally) -> String {
+    match more.count - fewer.count {
+        0 => "a message with another tag".to_owned(),
+        1 => format!("a message with tag {}", more.tag_sum.wrapping_sub(fewer.tag_sum)),
+        count => format!("{count} messages"),
+    }
+}
