@@ -7,6 +7,7 @@
 //! | --- | --- | --- |
 //! | [Program](#programs) | One process has all the data | [`graph::Builder`], [`client::Client`] |
 //! | [Embedded rank](#embedded-ranks) | Each Rust process has its own | [`Communicator`], [`CollectiveExt`] |
+//! | [Hosted rank](#hosted-ranks) | Each process has its own, in any language | `RankService` in `proto/crossrep/v1` |
 //!
 //! # Programs
 //!
@@ -47,6 +48,14 @@
 //!
 //! group.close()?;
 //! # Ok::<(), crossrep::Error>(())
+//! ```
+//!
+//! # Hosted ranks
+//!
+//! Any gRPC client can be a rank, and a worker acts for it. It can share a group with embedded ranks.
+//!
+//! ```sh
+#![doc = include_str!("../examples/hosted_rank.sh")]
 //! ```
 //!
 //! # Element types and features

@@ -39,21 +39,22 @@ impl Fault {
     }
 }
 
+/// For programs. A communicator's monitor explains faults itself.
 impl From<Fault> for Error {
     fn from(fault: Fault) -> Self {
         match fault {
             Fault::Aborted(reason) => reason,
             Fault::Late(ranks) => {
-                error!(Timeout, "timed out waiting for {}", named("rank", &ranks)).blaming(ranks)
+                error!(Timeout, "timed out waiting for {}", named("device", &ranks)).blaming(ranks)
             }
-            Fault::Lost { peer, cause } => error!(PeerLost, "lost rank {peer}: {cause}").blaming([peer]),
+            Fault::Lost { peer, cause } => error!(PeerLost, "lost device {peer}: {cause}").blaming([peer]),
             Fault::Unexpected { peer, expected, found } => {
                 let (sent, wanted) = (found.span_bytes, expected.span_bytes);
                 let error =
                     if (found.sequence, found.fingerprint) == (expected.sequence, expected.fingerprint) {
-                        error!(Mismatch, "rank {peer} sent {sent} bytes where {wanted} were expected")
+                        error!(Mismatch, "device {peer} sent {sent} bytes where {wanted} were expected")
                     } else {
-                        error!(Mismatch, "rank {peer} is in a different call")
+                        error!(Mismatch, "device {peer} is in a different call")
                     };
                 error.blaming([peer])
             }

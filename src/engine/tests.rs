@@ -200,7 +200,7 @@ fn a_buffer_whose_owner_gave_up_is_not_taken_for_its_message() {
         assert_eq!((late.kind(), late.ranks()), (ErrorKind::Timeout, &[1][..]));
         lent.fill(9);
         let error = broadcast(&mut engines[1], &mut [0; 20_000], None).unwrap_err();
-        assert_eq!(error.to_string(), "lost rank 0: it gave up the call");
+        assert_eq!(error.to_string(), "lost device 0: it gave up the call");
     }
 }
 
@@ -306,7 +306,7 @@ fn lengths_that_differ_by_whole_segments_are_caught_on_the_first() {
         let outcomes = on_each(engines(&wiring.nodes(2)), |rank, mut engine| case.run(&mut engine, rank, 0));
         assert_eq!(
             outcomes[1].as_ref().unwrap_err().to_string(),
-            "rank 0 sent 16 bytes where 8 were expected"
+            "device 0 sent 16 bytes where 8 were expected"
         );
     }
 }

@@ -158,6 +158,7 @@ mod tests {
             let error = Error::new(kind, "the cause").blaming([3, 1]).at_node("sum");
             let status = Status::from(error.clone());
             assert_eq!(status.code(), code);
+            assert!(Error::from(Status::from(error.clone().passing(true))).is_passing());
             assert_eq!(Error::from(status), error);
             assert_eq!(Error::from(Failure::from(&error)), error);
         }

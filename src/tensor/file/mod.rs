@@ -115,7 +115,10 @@ fn beside(path: &Path) -> Result<(NamedTempFile, PathBuf)> {
     let temporary = tempfile::Builder::new()
         .permissions(existing.map_or(Permissions::from_mode(0o666), |it| it.permissions()))
         .tempfile_in(target.parent().unwrap_or(Path::new(".")))
-        .map_err(|cause| error!(Io, "cannot write to its folder: {}", cause.kind()))?;
+        .map_err(|cause| match cause.kind() {
+            std::io::ErrorKind::NotFound => error!(Io, "its folder does not exist"),
+            kind => error!(Io, "cannot write to its folder: {kind}"),
+        })?;
     Ok((temporary, target))
 }
 

@@ -153,3 +153,24 @@ async fn a_job_with_new_keys_replaces_its_broken_group_at_once() {
     assert_eq!(join_all(calls).await, [[2]; 2]);
     refused(old[0].call(1, BARRIER).await, Code::FailedPrecondition, "another key");
 }
+
+#[tokio::test]
+async fn a_message_must_be_received_in_the_shape_that_it_was_sent_in() {
+    let cluster = Cluster::start(1, &[]);
+    let [sender, receiver] = Rank::joined(&cluster, "").await;
+    sender.call(0, &format!("send {{ target: 1 }} {}", tensor(&[2, 3], &[0; 6]))).await.unwrap();
+    let answer = receiver.call(0, &format!("receive {{ source: 0 }} {}", tensor(&[3, 2], &[]))).await;
+    refused(answer, Code::FailedPrecondition, "in another shape, but rank 1 receives s64[3,2]");
+}
+
+#[tokio::test]
+async fn an_abort_ends_a_leave_that_waits_for_a_peer() {
+    let cluster = Cluster::start(1, &[]);
+    let [root, _late] = Rank::joined(&cluster, "").await;
+    root.call(0, &format!("broadcast {{ root: 0 }} {}", tensor(&[1], &[1]))).await.unwrap();
+    let abort = async {
+        wait_of(&cluster, 0).await;
+        root.leave("enough").await.unwrap();
+    };
+    refused(tokio::join!(root.leave(""), abort).0, Code::Cancelled, "enough");
+}

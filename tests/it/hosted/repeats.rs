@@ -74,3 +74,14 @@ async fn ranks_outlast_the_coordinator() {
     assert_eq!(join_all(calls).await, [[6]; 2]);
     wait_for_use(&cluster, &[(1, 8), (1, 8)]).await;
 }
+
+#[tokio::test]
+async fn a_leave_that_failed_fails_again() {
+    let cluster = Cluster::start(1, &[]);
+    let [rank, other] = Rank::joined(&cluster, "").await;
+    let (direct, sum) = (rank.direct().await, sum_of(&[1]));
+    tokio::join!(rank.call(0, BARRIER), other.call(0, &sum)).0.unwrap_err();
+    for client in [&rank, &rank, &direct] {
+        refused(client.leave("").await, Code::FailedPrecondition, "ranks disagree");
+    }
+}

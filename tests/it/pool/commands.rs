@@ -32,7 +32,7 @@ async fn status_shows_what_workers_offer_and_what_ran() {
     let mut status: Value = serde_json::from_str(&output).unwrap();
     assert!(status["workers"][0]["load"].take().as_f64().unwrap() >= 0.0);
     let expected = json!([{
-        "name": "größe", "host": "localhost", "port": grpc_port, "data_port": data_port, "slots": 3,
+        "name": "größe", "host": "localhost", "grpc_port": grpc_port, "data_port": data_port, "slots": 3,
         "slots_used": 0, "memory_bytes": 512 << 20, "memory_used_bytes": 0, "load": null,
         "labels": { "zone": "a", "rack": "7" },
     }]);

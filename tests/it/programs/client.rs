@@ -208,3 +208,28 @@ fn a_lost_shard_is_an_error_that_names_its_worker() {
     let error = client.download(&buffer).unwrap_err();
     assert!(error.to_string().contains("worker \"w0\""), "{error}");
 }
+
+#[test]
+fn large_runs_that_fit_only_one_at_a_time_take_turns() {
+    let cluster = Cluster::start(1, &["--memory=40MiB"]);
+    let client = connect(&cluster.url);
+    std::thread::scope(|scope| {
+        for _ in 0..3 {
+            scope.spawn(|| check_sum(&client, LARGE));
+        }
+    });
+}
+
+#[test]
+fn a_transfer_ends_when_the_coordinator_drops_its_frozen_worker() {
+    let mut cluster = Cluster::serve(&["--heartbeat-timeout", "2s"]);
+    cluster.add_worker(&[]);
+    let client = connect(&cluster.url);
+    let buffer = client.upload(vector(LARGE, |_| 0)).unwrap();
+    cluster.workers[0].signal(Signal::STOP);
+    let error = client.download(&buffer).unwrap_err();
+    assert!(
+        error.kind() == ErrorKind::FailedPrecondition && error.to_string().contains("\"w0\""),
+        "{error:?}"
+    );
+}

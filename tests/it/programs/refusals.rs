@@ -83,7 +83,7 @@ fn a_bad_output_is_refused_before_the_inputs_are_read() {
     for (output, expected) in [
         ("out.csv", "a tensor file's name ends in .safetensors or .npz"),
         ("out.safetensors", "safetensors cannot hold c128; use .npz"),
-        ("missing/out.npz", "cannot write to its folder: entity not found"),
+        ("missing/out.npz", "its folder does not exist"),
         ("folder.npz", "this exists, and is not a plain file"),
     ] {
         let message = refusal(&folder, &["run", "complex.txtpb", "--inputs=missing.npz", "--output", output]);

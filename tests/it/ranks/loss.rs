@@ -213,7 +213,7 @@ fn a_rank_may_close_before_the_others_and_what_it_sent_still_arrives() {
         assert!(status_text(&cluster).contains("rank 1 left"));
         assert_eq!(stays.start_receive(vec![0u8], 1, 0).wait().unwrap(), [7]);
         let error = stays.receive(&mut [0u8], 1, 0).unwrap_err();
-        check_loss(stays, error, "it has left");
+        check_loss(stays, error, "closed the group after it sent 1 message");
     }
 }
 
@@ -239,4 +239,20 @@ fn groups_that_come_and_go_leave_no_thread_or_descriptor() {
         });
     });
     run_ranks(&script, 3);
+}
+
+#[test]
+fn an_abort_or_a_panic_breaks_a_world_of_one_too() {
+    let script = Script::new(|| {
+        let group = Communicator::from_env().unwrap();
+        let part = group.split(0, 0).unwrap();
+        part.abort("no data");
+        assert_error(&group.barrier().unwrap_err(), ErrorKind::Cancelled, &["rank 0 gave up", "no data"]);
+
+        let group = Communicator::from_env().unwrap();
+        let error = group.spawn::<()>(|_| panic!("as the test wants")).wait().unwrap_err();
+        assert_error(&error, ErrorKind::Cancelled, &["its background calls panicked"]);
+        assert_eq!(group.close().unwrap_err(), error);
+    });
+    assert!(run(&mut script.command()).success().contains(Script::FIRST_LINE));
 }

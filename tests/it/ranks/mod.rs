@@ -9,6 +9,7 @@ mod lateness;
 mod launch;
 mod loss;
 mod memory;
+mod messages;
 
 use std::time::Duration;
 
