@@ -68,6 +68,8 @@ struct Monitor {
     settings: Settings,
     board: Arc<Board>,
     peers: BTreeMap<usize, peers::Peer>,
+    /// When the last rank should have its roster. Until then silence means nothing.
+    all_started: Instant,
     partings: BTreeMap<u64, closing::Parting>,
     /// By channel.
     seen: BTreeMap<u64, mismatch::Seen>,
@@ -91,6 +93,7 @@ impl Monitor {
             settings,
             board,
             peers,
+            all_started: now,
             partings,
             seen,
             inquiry: None,

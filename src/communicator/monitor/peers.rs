@@ -58,12 +58,11 @@ impl Monitor {
     /// Every rank is dialed by another, so that one that dies at once is missed at once.
     pub(super) fn meet_neighbours(&mut self, now: Instant) {
         let (rank, size) = (self.settings.rank, self.settings.world_size);
-        let all_started = now + START_TIME_PER_RANK * size.saturating_sub(MESH_SIZE_MAX) as u32;
+        self.all_started = now + START_TIME_PER_RANK * size.saturating_sub(MESH_SIZE_MAX) as u32;
         for distance in distances(size) {
             for neighbour in [rank + size - distance, rank + distance] {
                 let peer = self.peer(now, neighbour % size);
                 (peer.is_known_to_stay, peer.gets_beats) = (true, size <= MESH_SIZE_MAX || distance == 1);
-                peer.heard = all_started;
             }
             self.reach(now, (rank + distance) % size);
         }
@@ -71,7 +70,7 @@ impl Monitor {
 
     fn peer(&mut self, now: Instant, rank: usize) -> &mut Peer {
         let stranger = Peer {
-            heard: now,
+            heard: now.max(self.all_started),
             gets_beats: false,
             probed: None,
             connections: 0,

@@ -271,7 +271,11 @@ fn a_job_that_is_suspended_as_a_whole_carries_on() {
 fn a_rank_of_a_large_group_may_get_its_roster_after_the_heartbeat_timeout() {
     let mut world = World::new(256, 0);
     world.ranks[9].is_frozen = true;
-    world.run_for(HEARTBEAT_TIMEOUT + 2 * SECOND);
+    // Rank 100 is no neighbour, and waits for it.
+    for _ in 0..(HEARTBEAT_TIMEOUT + 2 * SECOND).as_secs() * 5 {
+        world.ranks[100].monitor.probe(world.now, 9);
+        world.run_for(SECOND / 5);
+    }
     world.assert_whole();
     world.run_for(2 * SECOND);
     world.assert_broken(ErrorKind::PeerLost, 9, &["nothing came from it"]);

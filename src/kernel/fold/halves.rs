@@ -11,7 +11,7 @@ use half::{bf16, f16};
 use super::Kernel;
 use super::loops::{BLOCK_LEN, Operands, fold, fold_blocks};
 use crate::kernel::Reduction;
-use crate::kernel::arithmetic::{Add, Arithmetic, Maximum, Minimum, Multiply, Operator, Ordered, Stored};
+use crate::kernel::arithmetic::{Add, Arithmetic, Maximum, Minimum, Multiply, Operator, Stored};
 use crate::tensor::ElementType;
 
 const LANES: usize = 16;
@@ -124,19 +124,56 @@ impl Stored for Bf16Pack {
 #[repr(transparent)]
 struct Lanes([f32; LANES]);
 
-macro_rules! lane_by_lane {
-    ($trait:ident: $($method:ident($($other:ident)?)),*) => {
-        impl $trait for Lanes {$(
-            #[inline(always)]
-            fn $method(mut self $(, $other: Self)?) -> Self {
-                for lane in 0..LANES {
-                    self.0[lane] = $trait::$method(self.0[lane] $(, $other.0[lane])?);
-                }
-                self
+/// Methods that do the same to both vectors of their operands.
+macro_rules! by_vector {
+    ($($method:ident($this:ident $(, $other:ident)?) $body:block)*) => {$(
+        #[inline(always)]
+        fn $method(self $(, $other: Self)?) -> Self {
+            let mut vectors: [__m256; 2] = cast(self);
+            for index in 0..vectors.len() {
+                let $this = vectors[index];
+                $(let $other = cast::<Self, [__m256; 2]>($other)[index];)?
+                // SAFETY: `kernel` has found the instructions.
+                vectors[index] = unsafe { $body };
             }
-        )*}
-    };
+            cast(vectors)
+        }
+    )*};
 }
 
-lane_by_lane!(Arithmetic: add(other), subtract(other), multiply(other), divide(other), negate(), canonical());
-lane_by_lane!(Ordered: minimum(other), maximum(other), remainder(other), absolute());
+impl Arithmetic for Lanes {
+    by_vector! {
+        add(one, other) { _mm256_add_ps(one, other) }
+        subtract(one, other) { _mm256_sub_ps(one, other) }
+        multiply(one, other) { _mm256_mul_ps(one, other) }
+        divide(one, other) { _mm256_div_ps(one, other) }
+        negate(one) { _mm256_xor_ps(one, _mm256_set1_ps(-0.0)) }
+        // In integers, as for a single value.
+        canonical(one) {
+            let magnitude = _mm256_and_si256(cast(one), _mm256_set1_epi32(i32::MAX));
+            let is_nan = _mm256_cmpgt_epi32(magnitude, cast([f32::INFINITY; LANES / 2]));
+            cast(_mm256_blendv_epi8(cast(one), _mm256_set1_epi32(0x7fc0_0000), is_nan))
+        }
+    }
+}
+
+impl Lanes {
+    by_vector! {
+        // The two picks differ only for zeros of both signs and for NaN; or keeps the sign and the NaN.
+        minimum(one, other) { _mm256_or_ps(_mm256_min_ps(one, other), _mm256_min_ps(other, one)) }
+    }
+}
+
+impl Operator<Lanes> for Minimum {
+    #[inline(always)]
+    fn apply(one: Lanes, other: Lanes) -> Lanes {
+        one.minimum(other)
+    }
+}
+
+impl Operator<Lanes> for Maximum {
+    #[inline(always)]
+    fn apply(one: Lanes, other: Lanes) -> Lanes {
+        one.negate().minimum(other.negate()).negate()
+    }
+}

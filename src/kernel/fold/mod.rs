@@ -109,7 +109,7 @@ mod tests {
             let rotated =
                 |by: usize| Tensor::new(&[every.len()], &[&every[by..], &every[..by]].concat()).unwrap();
             for inputs in [vec![rotated(0), rotated(1)], vec![rotated(0), rotated(77), rotated(0x8001)]] {
-                for reduction in [Reduction::Sum, Reduction::Max] {
+                for reduction in [Reduction::Sum, Reduction::Min, Reduction::Max] {
                     assert!(folded(reduction, &inputs, None) == model::reduce(reduction, &inputs));
                 }
             }
