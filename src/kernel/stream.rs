@@ -5,11 +5,13 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use super::vectorized;
+
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
 struct Line([u8; 64]);
 
-/// Has `fill` write all of `output`, in runs that it is given with their first index.
+/// Has `fill` write all of `output`, in runs that it is given with their first index. Call it within `vectorized`.
 #[inline(always)]
 pub(super) fn write<T: Pod>(output: &mut [T], mut fill: impl FnMut(usize, &mut [T])) {
     let head = output.as_ptr().addr().wrapping_neg() % size_of::<Line>();
@@ -23,7 +25,7 @@ pub(super) fn write<T: Pod>(output: &mut [T], mut fill: impl FnMut(usize, &mut [
     for (start, edge) in [(0, head), (tail_start, tail)] {
         fill(start, edge);
     }
-    let _fence = Fence;
+    let (_fence, store) = (Fence, store());
     for target in bytemuck::cast_slice_mut::<T, Line>(middle) {
         let mut line = Line::zeroed();
         fill(start, bytemuck::cast_slice_mut(&mut line.0));
@@ -35,7 +37,10 @@ pub(super) fn write<T: Pod>(output: &mut [T], mut fill: impl FnMut(usize, &mut [
 /// Like `copy_from_slice`.
 pub(crate) fn copy(source: &[u8], target: &mut [u8]) {
     assert_eq!(source.len(), target.len(), "a copy keeps its length");
-    write(target, |start, run| run.copy_from_slice(&source[start..][..run.len()]));
+    vectorized(
+        #[inline(always)]
+        || write(target, |start, run| run.copy_from_slice(&source[start..][..run.len()])),
+    );
 }
 
 /// Orders streamed stores before whatever follows, even a panic.
@@ -52,22 +57,39 @@ impl Drop for Fence {
     }
 }
 
+/// The store must be as wide as the code around it: Intel's cores stall on SSE instructions amid AVX ones.
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
-fn store(line: Line, target: &mut Line) {
-    use std::arch::x86_64::{__m128i, _mm_stream_si128};
-    let parts: &mut [__m128i; 4] = bytemuck::cast_mut(target);
-    for (part, value) in parts.iter_mut().zip(bytemuck::cast::<Line, [__m128i; 4]>(line)) {
-        // SAFETY: the part is aligned and borrowed, and nothing uses it again before the caller's fence.
-        unsafe { _mm_stream_si128(part, value) };
+fn store() -> impl Fn(Line, &mut Line) {
+    use std::arch::x86_64::{__m128i, __m256i, _mm_stream_si128, _mm256_stream_si256};
+
+    use bytemuck::{cast, cast_mut};
+    let has_avx = pulp::x86::V3::is_available();
+    #[inline(always)]
+    move |line, target| {
+        if has_avx {
+            for (part, value) in
+                cast_mut::<_, [__m256i; 2]>(target).iter_mut().zip(cast::<_, [__m256i; 2]>(line))
+            {
+                // SAFETY: the CPU has the instruction, and the rest is as below.
+                unsafe { _mm256_stream_si256(part, value) };
+            }
+        } else {
+            for (part, value) in
+                cast_mut::<_, [__m128i; 4]>(target).iter_mut().zip(cast::<_, [__m128i; 4]>(line))
+            {
+                // SAFETY: the part is aligned and borrowed, and nothing uses it again before the caller's fence.
+                unsafe { _mm_stream_si128(part, value) };
+            }
+        }
     }
 }
 
 /// Arm's cores notice by themselves when whole lines are written.
 #[cfg(not(target_arch = "x86_64"))]
 #[inline(always)]
-fn store(line: Line, target: &mut Line) {
-    *target = line;
+fn store() -> impl Fn(Line, &mut Line) {
+    |line, target| *target = line
 }
 
 #[cfg(test)]

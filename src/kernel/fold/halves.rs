@@ -85,7 +85,8 @@ impl Stored for F16Pack {
         const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT;
         let [low, high]: [__m256; 2] = cast(wide);
         // SAFETY: `kernel` has found the instructions.
-        cast(unsafe { [_mm256_cvtps_ph::<NEAREST>(low), _mm256_cvtps_ph::<NEAREST>(high)] })
+        let halves = unsafe { [_mm256_cvtps_ph::<NEAREST>(low), _mm256_cvtps_ph::<NEAREST>(high)] };
+        cast(canonical(cast(halves), f16::INFINITY.to_bits(), f16::NAN.to_bits()))
     }
 }
 
@@ -105,18 +106,31 @@ impl Stored for Bf16Pack {
     }
 
     /// Rounds to nearest even: up if the dropped bits, with the last kept bit added, are over a half.
+    /// A NaN has no bits to drop, since its payload comes from a `bf16`.
     #[inline(always)]
     fn narrow(wide: Lanes) -> Self {
         const ODD: i32 = 0b1010_1010;
         let [even, odd]: [__m256i; 2] = cast(wide);
         // SAFETY: `kernel` has found the instructions.
-        cast(unsafe {
+        let halves = unsafe {
             let kept = _mm256_blend_epi16::<ODD>(_mm256_srli_epi32::<16>(even), odd);
             let dropped = _mm256_blend_epi16::<ODD>(even, _mm256_slli_epi32::<16>(odd));
             let weight = _mm256_or_si256(dropped, _mm256_and_si256(kept, _mm256_set1_epi16(1)));
             let signed = _mm256_xor_si256(weight, _mm256_set1_epi16(i16::MIN));
             _mm256_sub_epi16(kept, _mm256_cmpgt_epi16(signed, _mm256_setzero_si256()))
-        })
+        };
+        cast(canonical(halves, bf16::INFINITY.to_bits(), bf16::NAN.to_bits()))
+    }
+}
+
+/// Gives every NaN the same bits. Done after narrowing, this takes one vector and not two.
+#[inline(always)]
+fn canonical(halves: __m256i, infinity: u16, nan: u16) -> __m256i {
+    // SAFETY: `kernel` has found the instructions.
+    unsafe {
+        let magnitudes = _mm256_and_si256(halves, _mm256_set1_epi16(i16::MAX));
+        let is_nan = _mm256_cmpgt_epi16(magnitudes, cast([infinity; LANES]));
+        _mm256_blendv_epi8(halves, cast([nan; LANES]), is_nan)
     }
 }
 
@@ -148,12 +162,6 @@ impl Arithmetic for Lanes {
         multiply(one, other) { _mm256_mul_ps(one, other) }
         divide(one, other) { _mm256_div_ps(one, other) }
         negate(one) { _mm256_xor_ps(one, _mm256_set1_ps(-0.0)) }
-        // In integers, as for a single value.
-        canonical(one) {
-            let magnitude = _mm256_and_si256(cast(one), _mm256_set1_epi32(i32::MAX));
-            let is_nan = _mm256_cmpgt_epi32(magnitude, cast([f32::INFINITY; LANES / 2]));
-            cast(_mm256_blendv_epi8(cast(one), _mm256_set1_epi32(0x7fc0_0000), is_nan))
-        }
     }
 }
 
