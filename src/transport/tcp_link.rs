@@ -74,8 +74,10 @@ impl TcpLink {
     /// Takes a non-blocking socket.
     pub(super) fn new(socket: OwnedFd) -> io::Result<Self> {
         rustix::net::sockopt::set_tcp_nodelay(&socket, true)?;
-        // Within a host there is no network to congest, and pacing such as BBR's only costs time. Reno does not pace.
-        if is_within_host(&socket) {
+        // Within a host pacing only costs time. Between hosts, BBR leaves a sixth of a link idle under a
+        // collective's bursts. Any process may ask for Reno, which does not pace.
+        let is_bbr = rustix::net::sockopt::tcp_congestion(&socket).is_ok_and(|name| name.starts_with("bbr"));
+        if is_bbr || is_within_host(&socket) {
             let _ = rustix::net::sockopt::set_tcp_congestion(&socket, "reno");
         }
         let incoming = Incoming { header: Header::zeroed(), received: 0 };
