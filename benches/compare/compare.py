@@ -1,9 +1,11 @@
 """Times crossrep beside Open MPI, MPICH and Gloo in alternating rounds, and writes tables and a plot."""
 
 import argparse
+import math
 import re
 import subprocess
 import sys
+from itertools import zip_longest
 from pathlib import Path
 
 import report
@@ -39,7 +41,9 @@ def compare(
     samples: dict[str, list[list[float]]] = {library: [] for library in libraries}
     for number in range(rounds):
         for library in libraries[:: -1 if number % 2 else 1]:
-            samples[library].append(installation.measure(library, case, sizes))
+            # What a peer could not finish once is not waited for again.
+            reached = sizes[: len(samples[library][-1])] if number else sizes
+            samples[library].append(installation.measure(library, case, reached) if reached else [])
             print(
                 f"{case}, round {number + 1}, {library}:",
                 *(f"{time:.4g}" for time in samples[library][-1]),
@@ -47,7 +51,8 @@ def compare(
             )
     # A virtual machine moves its cores about, which slows whole rounds severalfold for any library.
     times = {
-        library: [min(column) for column in zip(*rows, strict=True)] for library, rows in samples.items()
+        library: [min(column) for _, *column in zip_longest(sizes, *rows, fillvalue=math.inf)]
+        for library, rows in samples.items()
     }
     return report.Result(case, sizes, times)
 
@@ -57,15 +62,15 @@ def main() -> None:
     if options.crossrep is None:
         subprocess.run(["cargo", "build", "--release", "--locked"], cwd=ROOT, check=True)
     installation = Installation(options.crossrep or ROOT / "target/release/crossrep", options.peers)
+    options.output.mkdir(parents=True, exist_ok=True)
     results = []
     for case in CASES:
         libraries = [library for library in case.libraries() if re.search(options.libraries, library)]
         if libraries and re.search(options.cases, str(case)):
             results.append(compare(installation, case, libraries, options.bytes, options.rounds))
+            (options.output / "tables.md").write_text(report.tables(results), encoding="utf-8")
     if not results:
         sys.exit("no case matches")
-    options.output.mkdir(parents=True, exist_ok=True)
-    (options.output / "tables.md").write_text(report.tables(results), encoding="utf-8")
     report.plot(results, options.output / "speed-up.svg")
     print(report.tables(results))
 

@@ -66,7 +66,7 @@ def main() -> None:
     for size_bytes in map(int, sizes):
         seconds = measure(op, size_bytes)
         if dist.get_rank() == 0:
-            print(json.dumps({"bytes": size_bytes, "time_us": seconds * 1e6}))
+            print(json.dumps({"bytes": size_bytes, "time_us": seconds * 1e6}), flush=True)
     dist.destroy_process_group()
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 PEERS = ("Open MPI", "MPICH", "Gloo")
 OURS = "crossrep"
 OURS_SHARED = "crossrep, shared buffers"
-RUN_SECONDS_MAX = 120
+RUN_SECONDS_MAX = 60
 
 
 @dataclass(frozen=True)
@@ -38,14 +38,17 @@ class Installation:
     peers: Path
 
     def measure(self, library: str, case: Case, sizes: list[int]) -> list[float]:
-        """Microseconds per call at each size."""
+        """Microseconds per call at each size. A peer that runs out of time leaves out the last sizes."""
         with tempfile.TemporaryDirectory() as scratch:
             commands, variables = self._commands(library, case, list(map(str, sizes)), Path(scratch))
-            lines = _run_together(commands, variables).splitlines()
-        times = [float(json.loads(line)["time_us"]) for line in lines if line.startswith("{")]
-        if len(times) != len(sizes):
-            raise RuntimeError(f"{library} gave {len(times)} of {len(sizes)} times for {case}")
-        return times
+            output = Path(scratch, "output")
+            try:
+                _run_together(commands, variables, output)
+            except subprocess.TimeoutExpired:
+                if library not in PEERS:
+                    raise
+            lines = output.read_text(encoding="utf-8").splitlines()
+        return [float(json.loads(line)["time_us"]) for line in lines if line.startswith("{")]
 
     def _commands(
         self, library: str, case: Case, sizes: list[str], scratch: Path
@@ -90,20 +93,18 @@ class Installation:
         return [[str(self.crossrep), "bench", case.op, *options.split()]], {}
 
 
-def _run_together(commands: list[list[str]], variables: dict[str, str]) -> str:
-    """Returns what the first command printed."""
-    processes = [
-        subprocess.Popen(
-            command, env=os.environ | variables, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True
-        )
-        for command in commands
-    ]
+def _run_together(commands: list[list[str]], variables: dict[str, str], output: Path) -> None:
+    with output.open("wb") as file:
+        processes = [
+            subprocess.Popen(command, env=os.environ | variables, stdin=subprocess.DEVNULL, stdout=file)
+            for command in commands
+        ]
     try:
-        outputs = [process.communicate(timeout=RUN_SECONDS_MAX)[0] for process in processes]
+        for command, process in zip(commands, processes, strict=True):
+            if process.wait(RUN_SECONDS_MAX) != 0:
+                raise subprocess.CalledProcessError(process.returncode, command)
     finally:
         for process in processes:
             process.terminate()
-    for command, process in zip(commands, processes, strict=True):
-        if process.returncode != 0:
-            raise subprocess.CalledProcessError(process.returncode, command)
-    return outputs[0]
+        for process in processes:
+            process.wait(RUN_SECONDS_MAX)

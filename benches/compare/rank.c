@@ -89,6 +89,7 @@ static void measure(Case c, long bytes) {
         if (!(c.output[index] >= wanted * 0.9999f && c.output[index] <= wanted * 1.0001f)) fail("wrong result");
     }
     if (c.rank == 0) printf("{\"bytes\": %ld, \"time_us\": %f}\n", bytes, times[BATCHES / 2] / calls * 1e6);
+    fflush(stdout);
     free(c.input);
     free(c.output);
 }

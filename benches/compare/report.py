@@ -1,5 +1,6 @@
 """Turns times into a table and a plot."""
 
+import math
 import statistics
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ LARGE_BYTES_MIN = 64 << 10
 class Result:
     case: Case
     sizes: list[int]
-    # Microseconds per call, by library and size.
+    # Microseconds per call, by library and size. Infinite where a peer ran out of time.
     times: dict[str, list[float]]
 
     def speed_ups(self, library: str) -> list[float]:
@@ -34,7 +35,7 @@ def size_name(size: int) -> str:
 
 
 def _time(microseconds: float) -> str:
-    return f"{float(f'{microseconds:.3g}'):,g}"
+    return "–" if math.isinf(microseconds) else f"{float(f'{microseconds:.3g}'):,g}"
 
 
 def _mean(ratios: list[float]) -> str:
