@@ -35,7 +35,7 @@ def size_name(size: int) -> str:
 
 
 def _time(microseconds: float) -> str:
-    return "–" if math.isinf(microseconds) else f"{float(f'{microseconds:.3g}'):,g}"
+    return "–" if math.isinf(microseconds) else f"{float(f'{microseconds:.3g}'):,.10g}"
 
 
 def _mean(ratios: list[float]) -> str:

@@ -1,5 +1,6 @@
 //! What the operating system offers and limits.
 
+pub(crate) mod cpu;
 pub(crate) mod id;
 pub(crate) mod limits;
 pub(crate) mod net;

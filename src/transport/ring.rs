@@ -18,6 +18,7 @@ use super::blocks::{BLOCK_BYTES, BLOCK_COUNT, BLOCKS_PER_END, Block, Hand};
 use super::frame::{Header, LinkError, SEGMENT_BYTES_MAX};
 use super::loan::Loan;
 use crate::kernel::stream;
+use crate::system::cpu;
 use crate::system::shared_memory::SharedMemory;
 
 const LINE: usize = 64;
@@ -46,7 +47,8 @@ const IS_NEW: u64 = 1 << 9;
 const IS_IN_BLOCK: u64 = 1 << 10;
 const SLOT_PAYLOAD: usize = 48;
 const TINY_BYTES_MAX: usize = LINE - SLOT_PAYLOAD;
-/// Longer runs are written past the cache, which spares fetching their lines back from the reader's core.
+/// Where cores may share no cache, longer runs are written past it, which spares fetching their lines back from
+/// the reader's core.
 const CACHED_BYTES_MAX: usize = 4096;
 
 /// One end of both directions.
@@ -202,7 +204,7 @@ impl Writer {
         let ring = &mut self.ring;
         // SAFETY: there is room, so the reader has finished with this slot and run; and this is the only writer.
         unsafe {
-            if payload.len() > CACHED_BYTES_MAX {
+            if payload.len() > CACHED_BYTES_MAX && !cpu::cores_share_a_cache() {
                 stream::copy(payload, ring.memory.slice_mut(offset..offset + payload.len()));
             } else {
                 ring.memory.write(offset, payload);
