@@ -1,7 +1,7 @@
 #!/bin/sh
 # One hosted rank, in one gRPC call. Run four with: crossrep launch -n 4 -- examples/hosted_rank.sh
 grpcurl -plaintext -format text -d "
-  member { group: '$CROSSREP_GROUP' world_size: $CROSSREP_WORLD_SIZE rank: $CROSSREP_RANK }
+  member { group: \"$CROSSREP_GROUP\" world_size: $CROSSREP_WORLD_SIZE rank: $CROSSREP_RANK }
   call {
     sequence: 0
     all_reduce { reduction: REDUCTION_SUM }
