@@ -5,6 +5,7 @@ use std::net::IpAddr;
 
 use bytesize::ByteSize;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::error::{Result, check_name, error};
 use crate::rpc::connect::{Address, check_host};
@@ -80,7 +81,10 @@ fn label(text: &str) -> Result<(String, String)> {
 pub(super) fn run(Args { server, name, offer, bind, advertise, grpc_port, data_port }: Args) -> Result<()> {
     let listening = Listening { bind, advertise, transfer_port: grpc_port, data_port };
     until_signalled(async {
-        Err(Worker::bind(server, name, offer.for_one_of(1), listening).await?.run().await)
+        let worker = Worker::bind(server, name, offer.for_one_of(1), listening).await?;
+        // As a task it runs beside its connection. On this thread, every command would cost more wake-ups.
+        let ended = AbortOnDropHandle::new(tokio::spawn(worker.run())).await;
+        Err(ended.unwrap_or_else(|cause| error!(Internal, "the worker failed: {cause}")))
     })
 }
 
