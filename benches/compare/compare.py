@@ -9,7 +9,7 @@ from itertools import zip_longest
 from pathlib import Path
 
 import report
-from libraries import Case, Installation
+from libraries import OURS, PEERS, Case, Installation
 
 ROOT = Path(__file__).resolve().parents[2]
 OPS = ("all-reduce", "reduce-scatter", "all-gather", "all-to-all", "broadcast")
@@ -21,18 +21,38 @@ CASES = [
 ]
 
 
+def sizes(text: str) -> list[int]:
+    parts = [re.fullmatch(r"([1-9][0-9]*) ?(B?|KiB|MiB)", part.strip()) for part in text.split(",")]
+    counts = [int(part[1]) << {"KiB": 10, "MiB": 20}.get(part[2], 0) for part in parts if part]
+    if len(counts) < len(parts) or any(count % 16 for count in counts):
+        raise argparse.ArgumentTypeError("write multiples of 16 bytes, such as 16,64KiB,1MiB")
+    return counts
+
+
+def pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text, re.IGNORECASE)
+    except re.error as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="benches/compare/run", description=__doc__)
     parser.add_argument("--peers", type=Path, required=True, help=argparse.SUPPRESS)
     parser.add_argument("--crossrep", type=Path, help="the binary to time (default: build one)")
-    parser.add_argument("--cases", default="", help="a regular expression, such as 'all-reduce, shm, 2'")
-    parser.add_argument("--libraries", default="", help="a regular expression, such as 'crossrep|MPI'")
-    parser.add_argument("--bytes", type=int, nargs="+", default=SIZES, help="sizes, in multiples of 16")
+    parser.add_argument("--cases", type=pattern, default="", help="a regex, such as 'all-reduce, shm, 2'")
+    parser.add_argument("--libraries", type=pattern, default="", help="a regex, such as 'crossrep|MPI'")
+    parser.add_argument("--bytes", type=sizes, default=SIZES, help="sizes, such as 16,64KiB,1MiB")
     parser.add_argument("--rounds", type=int, default=5, help="the best round is reported (default 5)")
     parser.add_argument(
         "--output", type=Path, default=ROOT / "target/compare", help="a folder for the results"
     )
-    return parser.parse_args()
+    options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if options.crossrep is not None and not options.crossrep.is_file():
+        parser.error(f"{options.crossrep} is not a file")
+    return options
 
 
 def compare(
@@ -70,7 +90,9 @@ def main() -> None:
             results.append(compare(installation, case, libraries, options.bytes, options.rounds))
             (options.output / "tables.md").write_text(report.tables(results), encoding="utf-8")
     if not results:
-        sys.exit("no case matches")
+        sys.exit(
+            f"nothing matches. Libraries: {', '.join((OURS, *PEERS))}. Cases: {'; '.join(map(str, CASES))}"
+        )
     report.plot(results, options.output / "speed-up.svg")
     print(report.tables(results))
 

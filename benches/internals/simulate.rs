@@ -6,19 +6,21 @@ use bytesize::ByteSize;
 
 use crate::collective::simulator::{lower_bounds, simulate};
 use crate::collective::{Network, Op, Planner, Topology};
-use crate::kernel::Reduction;
-use crate::tensor::ElementType;
+use crate::kernel::Reduction::{Sum, SumAnyOrder};
+use crate::tensor::ElementType::{self, Bf16, F32};
 
 /// Makes an op from the elements in the larger of its buffers, and in one rank's block of that.
 type Call = fn(usize, usize) -> Op;
 
-const CALLS: [(&str, Call); 6] = [
-    ("all-reduce", |count, _| Op::AllReduce { count, reduction: Reduction::Sum }),
-    ("all-reduce, any order", |count, _| Op::AllReduce { count, reduction: Reduction::SumAnyOrder }),
-    ("reduce-scatter", |_, count| Op::ReduceScatter { count, reduction: Reduction::Sum }),
-    ("all-gather", |_, count| Op::AllGather { count }),
-    ("all-to-all", |_, count| Op::AllToAll { count }),
-    ("broadcast", |count, _| Op::Broadcast { count, root: 0 }),
+const CALLS: [(&str, ElementType, Call); 8] = [
+    ("all-reduce", F32, |count, _| Op::AllReduce { count, reduction: Sum }),
+    ("all-reduce of bf16", Bf16, |count, _| Op::AllReduce { count, reduction: Sum }),
+    ("all-reduce, any order", F32, |count, _| Op::AllReduce { count, reduction: SumAnyOrder }),
+    ("reduce-scatter", F32, |_, count| Op::ReduceScatter { count, reduction: Sum }),
+    ("reduce-scatter, any order", F32, |_, count| Op::ReduceScatter { count, reduction: SumAnyOrder }),
+    ("all-gather", F32, |_, count| Op::AllGather { count }),
+    ("all-to-all", F32, |_, count| Op::AllToAll { count }),
+    ("broadcast", F32, |count, _| Op::Broadcast { count, root: 0 }),
 ];
 
 pub(crate) fn report(is_quick: bool) {
@@ -30,20 +32,21 @@ pub(crate) fn report(is_quick: bool) {
         "Simulated: the time, its ratio to the larger lower bound (L latency, B bandwidth), and the pick.\n"
     );
     println!("| Op | Size |{}\n| --- | --: |{}", names.collect::<String>(), " --- |".repeat(groups.len()));
-    for (name, call) in CALLS {
-        for bytes in [16, 1 << 20, 256 << 20] {
-            print!("| {name} | {} |", ByteSize(bytes as u64));
+    for (name, element_type, call) in CALLS {
+        for bytes in [None, Some(1 << 20), Some(256 << 20)] {
+            print!("| {name} | {} |", bytes.map_or("least".to_owned(), |bytes| ByteSize(bytes).to_string()));
+            let count = bytes.map_or(1, |bytes| bytes as usize / element_type.size());
             for &(ranks, per_host) in groups {
-                let op = call(bytes / 4, (bytes / 4usize).div_ceil(ranks));
-                print!(" {} |", cell(&op, &Topology::new((0..ranks).map(|rank| rank / per_host))));
+                let topology = Topology::new((0..ranks).map(|rank| rank / per_host));
+                print!(" {} |", cell(&call(count, count.div_ceil(ranks)), element_type, &topology));
             }
             println!();
         }
     }
 }
 
-fn cell(op: &Op, topology: &Topology) -> String {
-    let planner = Planner { op, element_type: ElementType::F32, topology, network: &Network::ETHERNET };
+fn cell(op: &Op, element_type: ElementType, topology: &Topology) -> String {
+    let planner = Planner { op, element_type, topology, network: &Network::ETHERNET };
     let pick = planner.estimates()[0];
     let (seconds, (latency, bandwidth)) = (simulate(&planner, &pick), lower_bounds(&planner));
     let (ratio, bound) = (seconds / latency.max(bandwidth), if latency > bandwidth { 'L' } else { 'B' });
