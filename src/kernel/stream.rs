@@ -34,6 +34,19 @@ pub(super) fn write<T: Pod>(output: &mut [T], mut fill: impl FnMut(usize, &mut [
     }
 }
 
+/// Asks for what a loop over `input` will read a little after `index`. The CPU's own guess stops at each page's end.
+#[inline(always)]
+pub(super) fn read_ahead<T>(input: &[T], index: usize) {
+    const AHEAD_BYTES: usize = 2048;
+    let _coming = input.get(index + AHEAD_BYTES / size_of::<T>());
+    #[cfg(target_arch = "x86_64")]
+    if let Some(element) = _coming {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: every x86-64 CPU has this instruction.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(element).cast()) };
+    }
+}
+
 /// Like `copy_from_slice`.
 pub(crate) fn copy(source: &[u8], target: &mut [u8]) {
     assert_eq!(source.len(), target.len(), "a copy keeps its length");

@@ -82,6 +82,8 @@ fn fold_pair<T: Stored, O: Operator<T::Wide>, const MEAN: bool>(
                     output,
                     #[inline(always)]
                     |start, run| {
+                        stream::read_ahead(first, start);
+                        stream::read_ahead(second, start);
                         let (first, second) = (&first[start..][..run.len()], &second[start..][..run.len()]);
                         for index in 0..run.len() {
                             run[index] = combine::<T, O, MEAN>(first[index], second[index], count);
