@@ -65,6 +65,9 @@
 //!
 //! The default feature `cli` builds the `crossrep` command. A library does without it.
 
+// Tensor files and a few other parts serve only the command.
+#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
+
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;

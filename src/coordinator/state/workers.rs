@@ -72,14 +72,18 @@ impl State {
             incarnation: self.settings.incarnation.to_string(),
         };
         let (ledger, programs) = (Ledger::new(capacity), BTreeSet::new());
-        self.workers
-            .insert(id, Member { name, labels, endpoint, transfer_port, ledger, load: 0.0, programs });
+        let load = self.workers_on(endpoint.host_id).next().map_or(0.0, |member| member.load);
+        self.workers.insert(id, Member { name, labels, endpoint, transfer_port, ledger, load, programs });
         self.timers.set(Timer::Worker(id), now + self.settings.heartbeat_timeout);
         self.send(id, Command::Welcome(welcome));
         self.adopt_holdings(now, id, holdings, incarnation == Some(self.settings.incarnation));
         self.adopt_seats(id, hosted);
         self.schedule(now);
         Ok(())
+    }
+
+    fn workers_on(&mut self, host: u64) -> impl Iterator<Item = &mut Member> {
+        self.workers.values_mut().filter(move |member| member.endpoint.host_id == host)
     }
 
     fn unique_name(&self, wanted: String) -> String {
@@ -91,7 +95,12 @@ impl State {
 
     pub(crate) fn handle_heartbeat(&mut self, now: Instant, worker: Id, load: f64, used_buffers: &[Id]) {
         let Some(member) = self.workers.get_mut(&worker) else { return };
-        member.load = if load.is_finite() { load.max(0.0) } else { 0.0 };
+        let load = if load.is_finite() { load.max(0.0) } else { 0.0 };
+        // Placement compares whole numbers, and must not tell a host's workers apart by who reported last.
+        if std::mem::replace(&mut member.load, load) as u64 != load as u64 {
+            let host = member.endpoint.host_id;
+            self.workers_on(host).for_each(|member| member.load = load);
+        }
         self.timers.set(Timer::Worker(worker), now + self.settings.heartbeat_timeout);
         used_buffers.iter().for_each(|&buffer| self.touch_buffer(now, buffer));
     }

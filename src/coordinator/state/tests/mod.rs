@@ -40,7 +40,11 @@ fn registration(worker: usize, slots: usize, bytes: u64) -> Registration {
         name: format!("w{worker}"),
         capacity: Resources { slots, bytes },
         labels: BTreeMap::new(),
-        endpoint: pool::Endpoint { host: format!("host{worker}"), ..Default::default() },
+        endpoint: pool::Endpoint {
+            host: format!("host{worker}"),
+            host_id: worker as u64,
+            ..Default::default()
+        },
         transfer_port: 1,
         holdings: Vec::new(),
         hosted: Default::default(),

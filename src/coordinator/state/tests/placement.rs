@@ -34,6 +34,22 @@ fn the_least_loaded_worker_goes_by_slots_then_memory_then_the_machine() {
 }
 
 #[test]
+fn the_workers_of_one_host_tie_whichever_has_reported_its_load() {
+    let on_one_host = |number| {
+        let mut worker = registration(number, 1, 100);
+        worker.endpoint.host_id = 77;
+        worker
+    };
+    let mut pool = Pool::new(&[]);
+    pool.join(on_one_host(0));
+    pool.join(on_one_host(1));
+    pool.call(|state, now| state.handle_heartbeat(now, id(0), 3.0, &[]));
+    pool.join(on_one_host(2));
+    let run = pool.run(3, 1, &[]).unwrap();
+    assert_eq!(pool.placement(run), "w0[0] w1[1] w2[2]");
+}
+
+#[test]
 fn devices_go_to_their_shards_before_they_go_to_idle_workers() {
     let mut pool = Pool::new(&[(2, 100), (2, 100)]);
     let input = pool.buffer(2, 10, None).unwrap();
