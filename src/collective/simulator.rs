@@ -122,7 +122,7 @@ pub(crate) fn lower_bounds(planner: &Planner<'_>) -> (f64, f64) {
         Op::AllReduce { count, .. } => 2.0 * elsewhere * count as f64,
         Op::AllGather { count } | Op::ReduceScatter { count, .. } => elsewhere * ranks * count as f64,
         Op::AllToAll { count } => ranks / hosts * elsewhere * ranks * count as f64,
-        Op::Broadcast { count, .. } => count as f64,
+        Op::Broadcast { count, .. } | Op::Reduce { count, .. } => count as f64,
         ref other => unimplemented!("a bound for {other:?}"),
     };
 
