@@ -21,7 +21,7 @@ CASES = [
 ]
 
 
-def sizes(text: str) -> list[int]:
+def size_list(text: str) -> list[int]:
     parts = [re.fullmatch(r"([1-9][0-9]*) ?(B?|KiB|MiB)", part.strip()) for part in text.split(",")]
     counts = [int(part[1]) << {"KiB": 10, "MiB": 20}.get(part[2], 0) for part in parts if part]
     if len(counts) < len(parts) or any(count % 16 for count in counts):
@@ -42,7 +42,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--crossrep", type=Path, help="the binary to time (default: build one)")
     parser.add_argument("--cases", type=pattern, default="", help="a regex, such as 'all-reduce, shm, 2'")
     parser.add_argument("--libraries", type=pattern, default="", help="a regex, such as 'crossrep|MPI'")
-    parser.add_argument("--bytes", type=sizes, default=SIZES, help="sizes, such as 16,64KiB,1MiB")
+    parser.add_argument("--bytes", type=size_list, default=SIZES, help="sizes, such as 16,64KiB,1MiB")
     parser.add_argument("--rounds", type=int, default=5, help="the best round is reported (default 5)")
     parser.add_argument(
         "--output", type=Path, default=ROOT / "target/compare", help="a folder for the results"
@@ -85,8 +85,8 @@ def main() -> None:
     options.output.mkdir(parents=True, exist_ok=True)
     results = []
     for case in CASES:
-        libraries = [library for library in case.libraries() if re.search(options.libraries, library)]
-        if libraries and re.search(options.cases, str(case)):
+        libraries = [library for library in case.libraries() if options.libraries.search(library)]
+        if libraries and options.cases.search(str(case)):
             results.append(compare(installation, case, libraries, options.bytes, options.rounds))
             (options.output / "tables.md").write_text(report.tables(results), encoding="utf-8")
     if not results:

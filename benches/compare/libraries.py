@@ -42,13 +42,18 @@ class Installation:
         with tempfile.TemporaryDirectory() as scratch:
             commands, variables = self._commands(library, case, list(map(str, sizes)), Path(scratch))
             output = Path(scratch, "output")
+            timed_out = False
             try:
                 _run_together(commands, variables, output)
             except subprocess.TimeoutExpired:
                 if library not in PEERS:
                     raise
+                timed_out = True
             lines = output.read_text(encoding="utf-8").splitlines()
-        return [float(json.loads(line)["time_us"]) for line in lines if line.startswith("{")]
+        times = [float(json.loads(line)["time_us"]) for line in lines if line.startswith("{")]
+        if len(times) != len(sizes) and not timed_out:
+            raise RuntimeError(f"{library} gave {len(times)} of {len(sizes)} times for {case}")
+        return times
 
     def _commands(
         self, library: str, case: Case, sizes: list[str], scratch: Path
