@@ -105,5 +105,9 @@ fn explain(output: &mut dyn Write, cost: &Cost) -> std::io::Result<()> {
             other.algorithm
         )?;
     }
+    for excluded in cost.excluded.chunk_by(|one, other| one.obstacle == other.obstacle) {
+        let names: Vec<String> = excluded.iter().map(|it| it.algorithm.to_string()).collect();
+        write!(output, "\n    left out: {}, which {}", names.join(", "), excluded[0].obstacle)?;
+    }
     writeln!(output)
 }

@@ -2,18 +2,63 @@
 //!
 //! It uses only arithmetic that IEEE 754 fixes to the bit, so that ranks on different machines agree.
 
-use super::algorithm::{FAN_OUT_MAX, depth};
+use std::fmt;
+
+use bytesize::ByteSize;
+
+use super::algorithm::{FAN_OUT_MAX, depth, needs_windows};
 use super::network::LinkCost;
 use super::{Algorithm, Estimate, Network, Op, Topology};
 use crate::kernel::Grouping;
 use crate::tensor::ElementType;
 
-/// Algorithms that would need more scratch are left out.
+/// Algorithms that would need more scratch, besides a segment for each peer, are left out.
 pub(super) const SCRATCH_BYTES_MAX: usize = 16 << 20;
 /// Reading one more byte in a local copy or fold.
 pub(super) const LOCAL_PER_BYTE: f64 = 1.0 / 20e9;
 const CACHED_BYTES_MAX: f64 = (4 << 20) as f64;
 const PIPELINED_BYTES_MIN: usize = 4096;
+
+/// An algorithm for the op that may not run this call.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Excluded {
+    pub algorithm: Algorithm,
+    pub obstacle: Obstacle,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Obstacle {
+    Order,
+    Rounding,
+    Scratch,
+    FanOut,
+}
+
+impl fmt::Display for Obstacle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Order => write!(f, "would change the order of the reduction"),
+            Self::Rounding => write!(f, "would round partial results"),
+            Self::Scratch => write!(f, "would need over {} of scratch", ByteSize(SCRATCH_BYTES_MAX as u64)),
+            Self::FanOut => write!(f, "would exchange with over {FAN_OUT_MAX} peers at once"),
+        }
+    }
+}
+
+pub(super) type Candidate = Result<Estimate, Excluded>;
+
+fn unless(obstacle: Option<Obstacle>, estimate: Estimate) -> Candidate {
+    obstacle.map_or(Ok(estimate), |obstacle| Err(Excluded { algorithm: estimate.algorithm, obstacle }))
+}
+
+/// For an algorithm whose partial results travel, and that keeps the left fold or does not.
+fn in_steps(grouping: Grouping, keeps_order: bool, estimate: Estimate) -> Candidate {
+    match grouping {
+        Grouping::OneStep => unless(Some(Obstacle::Rounding), estimate),
+        Grouping::FromTheLeft if !keeps_order => unless(Some(Obstacle::Order), estimate),
+        _ => Ok(estimate),
+    }
+}
 
 pub(super) struct Model<'a> {
     topology: &'a Topology,
@@ -33,12 +78,12 @@ impl<'a> Model<'a> {
         Self { topology, network, ranks: topology.size() as f64, link, teams, team_size }
     }
 
-    pub(super) fn estimates(&self, op: &Op, element_type: ElementType) -> Vec<Estimate> {
+    pub(super) fn candidates(&self, op: &Op, element_type: ElementType) -> Vec<Candidate> {
         let bytes = |count: usize| count as f64 * element_type.size() as f64;
         let grouping = op.reduction().map_or(Grouping::Any, |reduction| reduction.grouping(element_type));
-        let direct = |seconds| vec![Some(self.plain(Algorithm::Direct, seconds))];
-        let estimates = match *op {
-            Op::Barrier => vec![Some(self.plain(Algorithm::Doubling, self.doubling(0.0)))],
+        let direct = |seconds| vec![Ok(self.plain(Algorithm::Direct, seconds))];
+        let mut candidates = match *op {
+            Op::Barrier => vec![Ok(self.plain(Algorithm::Doubling, self.doubling(0.0)))],
             Op::AllReduce { count, .. } => self.all_reduce(bytes(count), grouping),
             Op::Reduce { count, .. } => self.reduce(bytes(count)),
             Op::ReduceScatter { count, .. } => self.reduce_scatter(bytes(count), grouping),
@@ -49,97 +94,83 @@ impl<'a> Model<'a> {
                 self.all_gather(bytes(counts.iter().sum()) / self.ranks, bytes(longest))
             }
             Op::AllToAll { count } => vec![
-                Some(self.plain(Algorithm::Direct, self.in_windows(bytes(count)))),
+                Ok(self.plain(Algorithm::Direct, self.with_all(bytes(count)))),
                 self.transposing(bytes(count), 0.0),
             ],
             // Ranks do not know each other's counts in these, so there can be no choice.
             Op::Gather { ref counts, .. } => direct(self.with_root(bytes(counts.iter().sum()) / self.ranks)),
             Op::RaggedAllToAll { ref send_counts, .. } => {
-                direct(self.in_windows(bytes(send_counts.iter().sum()) / self.ranks))
+                direct(self.with_all(bytes(send_counts.iter().sum()) / self.ranks))
             }
             Op::Scatter { count, .. } => direct(self.with_root(bytes(count))),
             Op::Permute { count, .. } => direct(self.hop(self.link, bytes(count))),
         };
         // Among two ranks the other algorithms come to the same messages as the plain ones.
-        let is_distinct = |(index, estimate): &(usize, Estimate)| {
-            *index == 0 || self.ranks > 2.0 || self.ranks > 1.0 && estimate.algorithm == Algorithm::FoldSlices
-        };
-        estimates
-            .into_iter()
-            .flatten()
-            .enumerate()
-            .filter(is_distinct)
-            .map(|(_, estimate)| estimate)
-            .collect()
+        if self.ranks <= 2.0 {
+            let has_slices = matches!(op, Op::AllReduce { .. } | Op::Reduce { .. }) && self.ranks > 1.0;
+            candidates.truncate(1 + usize::from(has_slices));
+        }
+        candidates
     }
 
-    fn all_reduce(&self, bytes: f64, grouping: Grouping) -> Vec<Option<Estimate>> {
+    fn all_reduce(&self, bytes: f64, grouping: Grouping) -> Vec<Candidate> {
         use Algorithm::*;
         let (all, slice) = (self.ranks * bytes, bytes / self.ranks);
-        let regrouped =
-            |algorithm, seconds| (grouping == Grouping::Any).then(|| self.plain(algorithm, seconds));
+        let regrouped = |algorithm, seconds| in_steps(grouping, false, self.plain(algorithm, seconds));
+        let floods = needs_windows(self.topology).then_some(Obstacle::FanOut);
         // Between two ranks slices save only some reading, which costs next to nothing in the cache.
         let gathered = if self.ranks == 2.0 && bytes <= CACHED_BYTES_MAX { bytes } else { all };
         vec![
-            Some(self.plain(GatherAndFold, self.with_all(bytes) + local(gathered))),
-            Some(self.plain(FoldSlices, 2.0 * self.with_all(slice) + local(bytes))),
+            unless(floods, self.plain(GatherAndFold, self.with_all(bytes) + local(gathered))),
+            Ok(self.plain(FoldSlices, self.folding(slice) + self.with_all(slice))),
             self.with_scratch(Doubling, all, self.doubling(bytes) + local(all)),
             self.transposing(slice + 16.0, self.doubling(slice) + local(2.0 * bytes)),
             self.with_scratch(BinomialTree, all, self.up_a_tree(bytes) + self.down_a_tree(bytes)),
-            (grouping != Grouping::OneStep).then(|| self.fold_along_chain(bytes)),
+            in_steps(grouping, true, self.there_and_back(bytes)),
             regrouped(Ring, 2.0 * self.ring(slice) + local(2.0 * bytes)),
             regrouped(RecursiveDoubling, self.hypercube(bytes, false)),
             regrouped(HalvingDoubling, self.hypercube(bytes, true)),
         ]
     }
 
-    fn reduce(&self, bytes: f64) -> Vec<Option<Estimate>> {
+    fn reduce(&self, bytes: f64) -> Vec<Candidate> {
         let (all, slice) = (self.ranks * bytes, bytes / self.ranks);
         vec![
-            Some(self.plain(Algorithm::Direct, self.with_root(bytes) + local(all))),
-            Some(
-                self.plain(
-                    Algorithm::FoldSlices,
-                    self.with_all(slice) + self.with_root(slice) + local(bytes),
-                ),
-            ),
+            Ok(self.plain(Algorithm::Direct, self.with_root(bytes) + local(all))),
+            Ok(self.plain(Algorithm::FoldSlices, self.folding(slice) + self.with_root(slice))),
             self.with_scratch(Algorithm::BinomialTree, all, self.up_a_tree(bytes)),
         ]
     }
 
-    fn reduce_scatter(&self, block: f64, grouping: Grouping) -> Vec<Option<Estimate>> {
-        let folding = local(self.ranks * block);
+    fn reduce_scatter(&self, block: f64, grouping: Grouping) -> Vec<Candidate> {
+        let ring = self.ring(block) + 2.0 * local(self.ranks * block);
         vec![
-            Some(self.plain(Algorithm::Direct, self.with_all(block) + folding)),
+            Ok(self.plain(Algorithm::Direct, self.folding(block))),
             self.transposing(block, 0.0),
-            self.with_scratch(Algorithm::Ring, block, self.ring(block) + 2.0 * folding)
-                .filter(|_| grouping == Grouping::Any),
+            in_steps(grouping, true, self.there_and_out(block)),
+            self.with_scratch(Algorithm::Ring, block, ring).and_then(|ring| in_steps(grouping, false, ring)),
         ]
     }
 
-    fn broadcast(&self, bytes: f64) -> Vec<Option<Estimate>> {
+    fn broadcast(&self, bytes: f64) -> Vec<Candidate> {
         let (near, hosts, members) = (self.network.near, self.teams, self.team_size);
         let levels = |count: usize| count.ilog2() as usize;
         let binary = [(self.link, levels(hosts)), (near, levels(members))];
+        let chain = [(self.link, hosts - 1), (near, members - 1)];
+        let segment_max = self.network.segment_bytes;
         vec![
-            Some(self.plain(Algorithm::BinomialTree, self.down_a_tree(bytes))),
-            Some(self.pipelined(Algorithm::BinaryTree, bytes, binary, 2.0, 2.0)),
-            Some(self.pipelined(
-                Algorithm::Chain,
-                bytes,
-                [(self.link, hosts - 1), (near, members - 1)],
-                1.0,
-                1.0,
-            )),
+            Ok(self.plain(Algorithm::BinomialTree, self.down_a_tree(bytes))),
+            Ok(self.pipelined(Algorithm::BinaryTree, bytes, segment_max, &binary, 2.0, 2.0)),
+            Ok(self.pipelined(Algorithm::Chain, bytes, segment_max, &chain, 1.0, 1.0)),
         ]
     }
 
-    fn all_gather(&self, mean: f64, longest: f64) -> Vec<Option<Estimate>> {
+    fn all_gather(&self, mean: f64, longest: f64) -> Vec<Candidate> {
         let all = self.ranks * mean;
         vec![
-            Some(self.plain(Algorithm::Direct, self.in_windows(longest))),
+            Ok(self.plain(Algorithm::Direct, self.with_all(longest))),
             self.with_scratch(Algorithm::Doubling, all, self.doubling(mean) + local(all)),
-            Some(self.plain(Algorithm::Ring, self.ring(longest))),
+            Ok(self.plain(Algorithm::Ring, self.ring(longest))),
         ]
     }
 
@@ -147,25 +178,45 @@ impl<'a> Model<'a> {
         Estimate { algorithm, seconds, segment_bytes: self.network.segment_bytes }
     }
 
-    fn with_scratch(&self, algorithm: Algorithm, scratch_bytes: f64, seconds: f64) -> Option<Estimate> {
-        (scratch_bytes <= SCRATCH_BYTES_MAX as f64).then(|| self.plain(algorithm, seconds))
+    fn with_scratch(&self, algorithm: Algorithm, scratch_bytes: f64, seconds: f64) -> Candidate {
+        unless(
+            (scratch_bytes > SCRATCH_BYTES_MAX as f64).then_some(Obstacle::Scratch),
+            self.plain(algorithm, seconds),
+        )
     }
 
     /// A transposition of blocks, and then `more` seconds.
-    fn transposing(&self, block: f64, more: f64) -> Option<Estimate> {
+    fn transposing(&self, block: f64, more: f64) -> Candidate {
         let (all, steps) = (self.ranks * block, depth(self.topology.size()) as f64);
         let exchanges =
             steps * (self.link.latency + self.link.per_message) + self.crossing(steps * all / 2.0);
         self.with_scratch(Algorithm::Transposition, 1.5 * all, exchanges + local((steps + 2.0) * all) + more)
     }
 
-    fn fold_along_chain(&self, bytes: f64) -> Estimate {
+    /// The hops between hosts and within them from the first rank to the last, and the most visits to a host.
+    fn chain(&self) -> ([(LinkCost, usize); 2], f64) {
         let crossings = self.topology.crossings();
-        let hops =
-            [(self.link, 2 * crossings), (self.network.near, 2 * (self.topology.size() - 1 - crossings))];
-        let visits = (crossings + 1).div_ceil(self.topology.host_count());
-        let estimate = self.pipelined(Algorithm::Chain, bytes, hops, 1.0, 2.0 * visits as f64);
+        let hops = [(self.link, crossings), (self.network.near, self.topology.size() - 1 - crossings)];
+        (hops, (crossings + 1).div_ceil(self.topology.host_count()) as f64)
+    }
+
+    /// An all-reduce along the chain.
+    fn there_and_back(&self, bytes: f64) -> Estimate {
+        let (hops, visits) = self.chain();
+        let (hops, segment_max) = (hops.map(|(link, count)| (link, 2 * count)), self.network.segment_bytes);
+        let estimate = self.pipelined(Algorithm::Chain, bytes, segment_max, &hops, 1.0, 2.0 * visits);
         Estimate { seconds: estimate.seconds + local(2.0 * bytes), ..estimate }
+    }
+
+    /// A reduce-scatter along the chain, whose last rank holds several segments of each block and hands them out.
+    fn there_and_out(&self, block: f64) -> Estimate {
+        let ([far, near], visits) = self.chain();
+        let handing_out = (LinkCost { latency: 0.0, ..self.link }, self.topology.size() - 1);
+        let segment_max =
+            self.network.segment_bytes.div_ceil(self.network.lag + 1).min(block as usize).max(1);
+        let (bytes, hops) = (self.ranks * block, [far, near, handing_out]);
+        let estimate = self.pipelined(Algorithm::Chain, bytes, segment_max, &hops, 1.0, visits);
+        Estimate { seconds: estimate.seconds + self.link.latency + local(2.0 * bytes), ..estimate }
     }
 
     /// Segments that follow each other over `hops`, at each of which they are sent `fan_out` times. The busiest
@@ -174,7 +225,8 @@ impl<'a> Model<'a> {
         &self,
         algorithm: Algorithm,
         bytes: f64,
-        hops: [(LinkCost, usize); 2],
+        segment_bytes_max: usize,
+        hops: &[(LinkCost, usize)],
         fan_out: f64,
         load: f64,
     ) -> Estimate {
@@ -183,10 +235,8 @@ impl<'a> Model<'a> {
         };
         let best =
             (load * bytes * self.link.per_message / (fan_out * over_hops(&|link| link.per_byte))).sqrt();
-        let segment_bytes = (best as usize)
-            .clamp(PIPELINED_BYTES_MIN, 1 << 30)
-            .next_power_of_two()
-            .min(self.network.segment_bytes);
+        let segment_bytes =
+            (best as usize).clamp(PIPELINED_BYTES_MIN, 1 << 30).next_power_of_two().min(segment_bytes_max);
         let segment = bytes.min(segment_bytes as f64);
         let filling =
             over_hops(&|link| link.latency + fan_out * (link.per_message + segment * link.per_byte));
@@ -209,12 +259,14 @@ impl<'a> Model<'a> {
     /// Every rank sends a block to every other.
     fn with_all(&self, block: f64) -> f64 {
         let peers = self.ranks - 1.0;
-        self.link.latency + peers * self.link.per_message + self.crossing(peers * block)
+        let windows =
+            if needs_windows(self.topology) { self.topology.size().div_ceil(FAN_OUT_MAX) } else { 1 };
+        windows as f64 * self.link.latency + peers * self.link.per_message + self.crossing(peers * block)
     }
 
-    fn in_windows(&self, block: f64) -> f64 {
-        self.with_all(block)
-            + (self.topology.size().saturating_sub(2) / FAN_OUT_MAX) as f64 * self.link.latency
+    /// The same, and each folds what it gets.
+    fn folding(&self, block: f64) -> f64 {
+        self.with_all(block) + local(self.ranks * block)
     }
 
     /// One rank sends a block to every other, or gets one from each.

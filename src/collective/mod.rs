@@ -16,6 +16,7 @@ pub(crate) mod simulator;
 mod tests;
 
 pub(crate) use algorithm::Algorithm;
+pub(crate) use cost::Excluded;
 pub(crate) use cursor::Cursor;
 pub(crate) use network::{Network, Topology};
 pub(crate) use op::Op;

@@ -1,6 +1,6 @@
 //! Picks an algorithm for an op. The pick depends only on what all ranks share, so they reach the same one.
 
-use super::cost::Model;
+use super::cost::{Candidate, Excluded, Model};
 use super::{Algorithm, Network, Op, Schedule, Topology};
 use crate::tensor::ElementType;
 
@@ -22,9 +22,17 @@ pub(crate) struct Planner<'a> {
 }
 
 impl Planner<'_> {
+    fn candidates(&self) -> impl Iterator<Item = Candidate> {
+        Model::new(self.topology, self.network).candidates(self.op, self.element_type).into_iter()
+    }
+
+    pub(crate) fn excluded(&self) -> Vec<Excluded> {
+        self.candidates().filter_map(Result::err).collect()
+    }
+
     /// The quickest first. There is always one.
     pub(crate) fn estimates(&self) -> Vec<Estimate> {
-        let mut estimates = Model::new(self.topology, self.network).estimates(self.op, self.element_type);
+        let mut estimates: Vec<Estimate> = self.candidates().flatten().collect();
         estimates.sort_by(|one, other| one.seconds.total_cmp(&other.seconds));
         estimates
     }

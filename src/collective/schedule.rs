@@ -9,8 +9,11 @@ pub(crate) enum Buffer {
     Input,
     Output,
     Scratch,
-    /// Scratch that holds only the last few segments of a span, on their way from one round to the next.
+    /// Scratch that holds only the last few segments of a span, on their way from one stage to the next.
+    /// A schedule's such spans are equally long, and `start` numbers them.
     Carry,
+    /// The same, but it holds one segment, which is used within its stage.
+    Slot,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,6 +34,14 @@ impl Span {
 
     pub(super) fn scratch(start: usize, len: usize) -> Self {
         Self { buffer: Buffer::Scratch, start, len }
+    }
+
+    pub(super) fn carry(number: usize, len: usize) -> Self {
+        Self { buffer: Buffer::Carry, start: number, len }
+    }
+
+    pub(super) fn slot(number: usize, len: usize) -> Self {
+        Self { buffer: Buffer::Slot, start: number, len }
     }
 
     pub(super) fn end(self) -> usize {
@@ -120,6 +131,8 @@ pub(crate) struct Schedule {
     pub segment_len: usize,
     /// Elements of scratch.
     pub scratch_len: usize,
+    /// Where the slots start in the scratch.
+    slots_start: usize,
     /// Segments in the longest span.
     pub(super) segment_count: usize,
     /// How many segments each stage runs behind the one before.
@@ -148,15 +161,18 @@ impl Schedule {
             Pace::Streamed | Pace::InTurn => segment_count,
         };
         let room = |span: Span| match span.buffer {
-            Buffer::Input | Buffer::Output => 0,
+            Buffer::Input | Buffer::Output | Buffer::Slot => 0,
             Buffer::Scratch => span.end(),
-            Buffer::Carry => span.len.min((lag + 1) * segment_len),
+            Buffer::Carry => (span.start + 1) * span.len.min((lag + 1) * segment_len),
         };
-        let scratch_len = spans().map(room).fold(0, usize::max);
+        let slots_start = spans().map(room).fold(0, usize::max);
+        let slots = spans().filter(|span| span.buffer == Buffer::Slot);
+        let slots_len = slots.map(|span| (span.start + 1) * span.len.min(segment_len)).fold(0, usize::max);
+        let scratch_len = slots_start + slots_len;
         if pace != Pace::Overlapped {
             rounds.iter_mut().enumerate().for_each(|(stage, round)| round.stage = stage);
         }
-        Self { rounds, lending, segment_len, scratch_len, segment_count, lag, pace }
+        Self { rounds, lending, segment_len, scratch_len, slots_start, segment_count, lag, pace }
     }
 
     /// Even an empty span has a first segment, whose message shows that both ends made the same call.
@@ -165,13 +181,19 @@ impl Schedule {
         index == 0 || index * self.segment_len < span.len
     }
 
-    /// Never in [`Buffer::Carry`].
+    /// Never in [`Buffer::Carry`] or [`Buffer::Slot`].
     #[inline]
     pub(crate) fn segment(&self, span: Span, index: usize) -> Span {
         let skipped = index * self.segment_len;
         let len = self.segment_len.min(span.len - skipped);
         match span.buffer {
-            Buffer::Carry => Span::scratch(index % (self.lag + 1) * self.segment_len, len),
+            Buffer::Carry => {
+                let room = span.len.min((self.lag + 1) * self.segment_len);
+                Span::scratch(span.start * room + index % (self.lag + 1) * self.segment_len, len)
+            }
+            Buffer::Slot => {
+                Span::scratch(self.slots_start + span.start * span.len.min(self.segment_len), len)
+            }
             buffer => Span { buffer, start: span.start + skipped, len },
         }
     }

@@ -2,7 +2,7 @@ use std::collections::HashSet;
 
 use super::algorithm::FAN_OUT_MAX;
 use super::checker::{Flaw, prove, sample_calls};
-use super::cost::SCRATCH_BYTES_MAX;
+use super::cost::{Obstacle, SCRATCH_BYTES_MAX};
 use super::simulator::{lower_bounds, simulate};
 use super::*;
 use crate::kernel::{Grouping, Reduction};
@@ -120,6 +120,7 @@ fn host_aware_picks_take_a_tensor_into_each_host_once() {
         // Once as a partial result, and once as the total.
         (any_order, &striped, 2),
         (sum(COUNT), &blocked, 2),
+        (Op::ReduceScatter { count: COUNT / 24, reduction: Reduction::Sum }, &blocked, 2),
     ];
     for (op, topology, passes) in cases {
         let planner = planner(&op, topology, &Network::ETHERNET);
@@ -160,9 +161,17 @@ fn plans_for_4096_ranks_are_linear_and_small_tensors_need_few_peers() {
                 let operands =
                     schedule.rounds.iter().flat_map(|round| &round.arrivals).flat_map(Arrival::operands);
                 assert!(operands.count() + schedule.sends().count() <= 7 * 4096, "{estimate:?} for {op:?}");
-                assert!(schedule.scratch_len * 4 <= SCRATCH_BYTES_MAX, "{estimate:?} for {op:?}");
-                if op.reduction().is_none() {
-                    assert!(schedule.rounds.iter().all(|round| round.sends.len() <= FAN_OUT_MAX), "{op:?}");
+                let for_peers = 4096 * Network::ETHERNET.segment_bytes;
+                assert!(
+                    schedule.scratch_len * 4 <= SCRATCH_BYTES_MAX.max(for_peers),
+                    "{estimate:?} for {op:?}"
+                );
+                for round in &schedule.rounds {
+                    let operands = round.arrivals.iter().flat_map(Arrival::operands);
+                    let sources = operands.filter(|operand| matches!(operand, Operand::Peer(_))).count();
+                    // Rank 0 is the root of the reduce, and hears from all.
+                    let is_bounded = sources <= FAN_OUT_MAX || matches!(op, Op::Reduce { .. });
+                    assert!(is_bounded && round.sends.len() <= FAN_OUT_MAX, "{estimate:?} for {op:?}");
                 }
                 if (index, bytes) == (0, 16) {
                     assert!(
@@ -173,6 +182,22 @@ fn plans_for_4096_ranks_are_linear_and_small_tensors_need_few_peers() {
             }
         }
     }
+}
+
+#[test]
+fn each_algorithm_that_is_left_out_has_its_reason() {
+    use Algorithm::*;
+    use Obstacle::*;
+    let (op, topology) = (sum(1 << 20), hosts_of(32, 8));
+    let excluded = |element_type| {
+        let excluded = Planner { element_type, ..planner(&op, &topology, &Network::ETHERNET) }.excluded();
+        excluded.iter().map(|it| (it.algorithm, it.obstacle)).collect::<Vec<_>>()
+    };
+    let always = [(GatherAndFold, FanOut), (Doubling, Scratch), (BinomialTree, Scratch)];
+    let regrouping = |obstacle| [Ring, RecursiveDoubling, HalvingDoubling].map(|it| (it, obstacle));
+    assert_eq!(excluded(ElementType::S32), always);
+    assert_eq!(excluded(F32), [always, regrouping(Order)].concat());
+    assert_eq!(excluded(Bf16), [&always[..], &[(Chain, Rounding)], &regrouping(Rounding)].concat());
 }
 
 #[test]

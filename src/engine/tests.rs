@@ -167,6 +167,18 @@ fn every_algorithm_works_on_shared_buffers_and_divides_a_mean_once() {
 }
 
 #[test]
+fn reductions_in_windows_of_peers_give_the_models_bits() {
+    const SIZE: usize = 19;
+    let mut random = fastrand::Rng::with_seed(11);
+    let calls = sample_calls(&mut random, SIZE, 15_001, Reduction::Mean);
+    on_each(engines(&Wiring::Mixed.nodes(SIZE)), |rank, mut engine| {
+        for ops in calls.iter().filter(|ops| matches!(ops[0], Op::ReduceScatter { .. } | Op::Reduce { .. })) {
+            check_on_shared_buffers(&mut engine, rank, ops, rank % 2 == 0);
+        }
+    });
+}
+
+#[test]
 fn a_link_lends_from_more_buffers_than_it_keeps_mapped() {
     on_each(engines(&Wiring::SharedMemory.nodes(2)), |rank, mut engine| {
         let plan = engine.plan(&Op::Broadcast { count: 20_000, root: 0 }, ElementType::U8, &[0, 1]).unwrap();

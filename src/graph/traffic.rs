@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Collective;
 use super::exchange::Exchange;
 use crate::collective::groups::Grid;
-use crate::collective::{Estimate, Network, Planner, Topology};
+use crate::collective::{Estimate, Excluded, Network, Planner, Topology};
 use crate::tensor::Shape;
 
 /// What one collective call of a program costs.
@@ -24,6 +24,7 @@ pub(crate) struct Traffic {
 pub(crate) struct Cost {
     /// For the slowest group: the algorithm that is picked, and then those that are not.
     pub(crate) estimates: Vec<Estimate>,
+    pub(crate) excluded: Vec<Excluded>,
     pub(crate) total_bytes: u64,
     pub(crate) device_bytes_max: u64,
     pub(crate) bytes_between_hosts: u64,
@@ -71,7 +72,7 @@ impl Exchange {
                 cost.total_bytes = cost.total_bytes.saturating_add(sent);
                 cost.device_bytes_max = cost.device_bytes_max.max(sent);
                 if cost.estimates.first().is_none_or(|slowest| slowest.seconds < estimates[0].seconds) {
-                    cost.estimates = estimates;
+                    (cost.estimates, cost.excluded) = (estimates, planner.excluded());
                 }
             }
             counted.extend(members);

@@ -2,32 +2,44 @@
 //! one rank, in one step, over all ranks in order.
 
 use super::{FAN_OUT_MAX, Group, copy, fold, receive, round, send, slices};
-use crate::collective::schedule::{Arrival, Buffer, Operand, Round, Span};
+use crate::collective::schedule::{Arrival, Operand, Round, Span, Transmit};
 
 /// Fills the block of rank `from`: from its message, or from `own` if that is this rank.
 fn fill(group: Group, from: usize, own: Span, blocks: &[Span]) -> Arrival {
     if from == group.rank { copy(own, blocks[from]) } else { receive(from, blocks[from]) }
 }
 
-fn fold_all(group: Group, own: Span, into: Span) -> Arrival {
-    let operand = |rank| if rank == group.rank { Operand::Own(own) } else { Operand::Peer(rank) };
+/// `other` gives the operand of each other rank.
+fn fold_all(group: Group, own: Span, other: impl Fn(usize) -> Operand, into: Span) -> Arrival {
+    let operand = |rank| if rank == group.rank { Operand::Own(own) } else { other(rank) };
     fold((0..group.size).map(operand), into, true)
 }
 
-pub(super) fn all_to_all(group: Group, outgoing: &[Span], incoming: &[Span]) -> Vec<Round> {
-    let send = |to: usize| send(to, outgoing[to]);
-    let fill = |from| fill(group, from, outgoing[group.rank], incoming);
-    if group.size <= FAN_OUT_MAX + 1 {
-        return vec![round(group.targets().map(send), group.sources().map(fill))];
+/// A message to each other rank and an arrival for each rank that has one, in a round for each window of peers.
+fn exchange(
+    group: Group,
+    send: impl Fn(usize) -> Transmit,
+    arrival: impl Fn(usize) -> Option<Arrival>,
+) -> Vec<Round> {
+    if !group.needs_windows {
+        return vec![round(group.targets().map(send), group.sources().filter_map(arrival))];
     }
     // Two ranks meet at the turn that is their sum, so in place a block is sent before it is overwritten.
     let partners: Vec<usize> =
         (0..group.size).map(|turn| (turn + group.size - group.rank) % group.size).collect();
     let window = |partners: &[usize]| {
         let partners = || partners.iter().copied();
-        round(partners().filter(|&to| to != group.rank).map(send), partners().map(fill))
+        round(partners().filter(|&to| to != group.rank).map(&send), partners().filter_map(&arrival))
     };
     partners.chunks(FAN_OUT_MAX).map(window).collect()
+}
+
+pub(super) fn all_to_all(group: Group, outgoing: &[Span], incoming: &[Span]) -> Vec<Round> {
+    exchange(
+        group,
+        |to| send(to, outgoing[to]),
+        |from| Some(fill(group, from, outgoing[group.rank], incoming)),
+    )
 }
 
 pub(super) fn gather(group: Group, blocks: &[Span], root: usize) -> Round {
@@ -57,35 +69,49 @@ pub(super) fn permute(group: Group, count: usize, target: Option<usize>, source:
 /// One round, in which each rank sends the whole tensor to each other.
 pub(super) fn gather_and_fold(group: Group, count: usize) -> Round {
     let own = Span::input(0, count);
-    round(group.targets().map(|to| send(to, own)), [fold_all(group, own, Span::output(0, count))])
+    round(
+        group.targets().map(|to| send(to, own)),
+        [fold_all(group, own, Operand::Peer, Span::output(0, count))],
+    )
 }
 
-/// One round, in which each rank sends (n-1)/n of the tensor.
-pub(super) fn reduce_scatter(group: Group, slices: &[Span], into: Span) -> Round {
-    round(group.targets().map(|to| send(to, slices[to])), [fold_all(group, slices[group.rank], into)])
+/// One stage, in which each rank sends (n-1)/n of the tensor.
+pub(super) fn reduce_scatter(group: Group, slices: &[Span], into: Span) -> Vec<Round> {
+    let (own, send) = (slices[group.rank], |to: usize| send(to, slices[to]));
+    if !group.needs_windows {
+        return vec![round(group.targets().map(send), [fold_all(group, own, Operand::Peer, into)])];
+    }
+    // Windows bring the operands out of order, so each waits in a slot.
+    let slot = |from| Span::slot(from, own.len);
+    let mut rounds = exchange(group, send, |from| (from != group.rank).then(|| receive(from, slot(from))));
+    rounds.push(round([], [fold_all(group, own, |from| Operand::Own(slot(from)), into)]));
+    rounds
 }
 
-/// Two rounds, in which each rank sends 2(n-1)/n of the tensor, as in a ring.
+/// Two stages, in which each rank sends 2(n-1)/n of the tensor, as in a ring.
 pub(super) fn fold_slices(group: Group, count: usize) -> Vec<Round> {
     let results = slices(count, group.size, Span::output);
     let own = results[group.rank];
-    let share = round(
-        group.targets().map(|to| send(to, own)),
-        group.sources().skip(1).map(|from| receive(from, results[from])),
+    let mut rounds = reduce_scatter(group, &slices(count, group.size, Span::input), own);
+    let share = exchange(
+        group,
+        |to| send(to, own),
+        |from| (from != group.rank).then(|| receive(from, results[from])),
     );
-    vec![reduce_scatter(group, &slices(count, group.size, Span::input), own), Round { stage: 1, ..share }]
+    rounds.extend(share.into_iter().map(|round| Round { stage: 1, ..round }));
+    rounds
 }
 
 /// One round, in which the root takes in every other rank's tensor.
 pub(super) fn reduce(group: Group, count: usize, root: usize) -> Round {
     let own = Span::input(0, count);
     match group.rank == root {
-        true => round([], [fold_all(group, own, Span::output(0, count))]),
+        true => round([], [fold_all(group, own, Operand::Peer, Span::output(0, count))]),
         false => round([send(root, own)], []),
     }
 }
 
-/// Two rounds, in which the root takes in less than twice the tensor.
+/// Two stages, in which the root takes in less than twice the tensor.
 pub(super) fn reduce_by_slices(group: Group, count: usize, root: usize) -> Vec<Round> {
     let results = slices(count, group.size, Span::output);
     let (own, hand_over) = match results[group.rank] {
@@ -93,9 +119,11 @@ pub(super) fn reduce_by_slices(group: Group, count: usize, root: usize) -> Vec<R
             (own, round([], group.sources().skip(1).map(|from| receive(from, results[from]))))
         }
         Span { len, .. } => {
-            let carried = Span { buffer: Buffer::Carry, start: 0, len };
+            let carried = Span::carry(0, len);
             (carried, round([send(root, carried)], []))
         }
     };
-    vec![reduce_scatter(group, &slices(count, group.size, Span::input), own), Round { stage: 1, ..hand_over }]
+    let mut rounds = reduce_scatter(group, &slices(count, group.size, Span::input), own);
+    rounds.push(Round { stage: 1, ..hand_over });
+    rounds
 }

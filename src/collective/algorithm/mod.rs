@@ -1,5 +1,6 @@
 //! The algorithms, a file for each pattern of traffic.
 
+mod chain;
 mod direct;
 mod doubling;
 mod hypercube;
@@ -52,7 +53,7 @@ impl Algorithm {
     pub(super) fn rounds(self, op: &Op, rank: usize, topology: &Topology) -> (Vec<Round>, Pace, Lending) {
         use Lending::{Always, Never, OutOfPlace};
         use Pace::{InTurn, Overlapped, Streamed};
-        let group = Group { rank, size: topology.size() };
+        let group = Group { rank, size: topology.size(), needs_windows: needs_windows(topology) };
         let even = |count: usize, span| blocks(std::iter::repeat_n(count, group.size), span);
         let ragged = |counts: &[usize], span| blocks(counts.iter().copied(), span);
         let one = |round: Round, lending| (vec![round], Overlapped, lending);
@@ -79,7 +80,8 @@ impl Algorithm {
                 match self {
                     Self::Transposition => (doubling::reduce_scatter(group, &slices, into), InTurn, Never),
                     Self::Ring => (ring::reduce_scatter(&topology.teams(0), rank, count), Streamed, Always),
-                    _ => one(direct::reduce_scatter(group, &slices, into), Always),
+                    Self::Chain => (chain::reduce_scatter(group, &slices, into), Overlapped, Always),
+                    _ => (direct::reduce_scatter(group, &slices, into), Overlapped, Always),
                 }
             }
             (&Op::Broadcast { count, root }, _) => {
@@ -126,7 +128,7 @@ impl Algorithm {
             Self::Doubling => (doubling::gather_and_fold(group, count), InTurn, Never),
             Self::Transposition => (doubling::fold_slices(group, count), InTurn, Never),
             Self::BinomialTree => (tree::all_reduce(&teams(), rank, count), InTurn, Always),
-            Self::Chain => (tree::fold_along_chain(group, count), Overlapped, Always),
+            Self::Chain => (chain::all_reduce(group, count), Overlapped, Always),
             Self::Ring => (ring::all_reduce(&teams(), rank, count), Streamed, Always),
             Self::RecursiveDoubling => (hypercube::all_reduce(&teams(), rank, count, false), InTurn, Never),
             Self::HalvingDoubling => (hypercube::all_reduce(&teams(), rank, count, true), InTurn, Always),
@@ -135,8 +137,13 @@ impl Algorithm {
     }
 }
 
-/// The most peers that a rank exchanges plain data with at once. More would flood each other's ports.
+/// The most peers that a rank exchanges data with at once across a network. More would flood each other's ports.
 pub(super) const FAN_OUT_MAX: usize = 16;
+
+/// Whether an exchange among all ranks must take [`FAN_OUT_MAX`] peers at a time.
+pub(super) fn needs_windows(topology: &Topology) -> bool {
+    topology.host_count() > 1 && topology.size() > FAN_OUT_MAX + 1
+}
 
 /// The doublings that it takes to get from one to `count`.
 pub(super) fn depth(count: usize) -> usize {
@@ -148,6 +155,7 @@ pub(super) fn depth(count: usize) -> usize {
 struct Group {
     rank: usize,
     size: usize,
+    needs_windows: bool,
 }
 
 impl Group {

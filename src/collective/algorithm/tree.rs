@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use super::{Group, copy, depth, fold, receive, round, send};
+use super::{copy, depth, fold, receive, round, send};
 use crate::collective::network::Teams;
 use crate::collective::schedule::{Operand, Round, Span};
 
@@ -122,20 +122,4 @@ pub(super) fn all_reduce(teams: &Teams, rank: usize, count: usize) -> Vec<Round>
     let mut rounds = reduce(teams, rank, count);
     rounds.extend(broadcast(teams, rank, Span::output(0, count), Branching::Binomial));
     rounds
-}
-
-/// Each rank adds its value to the fold of those before it, and the total flows back the same way. That is the
-/// left fold with two links a rank, and it crosses the network once a host if a host's ranks are consecutive.
-pub(super) fn fold_along_chain(Group { rank, size }: Group, count: usize) -> Vec<Round> {
-    let (input, output) = (Span::input(0, count), Span::output(0, count));
-    let (previous, next) = (rank.checked_sub(1), Some(rank + 1).filter(|&next| next < size));
-    let back = 2 * (size - 1) - rank;
-    let add = |from| fold([Operand::Peer(from), Operand::Own(input)], output, next.is_none());
-    let rounds = [
-        previous.map(|from| Round { stage: rank - 1, ..round([], [add(from)]) }),
-        next.map(|to| Round { stage: rank, ..round([send(to, if rank == 0 { input } else { output })], []) }),
-        next.map(|from| Round { stage: back - 1, ..round([], [receive(from, output)]) }),
-        previous.map(|to| Round { stage: back, ..round([send(to, output)], []) }),
-    ];
-    rounds.into_iter().flatten().collect()
 }
