@@ -91,7 +91,14 @@ fn start_logging(level: LevelFilter) {
 
 /// Runs a subcommand's async part. Blocking work that is still going on when it ends is left behind.
 fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+    block_on_runtime(tokio::runtime::Builder::new_multi_thread(), work)
+}
+
+fn block_on_runtime<T>(
+    mut runtime: tokio::runtime::Builder,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let runtime = runtime.enable_all().build()?;
     let outcome = runtime.block_on(work);
     runtime.shutdown_background();
     outcome

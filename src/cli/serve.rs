@@ -31,12 +31,12 @@ pub(super) struct Args {
 
 pub(super) fn run(Args { listen, workers, heartbeat_timeout, warm_up, offer }: Args) -> Result<()> {
     let workers = vec![offer.for_one_of(workers.into()); workers.into()];
-    until_signalled(async {
+    super::block_on(until_signalled(async {
         let mut coordinator =
             Coordinator::start(Options { listen, heartbeat_timeout, warm_up, workers }).await?;
         tracing::info!("listening on http://{}", coordinator.bound());
         Err(coordinator.failure().await)
-    })
+    }))
 }
 
 pub(super) fn socket_address(text: &str) -> Result<SocketAddr> {

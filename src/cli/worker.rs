@@ -4,8 +4,8 @@ use std::convert::Infallible;
 use std::net::IpAddr;
 
 use bytesize::ByteSize;
+use tokio::runtime::Builder;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio_util::task::AbortOnDropHandle;
 
 use crate::error::{Result, check_name, error};
 use crate::rpc::connect::{Address, check_host};
@@ -80,25 +80,26 @@ fn label(text: &str) -> Result<(String, String)> {
 
 pub(super) fn run(Args { server, name, offer, bind, advertise, grpc_port, data_port }: Args) -> Result<()> {
     let listening = Listening { bind, advertise, transfer_port: grpc_port, data_port };
-    until_signalled(async {
+    // Control traffic has a thread to itself, which saves each command the wake-ups among a pool's threads.
+    let (control, transfers) =
+        (Builder::new_current_thread(), Builder::new_multi_thread().enable_all().build()?);
+    let work = async {
         let worker = Worker::bind(server, name, offer.for_one_of(1), listening).await?;
-        // As a task it runs beside its connection. On this thread, every command would cost more wake-ups.
-        let ended = AbortOnDropHandle::new(tokio::spawn(worker.run())).await;
-        Err(ended.unwrap_or_else(|cause| error!(Internal, "the worker failed: {cause}")))
-    })
+        Err(worker.run(transfers.handle().clone()).await)
+    };
+    let outcome = super::block_on_runtime(control, until_signalled(work));
+    transfers.shutdown_background();
+    outcome
 }
 
 /// Runs a server until it fails, or until SIGINT or SIGTERM, which is a success.
-pub(super) fn until_signalled(server: impl Future<Output = Result<Infallible>>) -> Result<()> {
-    super::block_on(async {
-        let (mut interrupt, mut terminate) =
-            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-        let name = tokio::select! {
-            Err(error) = server => return Err(error),
-            _ = interrupt.recv() => "SIGINT",
-            _ = terminate.recv() => "SIGTERM",
-        };
-        tracing::info!("stopped by {name}");
-        Ok(())
-    })
+pub(super) async fn until_signalled(server: impl Future<Output = Result<Infallible>>) -> Result<()> {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let name = tokio::select! {
+        Err(error) = server => return Err(error),
+        _ = interrupt.recv() => "SIGINT",
+        _ = terminate.recv() => "SIGTERM",
+    };
+    tracing::info!("stopped by {name}");
+    Ok(())
 }

@@ -85,7 +85,7 @@ impl Coordinator {
                 Listening { bind: Some(listen.ip()), advertise: Some(String::new()), ..Listening::default() };
             let worker =
                 Worker::bind(coordinator.address(), Some(format!("local-{index}")), offer, listening).await?;
-            coordinator.tasks.spawn(worker.run());
+            coordinator.tasks.spawn(worker.run(tokio::runtime::Handle::current()));
         }
         loop {
             let joined = driver.worker_joined.notified();

@@ -16,7 +16,9 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
+use tokio::runtime::Handle;
 use tokio::sync::Notify;
+use tokio_util::task::AbortOnDropHandle;
 use tonic::service::Routes;
 
 use self::attachment::Attachment;
@@ -123,15 +125,16 @@ impl Worker {
         Ok(Self { shared, hosting, server, hello, listener })
     }
 
-    /// Works until dropped, or until the coordinator refuses this worker for good.
-    pub(crate) async fn run(self) -> Error {
+    /// Works until dropped, or until the coordinator refuses this worker for good. Clients are served on `transfers`.
+    pub(crate) async fn run(self, transfers: Handle) -> Error {
         let _ranks_end_with_it = self.hosting.stop_on_drop();
         let routes = Routes::new(TransferServiceServer::new(transfer::Transfers(Arc::clone(&self.shared))))
             .add_service(RankServiceServer::from_arc(Arc::clone(&self.hosting)));
         let services = [rank_service_server::SERVICE_NAME, transfer_service_server::SERVICE_NAME];
+        let serve = async move { server::serve(self.listener, routes, &services, Window::Wide).await };
         tokio::select! {
-            ended = server::serve(self.listener, routes, &services, Window::Wide) => {
-                ended.err().unwrap_or_else(|| error!(Io, "the gRPC server stopped"))
+            ended = AbortOnDropHandle::new(transfers.spawn(serve)) => {
+                ended.ok().and_then(Result::err).unwrap_or_else(|| error!(Io, "the gRPC server stopped"))
             }
             Err(refusal) = stay_attached(&self.shared, &self.hosting, &self.server, self.hello) => refusal,
         }
