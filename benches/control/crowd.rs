@@ -1,6 +1,6 @@
 //! Many processes that share one input and one output.
 
-use std::io::{BufRead, BufReader, PipeWriter};
+use std::io::{BufRead, BufReader, PipeWriter, Write};
 use std::process::{Child, Command};
 use std::sync::mpsc;
 use std::time::Duration;
@@ -12,7 +12,7 @@ const LINE_WAIT_MAX: Duration = Duration::from_secs(120);
 /// Dropping it kills them.
 pub(crate) struct Crowd {
     children: Vec<Child>,
-    input: Option<PipeWriter>,
+    input: PipeWriter,
     lines: mpsc::Receiver<String>,
     /// Lines that came while others were waited for.
     early: Vec<String>,
@@ -25,7 +25,7 @@ impl Crowd {
         std::thread::spawn(move || {
             BufReader::new(output).lines().map_while(|line| line.ok()).try_for_each(|line| sender.send(line))
         });
-        let mut crowd = Self { children: Vec::new(), input: Some(input), lines, early: Vec::new() };
+        let mut crowd = Self { children: Vec::new(), input, lines, early: Vec::new() };
         for index in 0..count {
             let (stdin, stdout, stderr) =
                 (their_input.try_clone()?, their_output.try_clone()?, their_output.try_clone()?);
@@ -38,8 +38,9 @@ impl Crowd {
         self.children[0].id()
     }
 
-    pub(crate) fn close_input(&mut self) {
-        self.input = None;
+    /// Lets each read one byte.
+    pub(crate) fn release(&mut self) -> Result<()> {
+        Ok(self.input.write_all(&vec![0; self.children.len()])?)
     }
 
     /// Waits for a line with `text` from each, and returns the rest of the last.

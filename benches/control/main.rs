@@ -4,7 +4,6 @@
 
 mod crowd;
 
-use std::io::Read;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -107,8 +106,10 @@ fn form_group(scale: &Scale, server: &str, name: &str) -> Result<()> {
     })?;
     ranks.wait_for("ready")?;
     let start = Instant::now();
-    ranks.close_input();
+    ranks.release()?;
     let formed = ranks.wait_for("joined").map(|_| start.elapsed())?;
+    // Links open on first use, and those of early ranks would otherwise count towards the joining of late ones.
+    ranks.release()?;
     let connected = ranks.wait_for("passed").map(|_| start.elapsed())?;
     ranks.wait_for("closed")?;
     println!(
@@ -120,9 +121,11 @@ fn form_group(scale: &Scale, server: &str, name: &str) -> Result<()> {
 
 fn be_a_rank(scale: &Scale) -> Result<()> {
     println!("ready");
-    std::io::stdin().read_to_end(&mut Vec::new())?;
+    let wait_for_release = || rustix::io::read(std::io::stdin(), &mut [0]);
+    wait_for_release()?;
     let group = Communicator::from_env()?;
     println!("joined");
+    wait_for_release()?;
     group.barrier()?;
     println!("passed");
     std::thread::sleep(scale.hold);
