@@ -5,6 +5,9 @@ lint:
   use:
     - STANDARD
     - COMMENTS
+  # XLA chose these names.
+  ignore:
+    - proto/xla
 breaking:
   use:
     - FILE

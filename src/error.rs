@@ -105,6 +105,11 @@ impl Error {
         self.context(format_args!("node {}", Quoted(node))).with_node(Some(node.to_owned()))
     }
 
+    pub(crate) fn followed_by(mut self, text: impl Display) -> Self {
+        self.0.message = format!("{}{text}", self.0.message);
+        self
+    }
+
     /// Puts `context` in front of the message.
     pub(crate) fn context(mut self, context: impl Display) -> Self {
         self.0.message = format!("{context}: {}", self.0.message);

@@ -78,6 +78,7 @@ mod coordinator;
 mod engine;
 mod error;
 pub mod graph;
+mod hlo;
 mod kernel;
 mod rpc;
 mod system;

@@ -28,7 +28,11 @@ async fn compile(channel: &Channel, bytes: usize, argument: Kind) -> Result<Exec
     ];
     let graph =
         Graph { computations: vec![Computation { nodes, ..Default::default() }], ..Default::default() };
-    let request = CompileRequest { graph: Some(graph), replicas: 2, ..Default::default() };
+    let request = CompileRequest {
+        source: Some(compile_request::Source::Graph(graph)),
+        replicas: 2,
+        ..Default::default()
+    };
     let program = ProgramServiceClient::new(channel.clone()).compile(request).await?.into_inner().program;
     let source = Some(execute_request::Source::Program(program.ok_or("no program")?.id));
     Ok(ExecuteRequest { source, arguments: vec![Value { kind: Some(argument) }], ..Default::default() })

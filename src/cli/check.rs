@@ -15,7 +15,7 @@ use crate::tensor::file::in_file;
 /// The arguments that `check` shares with `run`.
 #[derive(clap::Args)]
 pub(super) struct ProgramArgs {
-    /// A graph: a .txtpb, .json or .binpb file
+    /// A graph as .txtpb, .json or .binpb, HLO text as .hlo or .txt, or an HloModuleProto as .pb
     #[arg(value_name = "PROGRAM")]
     path: PathBuf,
     /// The number of replicas [default: the program's, else 1]
@@ -64,7 +64,7 @@ fn report(
         counted(partitions, "partition")
     )?;
     for (number, parameter) in program.parameters().iter().enumerate() {
-        writeln!(output, "  arg{number} {}: {}", Quoted(&parameter.name), parameter.shape)?;
+        writeln!(output, "  arg{number} {}: {}", Quoted(&parameter.name), parameter.piece)?;
     }
     for (number, shape) in program.results().iter().enumerate() {
         writeln!(output, "  out{number}: {shape}")?;

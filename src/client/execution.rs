@@ -7,14 +7,14 @@ use parking_lot::Mutex;
 
 use super::call::Call;
 use super::leases::{BufferLease, ProgramLease};
-use super::value::{Layout, Source};
+use super::value::{Layout, Shards, Source};
 use super::{Argument, Buffer, Value};
-use crate::error::{Error, ErrorKind, Quoted, Result, counted, error, require};
-use crate::graph::{self, Graph, Parameter};
-use crate::rpc::duration;
-use crate::rpc::proto::v1::{self, execute_request, value::Kind};
+use crate::error::{Error, ErrorKind, Result, counted, error, require};
+use crate::graph::{self, Graph, Parameter, Piece};
+use crate::rpc::proto::v1::{self, compile_request, execute_request, value::Kind};
+use crate::rpc::{self, duration};
 use crate::system::id::Id;
-use crate::tensor::{Shape, Tensor};
+use crate::tensor::Tensor;
 
 /// Half of what the coordinator takes, which leaves room for the messages around the data.
 const INLINE_BYTES_MAX: usize = 2 << 20;
@@ -30,7 +30,7 @@ pub(super) struct Prepared {
     pub(super) replicas: usize,
     pub(super) partitions: usize,
     pub(super) parameters: Vec<Parameter>,
-    pub(super) results: Vec<Shape>,
+    pub(super) results: Vec<Piece>,
     /// None if the graph is sent with each run.
     compiled: Mutex<Option<ProgramLease>>,
 }
@@ -39,7 +39,7 @@ impl Prepared {
     pub(super) fn new(graph: &Graph) -> Result<Arc<Self>> {
         let program = graph::Program::verify(graph, None, None)?;
         Ok(Arc::new(Self {
-            message: graph.into(),
+            message: rpc::graph_message(graph)?,
             replicas: program.replicas(),
             partitions: program.partitions(),
             parameters: program.parameters().to_vec(),
@@ -48,8 +48,24 @@ impl Prepared {
         }))
     }
 
-    fn device_count(&self) -> usize {
+    pub(super) fn device_count(&self) -> usize {
         self.replicas * self.partitions
+    }
+
+    fn check(&self, parameter: &Parameter, value: &Value) -> Result<()> {
+        if parameter.piece.tiling.is_some() && matches!(value, Value::PerDevice(_)) {
+            return Err(parameter.piece.only_whole());
+        }
+        value.layout()?.check(parameter, self.device_count())
+    }
+
+    /// What to upload for the parameter with this number.
+    pub(super) fn shards(&self, number: usize, value: &Value) -> Result<Shards> {
+        let count = counted(self.parameters.len(), "parameter");
+        let unknown = || error!(InvalidArgument, "the program has {count}, so it has no parameter {number}");
+        let parameter = self.parameters.get(number).ok_or_else(unknown)?;
+        self.check(parameter, value).map_err(|error| parameter.blame(error))?;
+        Shards::cut_for(value, &parameter.piece, self.device_count())
     }
 
     /// Also returns the handles among the arguments, which the calling thread must hold until the call ends:
@@ -62,14 +78,12 @@ impl Prepared {
         let (count, given) = (self.parameters.len(), arguments.len());
         require!(given == count, "the program takes {}, but got {given}", counted(count, "argument"));
         let (mut operands, mut handles) = (Vec::new(), Vec::new());
-        for (Argument(source), Parameter { name, shape }) in arguments.into_iter().zip(&self.parameters) {
-            let layout = match &source {
-                Source::Here(value) => value.layout(),
-                Source::Resident(buffer) => Ok(buffer.lease.layout.clone()),
+        for (Argument(source), parameter) in arguments.into_iter().zip(&self.parameters) {
+            let fit = match &source {
+                Source::Here(value) => self.check(parameter, value),
+                Source::Resident(buffer) => buffer.lease.layout.check(parameter, self.device_count()),
             };
-            layout.and_then(|layout| layout.check(shape, self.device_count())).map_err(|error| {
-                error.context(format_args!("parameter {}", Quoted(name))).with_node(Some(name.clone()))
-            })?;
+            fit.map_err(|error| parameter.blame(error))?;
             match source {
                 Source::Here(value) => operands.push(Source::Here(value)),
                 Source::Resident(buffer) => {
@@ -91,7 +105,10 @@ impl Prepared {
 
 impl Call {
     pub(super) async fn compile(&self, program: &Prepared) -> Result<()> {
-        let request = v1::CompileRequest { graph: Some(program.message.clone()), ..Default::default() };
+        let request = v1::CompileRequest {
+            source: Some(compile_request::Source::Graph(program.message.clone())),
+            ..Default::default()
+        };
         let compiled = self.programs().compile(request).await?.into_inner().program.unwrap_or_default();
         *program.compiled.lock() = Some(self.connection.leases.program(compiled.id));
         Ok(())
@@ -155,7 +172,7 @@ impl Call {
         arguments: Vec<Operand>,
         keep_results: bool,
     ) -> Result<Vec<Operand>> {
-        let arguments = self.upload_large(arguments).await?;
+        let arguments = self.upload_large(program, arguments).await?;
         let attempt = async || {
             // The cluster keeps the deadline, so that its error can say what the run was waiting for.
             let left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
@@ -181,16 +198,16 @@ impl Call {
             return Err(unexpected_results());
         }
         let layout =
-            |shape: &Shape| Layout { shape: shape.clone(), device_count: Some(program.device_count()) };
+            |piece: &Piece| Layout { piece: piece.clone(), device_count: Some(program.device_count()) };
         results
             .into_iter()
             .zip(&program.results)
-            .map(|(value, shape)| self.decode(value, layout(shape)))
+            .map(|(value, piece)| self.decode(value, layout(piece)))
             .collect()
     }
 
     /// Replaces the arguments that do not fit in the request with buffers.
-    async fn upload_large(&self, mut arguments: Vec<Operand>) -> Result<Vec<Operand>> {
+    async fn upload_large(&self, program: &Prepared, mut arguments: Vec<Operand>) -> Result<Vec<Operand>> {
         let (mut room, mut beside) = (INLINE_BYTES_MAX, None);
         let (mut places, mut large) = (Vec::new(), Vec::new());
         for (place, argument) in arguments.iter().enumerate() {
@@ -198,7 +215,7 @@ impl Call {
                 Source::Here(value) if value.byte_count() <= room => room -= value.byte_count(),
                 Source::Here(value) => {
                     places.push(place);
-                    large.push(value);
+                    large.push(program.shards(place, value)?);
                 }
                 Source::Resident(lease) if lease.layout.device_count.is_some() => {
                     beside.get_or_insert_with(|| Arc::clone(lease));
@@ -207,7 +224,7 @@ impl Call {
             }
         }
         let call = (!large.is_empty()).then(Id::random);
-        for (place, lease) in places.into_iter().zip(self.upload(&large, beside, call).await?) {
+        for (place, lease) in places.into_iter().zip(self.upload(large, beside, call).await?) {
             arguments[place] = Source::Resident(lease);
         }
         Ok(arguments)
@@ -218,8 +235,11 @@ impl Call {
             Some(Kind::Buffer(id)) => Ok(Source::Resident(self.connection.leases.buffer(id, layout))),
             Some(Kind::PerDevice(list)) if list.tensors.len() == layout.shard_count() => {
                 let tensors =
-                    list.tensors.iter().map(|it| Tensor::from_bytes(layout.shape.clone(), &it.data));
+                    list.tensors.iter().map(|it| Tensor::from_bytes(layout.piece.shape.clone(), &it.data));
                 Ok(Source::Here(Value::PerDevice(tensors.collect::<Result<_>>()?)))
+            }
+            Some(Kind::Replicated(whole)) => {
+                Ok(Source::Here(Tensor::from_bytes(layout.piece.whole, &whole.data)?.into()))
             }
             _ => Err(unexpected_results()),
         }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::Session;
 use super::execution::Prepared;
 use super::leases::BufferLease;
+use crate::graph::Piece;
 use crate::tensor::Shape;
 
 /// A graph that a cluster has verified and keeps, from [`Client::compile`](super::Client::compile). It is
@@ -28,14 +29,15 @@ impl Program {
         self.prepared.partitions
     }
 
-    /// The name of each parameter, and the shape that one device takes.
+    /// The name of each parameter, and the shape that one device takes. For a program on whole arrays, such as one
+    /// from `shard_map`, that of the whole array.
     pub fn parameters(&self) -> impl ExactSizeIterator<Item = (&str, &Shape)> {
-        self.prepared.parameters.iter().map(|parameter| (parameter.name.as_str(), &parameter.shape))
+        self.prepared.parameters.iter().map(|parameter| (parameter.name.as_str(), &parameter.piece.whole))
     }
 
-    /// The shape of each result on one device, with tuples flattened.
+    /// The shape of each result, on one device or as a whole, with tuples flattened.
     pub fn results(&self) -> impl ExactSizeIterator<Item = &Shape> {
-        self.prepared.results.iter()
+        self.prepared.results.iter().map(|piece| &piece.whole)
     }
 }
 
@@ -59,9 +61,10 @@ pub struct Buffer {
 }
 
 impl Buffer {
-    /// The shape of each device's tensor.
+    /// The shape of each device's tensor, or of the whole array if they are its tiles.
     pub fn shape(&self) -> &Shape {
-        &self.lease.layout.shape
+        let Piece { whole, .. } = &self.lease.layout.piece;
+        whole
     }
 }
 

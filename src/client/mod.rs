@@ -32,7 +32,9 @@ mod background;
 mod call;
 mod cluster;
 mod execution;
+pub(crate) mod files;
 mod handles;
+pub(crate) mod inputs;
 mod leases;
 pub(crate) mod progress;
 mod routes;
@@ -50,6 +52,7 @@ use self::execution::Prepared;
 pub use self::handles::{Buffer, Program};
 use self::leases::BufferLease;
 use self::progress::Progress;
+use self::value::Shards;
 pub use self::value::{Argument, Value};
 use crate::error::{Result, error, require};
 use crate::graph::Graph;
@@ -155,16 +158,22 @@ impl Client {
 
     /// Puts a tensor for all devices, or a `Vec` with a tensor for each, on the least loaded workers.
     pub fn upload(&self, value: impl Into<Value>) -> Result<Buffer> {
-        self.upload_value(value.into(), None)
+        self.upload_shards(Shards::of(&value.into())?, None)
     }
 
     /// Like [`upload`](Self::upload), but puts each device's tensor on the worker that has its part of `other`.
     /// A run that reads both then need not move either.
     pub fn upload_beside(&self, value: impl Into<Value>, other: &Buffer) -> Result<Buffer> {
-        self.upload_value(value.into(), Some(Arc::clone(&other.lease)))
+        self.upload_shards(Shards::of(&value.into())?, Some(Arc::clone(&other.lease)))
     }
 
-    /// Copies a buffer's tensors into this process.
+    /// Like [`upload`](Self::upload), but for the parameter with this number. If the program cuts that into tiles,
+    /// each worker receives only its own.
+    pub fn upload_for(&self, program: &Program, parameter: usize, value: impl Into<Value>) -> Result<Buffer> {
+        self.upload_shards(self.own(program)?.shards(parameter, &value.into())?, None)
+    }
+
+    /// Copies a buffer's tensors into this process. Tiles come back as their whole array.
     pub fn download(&self, buffer: &Buffer) -> Result<Value> {
         let lease = Arc::clone(&buffer.lease);
         Ok(self.call(|call| async move { call.download(&[lease]).await })?.remove(0))
@@ -179,9 +188,10 @@ impl Client {
         self.call(|call| async move { call.execute(&program, arguments).await })
     }
 
-    fn upload_value(&self, value: Value, beside: Option<Arc<BufferLease>>) -> Result<Buffer> {
-        Ok(self
-            .buffer(self.call(|call| async move { call.upload(&[&value], beside, None).await })?.remove(0)))
+    fn upload_shards(&self, shards: Shards, beside: Option<Arc<BufferLease>>) -> Result<Buffer> {
+        Ok(self.buffer(
+            self.call(|call| async move { call.upload(vec![shards], beside, None).await })?.remove(0),
+        ))
     }
 
     fn own(&self, program: &Program) -> Result<Arc<Prepared>> {

@@ -10,6 +10,7 @@ use super::call::Call;
 use super::leases::BufferLease;
 use super::progress::{Direction, Progress};
 use super::routes::Routes;
+use super::value::Shards;
 use crate::error::{Result, error};
 use crate::rpc::proto::v1::{self, transfer_service_client::TransferServiceClient};
 use crate::rpc::shard::{self, Assembly, next_piece};
@@ -19,6 +20,7 @@ use crate::tensor::{Shape, Tensor};
 const TRANSFERS_AT_ONCE_MAX: usize = 4;
 
 /// One shard on its way. It holds no lease, so that the lease goes as soon as the call does.
+#[derive(Clone)]
 struct Transfer {
     buffer: String,
     index: usize,
@@ -31,15 +33,15 @@ impl Call {
     /// Reserves all the buffers before it sends anything. They go beside `beside`, or else beside each other.
     pub(super) async fn upload(
         &self,
-        values: &[&Value],
+        values: Vec<Shards>,
         mut beside: Option<Arc<BufferLease>>,
         temporary_for: Option<Id>,
     ) -> Result<Vec<Arc<BufferLease>>> {
         let (mut leases, mut uploads) = (Vec::new(), Vec::new());
-        for value in values {
-            let layout = value.layout()?;
+        for Shards { layout, tensors } in values {
             let request = v1::CreateBufferRequest {
-                shape: Some((&layout.shape).into()),
+                shape: Some((&layout.piece.shape).into()),
+                tiling: layout.piece.tiling.as_ref().map(Into::into),
                 device_count: layout.device_count.unwrap_or(0).try_into().unwrap_or(u32::MAX),
                 ttl: None,
                 beside: beside.as_ref().map(|other| other.id.clone()).unwrap_or_default(),
@@ -48,14 +50,16 @@ impl Call {
             let buffer = self.buffers().create_buffer(request).await?.into_inner().buffer.unwrap_or_default();
             let lease = self.connection.leases.buffer(buffer.id, layout);
             let transfers = self.transfers(&lease, buffer.shards)?.into_iter();
-            uploads.extend(transfers.zip(value.tensors()).map(|(it, tensor)| it.upload(tensor.clone())));
+            uploads.extend(
+                transfers.zip(tensors).map(|(it, tensor)| (tensor.as_bytes().len(), it.upload(tensor))),
+            );
             // Shards that followed a single one would all land on its worker.
             if lease.layout.device_count.is_some() {
                 beside.get_or_insert_with(|| Arc::clone(&lease));
             }
             leases.push(lease);
         }
-        self.overlap(Direction::Upload, &leases, uploads).await?;
+        self.overlap(Direction::Upload, uploads).await?;
         Ok(leases)
     }
 
@@ -64,15 +68,16 @@ impl Call {
         for lease in leases {
             let request = v1::GetBufferRequest { buffer: lease.id.clone() };
             let buffer = self.buffers().get_buffer(request).await?.into_inner().buffer.unwrap_or_default();
-            let transfers = self.transfers(lease, buffer.shards)?.into_iter();
-            downloads.extend(transfers.map(|transfer| transfer.download(lease.layout.shape.clone())));
+            let (transfers, shape) = (self.transfers(lease, buffer.shards)?, &lease.layout.piece.shape);
+            let download =
+                |shard: usize| (shape.byte_count(), transfers[shard].clone().download(shape.clone()));
+            downloads.extend(lease.layout.distinct_shards().into_iter().map(download));
         }
-        let mut tensors = self.overlap(Direction::Download, leases, downloads).await?.into_iter();
-        let value = |lease: &Arc<BufferLease>| match lease.layout.device_count {
-            None => Value::Replicated(tensors.next().expect("every shard was downloaded")),
-            Some(count) => Value::PerDevice(tensors.by_ref().take(count).collect()),
-        };
-        Ok(leases.iter().map(value).collect())
+        let mut tensors = self.overlap(Direction::Download, downloads).await?.into_iter();
+        let layouts = leases.iter().map(|lease| &lease.layout);
+        layouts
+            .map(|layout| layout.value(tensors.by_ref().take(layout.distinct_shards().len()).collect()))
+            .collect()
     }
 
     fn transfers(&self, lease: &BufferLease, shards: Vec<v1::Shard>) -> Result<Vec<Transfer>> {
@@ -90,19 +95,18 @@ impl Call {
         Ok(shards.into_iter().enumerate().map(transfer).collect())
     }
 
-    /// Returns the outputs in order. The first failure stops the rest.
+    /// Takes each transfer with its size, and returns the outputs in order. The first failure stops the rest.
     async fn overlap<T: Send + 'static>(
         &self,
         direction: Direction,
-        leases: &[Arc<BufferLease>],
-        transfers: Vec<impl Future<Output = Result<T>> + Send + 'static>,
+        transfers: Vec<(usize, impl Future<Output = Result<T>> + Send + 'static)>,
     ) -> Result<Vec<T>> {
-        let sizes = leases.iter().map(|it| it.layout.shape.byte_count() * it.layout.shard_count());
+        let sizes = transfers.iter().map(|&(bytes, _)| bytes);
         self.progress.begin(direction, sizes.fold(0, usize::saturating_add) as u64);
         let mut outputs: Vec<Option<T>> = transfers.iter().map(|_| None).collect();
         let (mut waiting, mut running) = (transfers.into_iter().enumerate(), JoinSet::new());
         loop {
-            for (index, transfer) in waiting.by_ref().take(TRANSFERS_AT_ONCE_MAX - running.len()) {
+            for (index, (_, transfer)) in waiting.by_ref().take(TRANSFERS_AT_ONCE_MAX - running.len()) {
                 running.spawn(async move { (index, transfer.await) });
             }
             let Some(ended) = running.join_next().await else { break };

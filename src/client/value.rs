@@ -2,13 +2,14 @@
 
 use super::Buffer;
 use crate::error::{Result, counted, error, require};
-use crate::tensor::{Shape, Tensor};
+use crate::graph::{Parameter, Piece, Tiling};
+use crate::tensor::Tensor;
 
 /// Data in this process, for all the devices of a program. Clones share their tensors.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Value {
-    /// One tensor that every device gets.
+    /// One tensor that every device gets. For a program on whole arrays, the array, as an argument or a result.
     Replicated(Tensor),
     /// A tensor for each device, all of one shape. Device `replica * partitions + partition` has that index.
     PerDevice(Vec<Tensor>),
@@ -31,7 +32,7 @@ impl Value {
             require!(other == shape, "device 0 has {shape}, but device {device} has {other}");
         }
         let device_count = matches!(self, Self::PerDevice(_)).then_some(tensors.len());
-        Ok(Layout { shape: shape.clone(), device_count })
+        Ok(Layout { piece: shape.clone().into(), device_count })
     }
 
     pub(super) fn byte_count(&self) -> usize {
@@ -54,7 +55,7 @@ impl From<Vec<Tensor>> for Value {
 /// What a value or a buffer holds.
 #[derive(Clone, Debug)]
 pub(super) struct Layout {
-    pub(super) shape: Shape,
+    pub(super) piece: Piece,
     /// None if one tensor serves all devices.
     pub(super) device_count: Option<usize>,
 }
@@ -64,8 +65,22 @@ impl Layout {
         self.device_count.unwrap_or(1)
     }
 
-    pub(super) fn check(&self, shape: &Shape, device_count: usize) -> Result<()> {
-        require!(self.shape == *shape, "it takes {shape}, but got {}", self.shape);
+    /// The shards that together have all of the data.
+    pub(super) fn distinct_shards(&self) -> Vec<usize> {
+        self.piece.tiling.as_ref().map_or_else(|| (0..self.shard_count()).collect(), Tiling::holders)
+    }
+
+    /// Takes the tensors of those shards.
+    pub(super) fn value(&self, mut tensors: Vec<Tensor>) -> Result<Value> {
+        Ok(match (&self.piece.tiling, self.device_count) {
+            (Some(tiling), _) => Value::Replicated(tiling.assemble(&tensors)?),
+            (None, Some(_)) => Value::PerDevice(tensors),
+            (None, None) => Value::Replicated(tensors.remove(0)),
+        })
+    }
+
+    pub(super) fn check(&self, parameter: &Parameter, device_count: usize) -> Result<()> {
+        parameter.check(&self.piece)?;
         require!(
             self.device_count.is_none_or(|count| count == device_count),
             "the program has {}, but the argument is for {}",
@@ -73,6 +88,26 @@ impl Layout {
             self.shard_count()
         );
         Ok(())
+    }
+}
+
+/// The tensors of a buffer that is to be made.
+#[derive(Clone)]
+pub(super) struct Shards {
+    pub(super) layout: Layout,
+    pub(super) tensors: Vec<Tensor>,
+}
+
+impl Shards {
+    pub(super) fn of(value: &Value) -> Result<Self> {
+        Ok(Self { layout: value.layout()?, tensors: value.tensors().to_vec() })
+    }
+
+    /// As the devices of a parameter that accepts the value take it.
+    pub(super) fn cut_for(value: &Value, piece: &Piece, device_count: usize) -> Result<Self> {
+        let Some(tiling) = piece.cuts() else { return Self::of(value) };
+        let layout = Layout { piece: piece.clone(), device_count: Some(device_count) };
+        Ok(Self { layout, tensors: tiling.distribute(&value.tensors()[0], device_count)? })
     }
 }
 

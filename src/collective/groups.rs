@@ -52,7 +52,7 @@ impl Grid {
 }
 
 /// Replicas, or ranks, that take part in a collective together. Their order is their order in the group.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct ReplicaGroup {
     pub(crate) replica_ids: Vec<usize>,
 }
@@ -132,7 +132,7 @@ impl Ids {
 }
 
 /// What an op asks of its groups, beyond that they are disjoint.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Coverage {
     /// They hold every id, and are of one size.
     Equal,

@@ -10,15 +10,15 @@ use tokio::sync::Semaphore;
 
 use super::driver::Driver;
 use super::state::{Argument, Compiled, Recipe, Submission};
-use crate::error::{Error, Quoted, Result, check_name, counted, error, require};
-use crate::graph::{Graph, Program};
+use crate::error::{Quoted, Result, check_name, counted, error, require};
+use crate::graph::{Graph, Parameter, Piece, Program};
 use crate::rpc::pool::BufferSpec;
 use crate::rpc::proto::v1::{self, TensorEncoding, execute_request::Source, value::Kind};
 use crate::rpc::tuning::STOCK_MESSAGE_BYTES_MAX;
-use crate::rpc::{duration, tensor};
+use crate::rpc::{self, duration, tensor};
 use crate::system::id::Id;
 use crate::system::limits;
-use crate::tensor::{Shape, Tensor};
+use crate::tensor::Tensor;
 
 const DEFAULT_TTL: Duration = Duration::from_secs(3600);
 /// Work on more bytes than this leaves the threads that carry heartbeats.
@@ -45,27 +45,52 @@ pub(super) async fn offload<T: Send + 'static>(
     done.map_err(|cause| error!(Internal, "the coordinator failed on this request: {cause}"))?
 }
 
+/// Where the graph of a draft is.
+enum Origin {
+    Message(v1::Graph),
+    /// It has the text for errors to quote.
+    Imported(Graph),
+}
+
 /// A graph as it came, and as workers get it.
 pub(super) struct Draft {
-    graph: v1::Graph,
+    origin: Origin,
     recipe: Recipe,
 }
 
+fn recipe(graph: &v1::Graph, replicas: u32, partitions: u32) -> Recipe {
+    let given = |count: u32| (count > 0).then_some(count as usize);
+    Recipe { replicas: given(replicas), partitions: given(partitions), graph: graph.encode_to_vec().into() }
+}
+
 impl Draft {
-    pub(super) async fn new(graph: v1::Graph, replicas: u32, partitions: u32) -> Result<Self> {
-        let given = |count: u32| (count > 0).then_some(count as usize);
-        let (replicas, partitions) = (given(replicas), given(partitions));
+    pub(super) async fn of_graph(graph: v1::Graph, replicas: u32, partitions: u32) -> Result<Self> {
         offload(graph.encoded_len() > LIGHT_BYTES_MAX, move || {
-            Ok(Self { recipe: Recipe { replicas, partitions, graph: graph.encode_to_vec().into() }, graph })
+            Ok(Self { recipe: recipe(&graph, replicas, partitions), origin: Origin::Message(graph) })
+        })
+        .await
+    }
+
+    pub(super) async fn of_hlo(module: v1::HloModule, replicas: u32, partitions: u32) -> Result<Self> {
+        offload(true, move || {
+            let graph = Graph::try_from(&module)?;
+            Ok(Self {
+                recipe: recipe(&rpc::graph_message(&graph)?, replicas, partitions),
+                origin: Origin::Imported(graph),
+            })
         })
         .await
     }
 
     /// Even a short graph can be heavy to verify, if it has many devices.
     pub(super) async fn verify(self) -> Result<Arc<Compiled>> {
-        let Self { graph, recipe } = self;
+        let Self { origin, recipe } = self;
         offload(true, move || {
-            let program = Program::verify(&Graph::try_from(&graph)?, recipe.replicas, recipe.partitions)?;
+            let graph = match origin {
+                Origin::Message(message) => Graph::try_from(&message)?,
+                Origin::Imported(graph) => graph,
+            };
+            let program = Program::verify(&graph, recipe.replicas, recipe.partitions)?;
             let values = program.parameters().len() + program.results().len();
             require!(
                 values * program.device_count() <= DEVICE_VALUES_MAX,
@@ -78,11 +103,7 @@ impl Draft {
                 name: program.name().to_owned(),
                 replicas: program.replicas(),
                 partitions: program.partitions(),
-                parameters: program
-                    .parameters()
-                    .iter()
-                    .map(|it| (it.name.clone(), it.shape.clone()))
-                    .collect(),
+                parameters: program.parameters().to_vec(),
                 results: program.results().to_vec(),
                 peak_bytes: program.peak_bytes(),
             }))
@@ -92,28 +113,31 @@ impl Draft {
 }
 
 async fn program_for(driver: &Driver, request: &mut v1::ExecuteRequest) -> Result<Arc<Compiled>> {
-    match request.source.take().ok_or_else(|| error!(InvalidArgument, "set either graph or program"))? {
-        Source::Graph(graph) => {
-            let draft = Draft::new(graph, request.replicas, request.partitions).await?;
-            if let Some(program) = driver.with(|state, now| state.cached_program(now, &draft.recipe)) {
-                return Ok(program);
-            }
-            let program = draft.verify().await?;
-            Ok(driver.with(|state, now| state.cache_program(now, program)))
-        }
+    let (replicas, partitions) = (request.replicas, request.partitions);
+    let draft = match request
+        .source
+        .take()
+        .ok_or_else(|| error!(InvalidArgument, "set one of graph, hlo and program"))?
+    {
+        Source::Graph(graph) => Draft::of_graph(graph, replicas, partitions).await?,
+        Source::Hlo(module) => Draft::of_hlo(module, replicas, partitions).await?,
         Source::Program(handle) => {
             let id = handle.parse()?;
             let program = driver.with(|state, now| state.use_program(now, id))?;
-            for (noun, asked, compiled) in [
-                ("replica", request.replicas, program.replicas),
-                ("partition", request.partitions, program.partitions),
-            ] {
+            for (noun, asked, compiled) in
+                [("replica", replicas, program.replicas), ("partition", partitions, program.partitions)]
+            {
                 let matches = asked == 0 || asked as usize == compiled;
                 require!(matches, "the program was compiled for {}, not {asked}", counted(compiled, noun));
             }
-            Ok(program)
+            return Ok(program);
         }
+    };
+    if let Some(program) = driver.with(|state, now| state.cached_program(now, &draft.recipe)) {
+        return Ok(program);
     }
+    let program = draft.verify().await?;
+    Ok(driver.with(|state, now| state.cache_program(now, program)))
 }
 
 /// Checks all of a request that does not depend on the pool. `call_ends` is the deadline of a blocking call.
@@ -136,8 +160,8 @@ pub(super) async fn submission(
     let values = bind(&program, request.arguments, request.named_arguments)?;
     let (inline_bytes, checked) = (inline_bytes(&program, &values)?, Arc::clone(&program));
     let arguments = offload(inline_bytes > LIGHT_BYTES_MAX, move || {
-        let arguments = checked.parameters.iter().zip(values).map(|((name, shape), value)| {
-            argument(value, shape, checked.device_count()).map_err(|error| at_parameter(error, name))
+        let arguments = checked.parameters.iter().zip(values).map(|(parameter, value)| {
+            argument(value, &parameter.piece, checked.device_count()).map_err(|error| parameter.blame(error))
         });
         arguments.collect()
     });
@@ -154,10 +178,6 @@ pub(super) async fn submission(
     })
 }
 
-fn at_parameter(error: Error, name: &str) -> Error {
-    error.context(format_args!("parameter {}", Quoted(name))).with_node(Some(name.to_owned()))
-}
-
 /// Puts the arguments in the order of the parameters.
 fn bind(
     program: &Compiled,
@@ -168,11 +188,11 @@ fn bind(
     require!(given <= count, "the program takes {}, but got {given}", counted(count, "argument"));
     let mut positional = positional.into_iter();
     let values: Vec<_> =
-        program.parameters.iter().map(|(name, _)| (positional.next(), named.remove(name))).collect();
+        program.parameters.iter().map(|it| (positional.next(), named.remove(&it.name))).collect();
     if let Some(name) = named.keys().min() {
         return Err(error!(InvalidArgument, "the program has no parameter {}", Quoted(name)));
     }
-    let bound = program.parameters.iter().zip(values).map(|((name, _), value)| {
+    let bound = program.parameters.iter().zip(values).map(|(parameter, value)| {
         let problem = match value {
             (Some(_), Some(_)) => "it has an argument by position and another by name",
             (by_position, by_name) => match by_position.or(by_name).and_then(|value| value.kind) {
@@ -180,16 +200,16 @@ fn bind(
                 None => "it has no argument",
             },
         };
-        Err(at_parameter(error!(InvalidArgument, "{problem}"), name))
+        Err(parameter.blame(error!(InvalidArgument, "{problem}")))
     });
     bound.collect()
 }
 
 /// Goes by the shapes, before any tensor is allocated.
 fn inline_bytes(program: &Compiled, values: &[Kind]) -> Result<usize> {
-    let sizes = program.parameters.iter().zip(values).map(|((_, shape), value)| match value {
-        Kind::Replicated(_) => shape.byte_count(),
-        Kind::PerDevice(list) => shape.byte_count().saturating_mul(list.tensors.len()),
+    let sizes = program.parameters.iter().zip(values).map(|(Parameter { piece, .. }, value)| match value {
+        Kind::Replicated(_) => piece.whole.byte_count(),
+        Kind::PerDevice(list) => piece.shape.byte_count().saturating_mul(list.tensors.len()),
         Kind::Buffer(_) => 0,
     });
     let bytes = sizes.fold(0, usize::saturating_add);
@@ -204,14 +224,19 @@ fn inline_bytes(program: &Compiled, values: &[Kind]) -> Result<usize> {
     Ok(bytes)
 }
 
-fn argument(value: Kind, shape: &Shape, device_count: usize) -> Result<Argument> {
+fn argument(value: Kind, piece: &Piece, device_count: usize) -> Result<Argument> {
+    let shape = &piece.whole;
     let decode = |message: &v1::Tensor| {
         let given = tensor::shape_of(message)?;
         require!(given == *shape, "it takes {shape}, but got {given}");
         Tensor::try_from(message)
     };
     match value {
-        Kind::Replicated(message) => Ok(Argument::Replicated(decode(&message)?)),
+        Kind::Replicated(message) => match piece.cuts() {
+            Some(tiling) => Ok(Argument::PerDevice(tiling.distribute(&decode(&message)?, device_count)?)),
+            None => Ok(Argument::Replicated(decode(&message)?)),
+        },
+        Kind::PerDevice(_) if piece.tiling.is_some() => Err(piece.only_whole()),
         Kind::PerDevice(v1::TensorList { tensors }) => {
             let (devices, given) = (counted(device_count, "device"), counted(tensors.len(), "tensor"));
             require!(tensors.len() == device_count, "the program has {devices}, but per_device has {given}");
@@ -234,10 +259,10 @@ fn destinations(
     // Upper bounds on the rest of the response: the run, a worker's name for each device, and handles.
     let devices = program.device_count();
     let mut room = STOCK_MESSAGE_BYTES_MAX.saturating_sub(1024 + devices * 300 + program.results.len() * 80);
-    let destination = |shape: &Shape| {
-        let bytes = tensor::encoded_bytes_max(shape, encoding).saturating_mul(devices);
+    let destination = |piece: &Piece| {
+        let bytes = tensor::encoded_bytes_max(&piece.shape, encoding).saturating_mul(devices);
         if keep || bytes > room {
-            return BufferSpec::new(Id::random(), shape.clone(), devices, ttl).map(Some);
+            return BufferSpec::new(Id::random(), piece.clone(), devices, ttl).map(Some);
         }
         room -= bytes;
         Ok(None)

@@ -57,6 +57,10 @@ impl Links {
         }
     }
 
+    pub(super) fn session(&self) -> &Arc<Session> {
+        &self.session
+    }
+
     pub(super) fn rank(&self) -> usize {
         self.session.rank()
     }

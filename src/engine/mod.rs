@@ -53,7 +53,7 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    /// Each engine needs a signal of its own.
+    /// Engines on different threads need different signals.
     pub(crate) fn new(session: Arc<Session>, channel: u64, signal: Arc<Signal>) -> Self {
         Self::with_role(session, channel, signal, Role::Replica)
     }
@@ -69,6 +69,10 @@ impl Engine {
             scratch: Storage::default(),
             salt,
         }
+    }
+
+    pub(crate) fn session(&self) -> &Arc<Session> {
+        self.links.session()
     }
 
     pub(crate) fn signal(&self) -> &Arc<Signal> {

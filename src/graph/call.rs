@@ -17,8 +17,8 @@ pub(super) struct Caller<'a> {
 
 impl<'a> Caller<'a> {
     /// None for a device that is in no group.
-    pub(super) fn new(engine: &'a mut Engine, groups: &Groups, device: usize, step: usize) -> Option<Self> {
-        let stamp = Stamp { sequence: step as u64, fingerprint: 0 };
+    pub(super) fn new(engine: &'a mut Engine, groups: &Groups, device: usize, step: u64) -> Option<Self> {
+        let stamp = Stamp { sequence: step, fingerprint: 0 };
         Some(Self { engine, rank: groups.rank_of(device)?, members: groups.members(device), stamp })
     }
 

@@ -7,23 +7,41 @@
 use std::sync::Arc;
 
 use super::call::Caller;
-use super::{Collective, ragged};
+use super::{Collective, Tiling, ragged};
 use crate::collective::Op;
-use crate::collective::groups::{Groups, Pairs};
+use crate::collective::groups::{Coverage, Grid, GroupMode, Groups, Pairs};
 use crate::error::Result;
+use crate::kernel::Reduction;
+use crate::kernel::formula::{BLOCK_LEN, Formula, Registers};
 use crate::kernel::movement::transpose_blocks;
 use crate::tensor::{Shape, Storage, Tensor};
 
+/// The most that an all-reduce with a reducer of its own gathers at once.
+const GATHERED_BYTES_MAX: usize = 4 << 20;
+
 #[derive(Clone, Debug)]
 pub(super) enum Exchange {
-    Collective(Collective, Arc<Groups>),
+    Collective(Collective<Reduction>, Arc<Groups>),
+    /// An all-reduce whose reducer is no builtin. Every member gathers the values and folds them.
+    Folded(Arc<Formula>, Arc<Groups>),
     Permute(Arc<Pairs>),
 }
 
 impl Exchange {
+    /// Gives every device all the tiles, end to end.
+    pub(super) fn of_tiles(tiling: &Tiling, grid: Grid) -> Result<Self> {
+        let groups = Groups::new(&tiling.groups(), GroupMode::FlattenedId, grid, Coverage::Equal)?;
+        Ok(Self::Collective(Collective::AllGather { dimension: 0 }, Arc::new(groups)))
+    }
+
+    /// None unless it is an all-reduce with a builtin reduction.
+    pub(super) fn reduction(&self) -> Option<Reduction> {
+        if let Self::Collective(Collective::AllReduce { reducer }, _) = self { Some(*reducer) } else { None }
+    }
+
     pub(super) fn groups(&self) -> &Groups {
         match self {
-            Self::Collective(_, groups) => groups,
+            Self::Collective(_, groups) | Self::Folded(_, groups) => groups,
             Self::Permute(pairs) => pairs.groups(),
         }
     }
@@ -35,10 +53,11 @@ impl Exchange {
             Self::Permute(pairs) => {
                 Op::Permute { count, target: pairs.target_of(rank), source: pairs.source_of(rank) }
             }
+            Self::Folded(..) => Op::AllGather { count },
             Self::Collective(collective, _) => match *collective {
-                Collective::AllReduce { reduction } => Op::AllReduce { count, reduction },
+                Collective::AllReduce { reducer: reduction } => Op::AllReduce { count, reduction },
                 Collective::AllGather { .. } => Op::AllGather { count },
-                Collective::ReduceScatter { reduction, .. } => {
+                Collective::ReduceScatter { reducer: reduction, .. } => {
                     Op::ReduceScatter { count: count / size, reduction }
                 }
                 Collective::AllToAll { .. } => Op::AllToAll { count: count / size },
@@ -71,12 +90,15 @@ impl Exchange {
                 ragged::scratch_bytes(inputs, groups.size())
             }
             Self::Collective(Collective::TupleAllToAll, _) => bytes * inputs.len(),
+            Self::Folded(..) => GATHERED_BYTES_MAX,
+            _ if inputs.len() > 1 => 2 * inputs.iter().map(|input| input.byte_count()).sum::<usize>(),
             _ if self.layers(inputs[0]).is_none() => 0,
             Self::Collective(Collective::AllGather { .. }, groups) => bytes * groups.size(),
             _ => bytes,
         }
     }
 
+    /// `result` is the shape of the first result. An all-reduce of several arrays makes one call for them all.
     pub(super) fn run(
         &self,
         inputs: &[&Tensor],
@@ -87,8 +109,14 @@ impl Exchange {
         let Some(op) = self.op(shape, caller.rank, size) else {
             return Ok(vec![ragged::run(inputs, caller)?]);
         };
-        if let Self::Collective(Collective::TupleAllToAll, _) = self {
-            return tuple_all_to_all(&op, inputs, caller);
+        match (self, op.clone()) {
+            (Self::Collective(Collective::TupleAllToAll, _), op) => return end_to_end(&op, inputs, caller),
+            (Self::Folded(formula, _), _) => return Ok(vec![gather_and_fold(formula, inputs[0], caller)?]),
+            (_, Op::AllReduce { reduction, .. }) if inputs.len() > 1 => {
+                let count = inputs.iter().map(|input| input.shape().element_count()).sum();
+                return end_to_end(&Op::AllReduce { count, reduction }, inputs, caller);
+            }
+            _ => {}
         }
         let mut call =
             |input: &[u8], output: &mut [u8]| caller.call(&op, shape.element_type(), input, output);
@@ -116,16 +144,47 @@ impl Exchange {
     }
 }
 
-/// Each result gets storage of its own, so that it can be freed on its own.
-fn tuple_all_to_all(op: &Op, inputs: &[&Tensor], caller: &mut Caller<'_>) -> Result<Vec<Tensor>> {
-    let shape = inputs[0].shape();
-    let block = |index: usize| index * shape.byte_count()..(index + 1) * shape.byte_count();
-    let mut outgoing = Storage::new(inputs.len() * shape.byte_count())?;
-    for (index, input) in inputs.iter().enumerate() {
-        outgoing[block(index)].copy_from_slice(input.as_bytes());
+/// One call on the inputs laid end to end. Each result gets storage of its own, so that it can be freed on its own.
+fn end_to_end(op: &Op, inputs: &[&Tensor], caller: &mut Caller<'_>) -> Result<Vec<Tensor>> {
+    let next =
+        |end: &mut usize, input: &&Tensor| Some(std::mem::replace(end, *end + input.as_bytes().len())..*end);
+    let places: Vec<_> = inputs.iter().scan(0, next).collect();
+    let mut outgoing = Storage::to_overwrite(places[places.len() - 1].end)?;
+    for (input, place) in inputs.iter().zip(&places) {
+        outgoing[place.clone()].copy_from_slice(input.as_bytes());
     }
-    let mut incoming = Storage::new(outgoing.len())?;
-    caller.call(op, shape.element_type(), &outgoing, &mut incoming)?;
+    let mut incoming = Storage::to_overwrite(outgoing.len())?;
+    caller.call(op, inputs[0].shape().element_type(), &outgoing, &mut incoming)?;
     drop(outgoing);
-    (0..inputs.len()).map(|index| Tensor::from_bytes(shape.clone(), &incoming[block(index)])).collect()
+    inputs
+        .iter()
+        .zip(places)
+        .map(|(input, place)| Tensor::from_bytes(input.shape().clone(), &incoming[place]))
+        .collect()
+}
+
+fn gather_and_fold(formula: &Formula, input: &Tensor, caller: &mut Caller<'_>) -> Result<Tensor> {
+    let (element_type, members) = (input.shape().element_type(), caller.size());
+    let size = element_type.size();
+    let part_bytes = (GATHERED_BYTES_MAX / members / size * size).min(input.as_bytes().len()).max(size);
+    let (mut gathered, mut before) = (Storage::new(members * part_bytes)?, Storage::new(BLOCK_LEN * size)?);
+    let mut registers = Registers::default();
+    Tensor::overwrite(input.shape().clone(), |output| {
+        for (part, totals) in input.as_bytes().chunks(part_bytes).zip(output.chunks_mut(part_bytes)) {
+            caller.call(&Op::AllGather { count: part.len() / size }, element_type, part, &mut gathered)?;
+            totals.copy_from_slice(&gathered[..part.len()]);
+            for values in gathered.chunks(part.len()).take(members).skip(1) {
+                for (totals, values) in totals.chunks_mut(before.len()).zip(values.chunks(before.len())) {
+                    before[..totals.len()].copy_from_slice(totals);
+                    formula.apply(
+                        &[&before[..totals.len()], values],
+                        values.len() / size,
+                        &mut registers,
+                        &mut [totals],
+                    );
+                }
+            }
+        }
+        Ok(())
+    })
 }

@@ -1,108 +1,48 @@
-//! A verified graph: a list of steps on arrays, each of which is freed after its last use.
+//! A graph that has been verified, and is ready to run.
 
-use std::ops::Range;
+use std::collections::HashSet;
 use std::sync::Arc;
 
-use super::exchange::Exchange;
+use super::Piece;
+use super::body::{Body, Route, Step};
 use super::traffic::Traffic;
 use crate::collective::groups::Grid;
-use crate::kernel::elementwise::{BinaryKernel, UnaryKernel};
-use crate::tensor::{Shape, Tensor};
-
-/// The place of one array among all that a device makes.
-pub(super) type Slot = usize;
+use crate::error::{Error, Quoted, Result, error};
+use crate::tensor::Shape;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Parameter {
     pub(crate) name: String,
-    pub(crate) shape: Shape,
+    pub(crate) piece: Piece,
 }
 
-#[derive(Debug)]
-pub(super) enum Action {
-    Argument(usize),
-    Constant(Tensor),
-    ReplicaId,
-    PartitionId,
-    Unary(UnaryKernel),
-    Binary(BinaryKernel),
-    Exchange(Exchange),
-}
+impl Parameter {
+    /// Names the parameter in an error about its argument.
+    pub(crate) fn blame(&self, error: Error) -> Error {
+        error.context(format_args!("parameter {}", Quoted(&self.name))).with_node(Some(self.name.clone()))
+    }
 
-#[derive(Debug)]
-pub(super) struct Step {
-    pub(super) node: Arc<str>,
-    pub(super) action: Action,
-    pub(super) inputs: Vec<Slot>,
-    pub(super) outputs: Range<Slot>,
-    /// The arrays that nothing needs after this step.
-    pub(super) frees: Vec<Slot>,
-}
-
-/// A verified computation.
-#[derive(Debug, Default)]
-pub(super) struct Body {
-    pub(super) parameters: Vec<Parameter>,
-    pub(super) steps: Vec<Step>,
-    /// The shape of each slot.
-    pub(super) shapes: Vec<Shape>,
-    pub(super) results: Vec<Slot>,
-}
-
-impl Body {
-    pub(super) fn free_after_last_use(&mut self) {
-        let mut needed_later = vec![false; self.shapes.len()];
-        self.results.iter().for_each(|&slot| needed_later[slot] = true);
-        for step in self.steps.iter_mut().rev() {
-            let touched = step.inputs.iter().copied().chain(step.outputs.clone());
-            step.frees = touched.filter(|&slot| !std::mem::replace(&mut needed_later[slot], true)).collect();
+    pub(crate) fn check(&self, given: &Piece) -> Result<()> {
+        match self.piece.accepts(given) {
+            true => Ok(()),
+            false => Err(error!(InvalidArgument, "it takes {}, but got {given}", self.piece.whole)),
         }
     }
-
-    fn input_shapes(&self, step: &Step) -> Vec<&Shape> {
-        step.inputs.iter().map(|&slot| &self.shapes[slot]).collect()
-    }
-
-    fn peak_bytes(&self) -> u64 {
-        let mut freeable_bytes = vec![0; self.shapes.len()];
-        let (mut constants, mut live, mut peak) = (0u128, 0u128, 0u128);
-        for step in &self.steps {
-            for slot in step.outputs.clone() {
-                let bytes = self.shapes[slot].byte_count() as u128;
-                match step.action {
-                    Action::Argument(_) => {}
-                    Action::Constant(_) => constants += bytes,
-                    _ => freeable_bytes[slot] = bytes,
-                }
-                live += freeable_bytes[slot];
-            }
-            let scratch = match &step.action {
-                Action::Exchange(exchange) => exchange.scratch_bytes(&self.input_shapes(step)),
-                _ => 0,
-            };
-            peak = peak.max(live + scratch as u128);
-            live -= step.frees.iter().map(|&slot| freeable_bytes[slot]).sum::<u128>();
-        }
-        u64::try_from(constants + peak).unwrap_or(u64::MAX)
-    }
 }
 
-/// A graph that has been verified for a number of replicas and partitions.
+/// It is for one number of replicas and partitions.
 #[derive(Debug)]
 pub(crate) struct Program {
-    name: String,
-    grid: Grid,
-    entry: Body,
-    results: Vec<Shape>,
-    peak_bytes: u64,
+    pub(super) name: String,
+    pub(super) grid: Grid,
+    pub(super) entry: Body,
+    pub(super) parameters: Vec<Parameter>,
+    pub(super) results: Vec<Piece>,
+    /// Those of every send and receive.
+    pub(super) routes: Vec<Route>,
 }
 
 impl Program {
-    pub(super) fn new(name: String, grid: Grid, entry: Body) -> Self {
-        let results = entry.results.iter().map(|&slot| entry.shapes[slot].clone()).collect();
-        Self { name, grid, results, peak_bytes: entry.peak_bytes(), entry }
-    }
-
     pub(crate) fn name(&self) -> &str {
         &self.name
     }
@@ -123,34 +63,48 @@ impl Program {
         self.grid.device_count()
     }
 
+    /// Tuples are flattened.
     pub(crate) fn parameters(&self) -> &[Parameter] {
-        &self.entry.parameters
+        &self.parameters
     }
 
-    /// The shapes of one device's results, with tuples flattened.
-    pub(crate) fn results(&self) -> &[Shape] {
+    /// Tuples are flattened.
+    pub(crate) fn results(&self) -> &[Piece] {
         &self.results
     }
 
     /// The most that one device holds at once: constants, results and scratch, but not arguments.
     pub(crate) fn peak_bytes(&self) -> u64 {
-        self.peak_bytes
+        u64::try_from(self.entry.peak_bytes).unwrap_or(u64::MAX)
     }
 
-    /// Each collective call, in the order of execution, if each host holds the next `devices_per_host` devices.
+    /// Each collective call in order, if each host holds the next `devices_per_host` devices. Those in a loop or
+    /// a branch come once.
     pub(crate) fn traffic(&self, devices_per_host: usize) -> impl Iterator<Item = Traffic> {
-        self.entry.steps.iter().filter_map(move |step| match &step.action {
-            Action::Exchange(exchange) => Some(exchange.traffic(
+        let mut steps = Vec::new();
+        collect_steps(&self.entry, &mut HashSet::new(), &mut steps);
+        steps.into_iter().filter_map(move |step| {
+            let (exchange, first) = (step.action.exchange()?, &step.inputs[0].shape);
+            let count = step.inputs.iter().map(|input| input.shape.element_count()).sum();
+            let combined = Shape::new(first.element_type(), &[count]).ok();
+            let combined = combined.filter(|_| exchange.reduction().is_some() && step.inputs.len() > 1);
+            Some(exchange.traffic(
                 &step.node,
-                self.entry.input_shapes(step)[0],
+                combined.as_ref().unwrap_or(first),
                 self.grid,
                 devices_per_host,
-            )),
-            _ => None,
+            ))
         })
     }
+}
 
-    pub(super) fn entry(&self) -> &Body {
-        &self.entry
+fn collect_steps<'a>(body: &'a Body, seen: &mut HashSet<*const Body>, steps: &mut Vec<&'a Step>) {
+    for step in &body.steps {
+        steps.push(step);
+        for inner in step.action.bodies() {
+            if seen.insert(Arc::as_ptr(inner)) {
+                collect_steps(inner, seen, steps);
+            }
+        }
     }
 }

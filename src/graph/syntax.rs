@@ -2,10 +2,12 @@
 
 use std::fmt;
 
+use super::attributes::{Convolution, Dot, Indexing, Padding, SliceDimension, WindowDimension};
+use super::{Listing, Tiling};
 use crate::collective::groups::{GroupMode, ReplicaGroup};
 use crate::error::listed;
 use crate::kernel::Reduction;
-use crate::kernel::elementwise::{Binary, Unary};
+use crate::kernel::elementwise::{Binary, Comparison, Unary};
 use crate::tensor::{ElementType, Shape, Tensor};
 
 /// A program that every device runs on its own data. It comes from a [`Builder`](super::Builder) or a file.
@@ -18,6 +20,8 @@ pub struct Graph {
     pub(crate) computations: Vec<Computation>,
     /// By default the last computation.
     pub(crate) entry: Option<String>,
+    /// The text that it was imported from.
+    pub(crate) listing: Listing,
 }
 
 impl Graph {
@@ -50,6 +54,8 @@ pub(crate) struct Instruction {
     pub(crate) control_inputs: Vec<String>,
     pub(crate) shape: Option<ValueShape>,
     pub(crate) op: Op,
+    /// Where it starts in the graph's listing.
+    pub(crate) offset: usize,
 }
 
 /// The shape of a node's value.
@@ -68,31 +74,109 @@ impl From<Shape> for ValueShape {
     }
 }
 
+/// A `String` is the name of a computation.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Op {
     Parameter { number: usize },
     Constant(Tensor),
     ReplicaId,
     PartitionId,
+    Iota { shape: Shape, dimension: usize },
+    Identity,
     Tuple,
     GetTupleElement { index: usize },
+
     Convert(ElementType),
+    BitcastConvert(ElementType),
+    ReducePrecision { exponent_bits: usize, mantissa_bits: usize },
     Binary(Binary),
     Unary(Unary),
+    Compare { direction: Comparison, total_order: bool },
+    Select,
+    Clamp,
+
+    Broadcast { sizes: Vec<usize>, dimensions: Vec<usize> },
+    Reshape { sizes: Vec<usize> },
+    Transpose { permutation: Vec<usize> },
+    Reverse { dimensions: Vec<usize> },
+    Slice(Vec<SliceDimension>),
+    DynamicSlice { sizes: Vec<usize> },
+    DynamicUpdateSlice,
+    Pad(Vec<Padding>),
+    Concatenate { dimension: usize },
+    Gather { indexing: Box<Indexing>, slice_sizes: Vec<usize> },
+    Scatter { indexing: Box<Indexing>, combiner: String },
+
+    Reduce { dimensions: Vec<usize>, reducer: String },
+    ReduceWindow { window: Vec<WindowDimension>, reducer: String },
+    SelectAndScatter { window: Vec<WindowDimension>, selector: String, combiner: String },
+    Dot(Box<Dot>),
+    Convolution(Box<Convolution>),
+    Sort { dimension: usize, comparator: String },
+    TopK { k: usize, largest: bool },
+    Map { computation: String },
+
+    Call { computation: String },
+    While { condition: String, body: String },
+    Conditional { branches: Vec<String> },
+    OptimizationBarrier,
+
     Collective { collective: Collective, groups: Vec<ReplicaGroup>, mode: GroupMode },
     Permute { pairs: Vec<(usize, usize)>, mode: GroupMode },
+    Send { source_target_pairs: Vec<(usize, usize)>, group_mode: GroupMode, channel: usize },
+    Receive { source_target_pairs: Vec<(usize, usize)>, group_mode: GroupMode, channel: usize },
+    Split(Tiling),
+    Join(Tiling),
 }
 
-/// An op over replica groups.
+impl Op {
+    /// The names of the computations that it calls.
+    pub(super) fn callees(&self) -> Vec<&str> {
+        match self {
+            Self::Scatter { combiner: name, .. }
+            | Self::Reduce { reducer: name, .. }
+            | Self::ReduceWindow { reducer: name, .. }
+            | Self::Sort { comparator: name, .. }
+            | Self::Map { computation: name }
+            | Self::Call { computation: name }
+            | Self::Collective {
+                collective:
+                    Collective::AllReduce { reducer: Reducer::Computation(name) }
+                    | Collective::ReduceScatter { reducer: Reducer::Computation(name), .. },
+                ..
+            } => vec![name],
+            Self::SelectAndScatter { selector: first, combiner: second, .. }
+            | Self::While { condition: first, body: second } => vec![first, second],
+            Self::Conditional { branches } => branches.iter().map(String::as_str).collect(),
+            _ => Vec::new(),
+        }
+    }
+}
+
+/// An op over replica groups. Once it is verified, `R` is a builtin reduction.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Collective {
-    AllReduce { reduction: Reduction },
+pub(crate) enum Collective<R = Reducer> {
+    AllReduce { reducer: R },
     AllGather { dimension: usize },
-    ReduceScatter { reduction: Reduction, dimension: usize },
+    ReduceScatter { reducer: R, dimension: usize },
     AllToAll { dimension: usize },
     TupleAllToAll,
     RaggedAllToAll,
     Broadcast,
+}
+
+/// How a collective combines values.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Reducer {
+    Builtin(Reduction),
+    /// One that is just a builtin's op on its two parameters is that builtin, whatever the element type.
+    Computation(String),
+}
+
+impl From<Reduction> for Reducer {
+    fn from(reduction: Reduction) -> Self {
+        Self::Builtin(reduction)
+    }
 }
 
 /// As in XLA: `f32[2]` or `(f32[2], u32[])`.
@@ -113,18 +197,52 @@ impl fmt::Display for Op {
             Self::Constant(_) => "constant",
             Self::ReplicaId => "replica_id",
             Self::PartitionId => "partition_id",
+            Self::Identity => "identity",
             Self::Tuple => "tuple",
             Self::GetTupleElement { .. } => "get_tuple_element",
             Self::Convert(_) => "convert",
+            Self::Iota { .. } => "iota",
+            Self::BitcastConvert(_) => "bitcast_convert",
+            Self::ReducePrecision { .. } => "reduce_precision",
+            Self::Compare { .. } => "compare",
+            Self::Select => "select",
+            Self::Clamp => "clamp",
+            Self::Broadcast { .. } => "broadcast",
+            Self::Reshape { .. } => "reshape",
+            Self::Transpose { .. } => "transpose",
+            Self::Reverse { .. } => "reverse",
+            Self::Slice(_) => "slice",
+            Self::DynamicSlice { .. } => "dynamic_slice",
+            Self::DynamicUpdateSlice => "dynamic_update_slice",
+            Self::Pad(_) => "pad",
+            Self::Concatenate { .. } => "concatenate",
+            Self::Gather { .. } => "gather",
+            Self::Scatter { .. } => "scatter",
+            Self::Reduce { .. } => "reduce",
+            Self::ReduceWindow { .. } => "reduce_window",
+            Self::SelectAndScatter { .. } => "select_and_scatter",
+            Self::Dot(_) => "dot",
+            Self::Convolution(_) => "convolution",
+            Self::Sort { .. } => "sort",
+            Self::TopK { .. } => "top_k",
+            Self::Map { .. } => "map",
+            Self::Call { .. } => "call",
+            Self::While { .. } => "while",
+            Self::Conditional { .. } => "conditional",
+            Self::OptimizationBarrier => "optimization_barrier",
             Self::Binary(op) => return op.fmt(f),
             Self::Unary(op) => return op.fmt(f),
             Self::Collective { collective, .. } => return collective.fmt(f),
             Self::Permute { .. } => "collective_permute",
+            Self::Send { .. } => "send",
+            Self::Receive { .. } => "receive",
+            Self::Split(_) => "split",
+            Self::Join(_) => "join",
         })
     }
 }
 
-impl fmt::Display for Collective {
+impl<R> fmt::Display for Collective<R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::AllReduce { .. } => "all_reduce",

@@ -7,6 +7,7 @@ use super::Collective;
 use super::exchange::Exchange;
 use crate::collective::groups::Grid;
 use crate::collective::{Estimate, Excluded, Network, Planner, Topology};
+use crate::kernel::Reduction;
 use crate::tensor::Shape;
 
 /// What one collective call of a program costs.
@@ -42,6 +43,9 @@ impl Exchange {
         let (op, participants) = match self {
             Self::Collective(collective, groups) => {
                 (describe(*collective, input), format!("groups {groups}"))
+            }
+            Self::Folded(_, groups) => {
+                (format!("all_reduce of {input}, gathered for its reducer"), format!("groups {groups}"))
             }
             Self::Permute(pairs) => (format!("collective_permute of {input}"), format!("pairs {pairs}")),
         };
@@ -81,10 +85,10 @@ impl Exchange {
     }
 }
 
-fn describe(collective: Collective, input: &Shape) -> String {
+fn describe(collective: Collective<Reduction>, input: &Shape) -> String {
     match collective {
-        Collective::AllReduce { reduction } => format!("{collective} ({reduction}) of {input}"),
-        Collective::ReduceScatter { reduction, dimension } => {
+        Collective::AllReduce { reducer: reduction } => format!("{collective} ({reduction}) of {input}"),
+        Collective::ReduceScatter { reducer: reduction, dimension } => {
             format!("{collective} ({reduction}) of {input} along dimension {dimension}")
         }
         Collective::AllGather { dimension } | Collective::AllToAll { dimension } => {

@@ -4,19 +4,13 @@ use std::fmt;
 use std::rc::Rc;
 
 use super::ValueShape;
-use super::program::Slot;
+use super::body::Array;
 use crate::error::{Result, require};
 use crate::tensor::Shape;
 
 const TUPLE_DEPTH_MAX: usize = 32;
 /// Tuples share their elements, so a few nodes could otherwise describe billions.
 const TUPLE_ELEMENTS_MAX: usize = 1 << 16;
-
-#[derive(Clone)]
-pub(super) struct Array {
-    pub(super) slot: Slot,
-    pub(super) shape: Shape,
-}
 
 #[derive(Clone)]
 pub(super) enum Value {
@@ -46,6 +40,27 @@ impl Value {
         Ok(Self::Tuple { elements: elements.into(), depth, element_count })
     }
 
+    /// XLA's variadic rule: one array stands alone, and several make a tuple.
+    pub(super) fn of_arrays(arrays: Vec<Array>) -> Result<Self> {
+        let mut values: Vec<_> = arrays.into_iter().map(Self::Array).collect();
+        if values.len() == 1 { Ok(values.remove(0)) } else { Self::tuple(values) }
+    }
+
+    /// A value of this shape, whose arrays `array` makes, depth first.
+    pub(super) fn build(shape: &ValueShape, array: &mut dyn FnMut(&Shape) -> Array) -> Result<Self> {
+        match shape {
+            ValueShape::Array(shape) => Ok(Self::Array(array(shape))),
+            ValueShape::Tuple(shapes) => {
+                Self::tuple(shapes.iter().map(|shape| Self::build(shape, array)).collect::<Result<_>>()?)
+            }
+        }
+    }
+
+    /// Its elements at every depth.
+    pub(super) fn element_count(&self) -> usize {
+        if let Self::Tuple { element_count, .. } = self { *element_count } else { 0 }
+    }
+
     pub(super) fn has_shape(&self, declared: &ValueShape) -> bool {
         match (self, declared) {
             (Self::Array(array), ValueShape::Array(shape)) => array.shape == *shape,
@@ -56,15 +71,15 @@ impl Value {
         }
     }
 
-    /// Appends the arrays, depth first.
-    pub(super) fn flatten_into(&self, arrays: &mut Vec<Array>) {
+    /// Depth first.
+    pub(super) fn arrays(&self) -> Vec<Array> {
         match self {
-            Self::Array(array) => arrays.push(array.clone()),
-            Self::Tuple { elements, .. } => elements.iter().for_each(|element| element.flatten_into(arrays)),
+            Self::Array(array) => vec![array.clone()],
+            Self::Tuple { elements, .. } => elements.iter().flat_map(Self::arrays).collect(),
         }
     }
 
-    fn shape(&self) -> ValueShape {
+    pub(super) fn shape(&self) -> ValueShape {
         match self {
             Self::Array(array) => ValueShape::Array(array.shape.clone()),
             Self::Tuple { elements, .. } => ValueShape::Tuple(elements.iter().map(Self::shape).collect()),

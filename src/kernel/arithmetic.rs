@@ -189,22 +189,30 @@ macro_rules! operators {
 }
 
 operators!(
-    Add: [Arithmetic] add, Subtract: [Arithmetic] subtract, Multiply: [Arithmetic] multiply,
-    Divide: [Arithmetic] divide, Minimum: [Ordered] minimum, Maximum: [Ordered] maximum,
-    Remainder: [Ordered] remainder, And: [std::ops::BitAnd<Output = T>] bitand,
+    Add: [Arithmetic] add, Multiply: [Arithmetic] multiply, Minimum: [Ordered] minimum,
+    Maximum: [Ordered] maximum, And: [std::ops::BitAnd<Output = T>] bitand,
     Or: [std::ops::BitOr<Output = T>] bitor, Xor: [std::ops::BitXor<Output = T>] bitxor
 );
 
 /// `Some($function::<T, ...>)` for the stored type `T` of an element type, or `None` if it is not in the family.
+/// The wide families leave out `f16` and `bf16`.
 macro_rules! instantiate {
     (ordered $($rest:tt)*) => {
         instantiate!([S8 i8, S16 i16, S32 i32, S64 i64, U8 u8, U16 u16, U32 u32, U64 u64, F16 half::f16,
             Bf16 half::bf16, F32 f32, F64 f64] $($rest)*)
     };
     (numeric $($rest:tt)*) => {
-        instantiate!(ordered $($rest)*)
-            .or(instantiate!([C64 num_complex::Complex32, C128 num_complex::Complex64] $($rest)*))
+        instantiate!(ordered $($rest)*).or(instantiate!(complex $($rest)*))
     };
+    (integer $($rest:tt)*) => {
+        instantiate!([S8 i8, S16 i16, S32 i32, S64 i64, U8 u8, U16 u16, U32 u32, U64 u64] $($rest)*)
+    };
+    (real $($rest:tt)*) => { instantiate!([F32 f32, F64 f64] $($rest)*) };
+    (complex $($rest:tt)*) => {
+        instantiate!([C64 num_complex::Complex32, C128 num_complex::Complex64] $($rest)*)
+    };
+    (wide_ordered $($rest:tt)*) => { instantiate!(integer $($rest)*).or(instantiate!(real $($rest)*)) };
+    (wide_numeric $($rest:tt)*) => { instantiate!(wide_ordered $($rest)*).or(instantiate!(complex $($rest)*)) };
     (bitwise $($rest:tt)*) => {
         instantiate!([Pred u8, S8 u8, S16 u16, S32 u32, S64 u64, U8 u8, U16 u16, U32 u32, U64 u64] $($rest)*)
     };

@@ -1,5 +1,146 @@
 //! Rearranging bytes.
 
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+
+use super::{Axis, View};
+
+/// The side of the squares in which a transpose is copied, so that both sides use whole cache lines.
+const TILE_LEN: usize = 16;
+const STAGED_BYTES: usize = 16 << 10;
+
+/// Evaluates an expression with `$alias` naming a type of this many bytes, for elements that are only moved.
+macro_rules! with_width {
+    ($size:expr, $alias:ident => $body:expr) => {
+        with_width!(@match $size, $alias, $body, 1 => u8, 2 => u16, 4 => u32, 8 => u64, _ => [u64; 2])
+    };
+    (@match $size:expr, $alias:ident, $body:expr, $($bytes:pat => $type:ty),*) => {
+        match $size {
+            $($bytes => {
+                type $alias = $type;
+                $body
+            })*
+        }
+    };
+}
+
+pub(super) use with_width;
+
+/// An array in a buffer. It is quickest if the view is collapsed.
+#[derive(Clone, Copy)]
+pub(crate) struct Source<'a> {
+    pub bytes: &'a [u8],
+    pub view: &'a View,
+    /// The bytes of an element.
+    pub size: usize,
+}
+
+impl<'a> Source<'a> {
+    /// Fills `output` with the elements from the row-major index `start`.
+    pub(super) fn read(self, start: usize, output: &mut [u8]) {
+        with_width!(self.size, T => read::<T>(cast_slice(self.bytes), self.view, 0, start, cast_slice_mut(output)));
+    }
+
+    /// The `count` elements from `start`, if they lie side by side.
+    pub(super) fn borrow(self, start: usize, count: usize) -> Option<&'a [u8]> {
+        let run_len = self.view.axes.last().map_or(1, |axis| axis.len);
+        (self.view.step() == 1 && start % run_len + count <= run_len)
+            .then(|| &self.bytes[self.view.position(start) as usize * self.size..][..count * self.size])
+    }
+
+    /// Copies all the elements to the places of `view` in `target`.
+    pub(crate) fn copy(self, target: &mut [u8], view: &View) {
+        with_width!(self.size, T => copy::<T>(cast_slice(self.bytes), self.view, cast_slice_mut(target), view));
+    }
+}
+
+/// Reads from `view`, moved by `shift`.
+#[inline]
+pub(super) fn read<T: Pod>(source: &[T], view: &View, shift: isize, start: usize, output: &mut [T]) {
+    let step = view.step();
+    view.runs(start, output.len(), |position, places| {
+        let (first, run) = ((position + shift) as usize, &mut output[places]);
+        match step {
+            0 => run.fill(source[first]),
+            1 => run.copy_from_slice(&source[first..][..run.len()]),
+            _ => {
+                for (index, value) in run.iter_mut().enumerate() {
+                    *value = source[first.wrapping_add_signed(index as isize * step)];
+                }
+            }
+        }
+    });
+}
+
+/// Writes to `view`, moved by `shift`.
+#[inline]
+pub(super) fn write<T: Pod>(values: &[T], target: &mut [T], view: &View, shift: isize, start: usize) {
+    let step = view.step();
+    view.runs(start, values.len(), |position, places| {
+        let (first, run) = ((position + shift) as usize, &values[places]);
+        if step == 1 {
+            return target[first..][..run.len()].copy_from_slice(run);
+        }
+        for (index, &value) in run.iter().enumerate() {
+            target[first.wrapping_add_signed(index as isize * step)] = value;
+        }
+    });
+}
+
+fn copy<T: Pod>(source: &[T], from: &View, target: &mut [T], to: &View) {
+    let count = from.count();
+    if count == 0 {
+        return;
+    }
+    if to.axes.len() <= 1 && to.step() == 1 {
+        let output = &mut target[to.offset as usize..][..count];
+        return match crossing_axis(from) {
+            Some(axis) => read_in_tiles(source, from, axis, output),
+            None => read(source, from, 0, 0, output),
+        };
+    }
+    let mut staged = vec![T::zeroed(); count.min(STAGED_BYTES / size_of::<T>())];
+    for start in (0..count).step_by(staged.len()) {
+        let len = staged.len().min(count - start);
+        read(source, from, 0, start, &mut staged[..len]);
+        write(&staged[..len], target, to, 0, start);
+    }
+}
+
+/// If row-major order takes a cache line for each element of a collapsed view, the axis that runs along those lines.
+pub(crate) fn crossing_axis(view: &View) -> Option<usize> {
+    let is_long = |axis: &Axis| axis.len >= TILE_LEN;
+    view.axes.last().filter(|last| is_long(last) && last.stride.unsigned_abs() >= TILE_LEN)?;
+    view.axes.iter().position(|axis| is_long(axis) && axis.stride == 1)
+}
+
+fn read_in_tiles<T: Pod>(source: &[T], view: &View, along: usize, output: &mut [T]) {
+    let (last, dense) = (view.axes.len() - 1, View::dense(&view.dimensions()));
+    let others = || (0..last).filter(|&axis| axis != along);
+    let (from, to) = (view.picked(others()), dense.picked(others()));
+    let (rows, columns) = (dense.axes[along], view.axes[last]);
+    let mut tile = [[T::zeroed(); TILE_LEN]; TILE_LEN];
+    for plane in 0..from.count() {
+        let (from, to) = (from.position(plane), to.position(plane));
+        // The last tiles overlap those before them, so that all are whole.
+        let starts =
+            |len: usize| (0..len).step_by(TILE_LEN).map(move |start| start.min(len - TILE_LEN) as isize);
+        for row in starts(rows.len) {
+            for column in starts(columns.len) {
+                for (index, line) in (0..).zip(&mut tile) {
+                    line.copy_from_slice(
+                        &source[(from + row + (column + index) * columns.stride) as usize..][..TILE_LEN],
+                    );
+                }
+                for index in 0..TILE_LEN {
+                    let line = &mut output[(to + (row + index as isize) * rows.stride + column) as usize..]
+                        [..TILE_LEN];
+                    line.iter_mut().zip(&tile).for_each(|(value, line)| *value = line[index]);
+                }
+            }
+        }
+    }
+}
+
 /// Reads `input` as a matrix of `rows` by `columns` equal blocks, and writes its transpose.
 pub(crate) fn transpose_blocks(input: &[u8], rows: usize, columns: usize, output: &mut [u8]) {
     if input.is_empty() {

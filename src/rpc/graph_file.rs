@@ -1,4 +1,4 @@
-//! Graphs in files: protobuf's text format, its JSON mapping, or its bytes.
+//! Graphs in files: protobuf's text format, its JSON mapping or its bytes, or an HLO module.
 
 use std::fmt::Display;
 use std::fs::File;
@@ -17,6 +17,7 @@ use super::status::{printable, shortened};
 use super::tensor;
 use crate::error::{Error, Result, error, require};
 use crate::graph::{Graph, Op};
+use crate::hlo;
 use crate::tensor::file::{self, in_file};
 
 const FILE_BYTES_MAX: u64 = 64 << 20;
@@ -33,26 +34,30 @@ pub(crate) enum Format {
     Text,
     Json,
     Binary,
+    HloText,
+    HloProto,
 }
 
 impl Format {
     fn of(path: &Path) -> Result<Self> {
-        const OURS: &str = "a graph file's name ends in .txtpb, .json or .binpb";
         match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
             Some("txtpb") => Ok(Self::Text),
             Some("json") => Ok(Self::Json),
             Some("binpb") => Ok(Self::Binary),
-            Some("hlo" | "txt" | "pb") => Err(error!(
+            Some("hlo" | "txt") => Ok(Self::HloText),
+            Some("pb") => Ok(Self::HloProto),
+            Some("mlir" | "mlirbc" | "stablehlo") => Err(hlo::stable_hlo()),
+            _ => Err(error!(
                 InvalidArgument,
-                "this version does not read HLO modules (.hlo, .txt, .pb); {OURS}"
+                "a graph file's name ends in .txtpb, .json or .binpb, and an HLO module's in .hlo, .txt or .pb"
             )),
-            _ => Err(error!(InvalidArgument, "{OURS}")),
         }
     }
 }
 
 impl Graph {
-    /// Reads a `.txtpb`, `.json` or `.binpb` file of at most 64 MiB. The graph is verified when it is run.
+    /// Reads a file of at most 64 MiB: a graph as `.txtpb`, `.json` or `.binpb`, HLO text as `.hlo` or `.txt`, or an
+    /// `HloModuleProto` as `.pb`. The graph is verified when it is run.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let load = || {
@@ -90,6 +95,12 @@ fn print(graph: &Graph, format: Format) -> Result<Vec<u8>> {
         }
         Format::Json => (serde_json::to_string_pretty(&readable(graph)?).map_err(quoting)? + "\n").into(),
         Format::Binary => v1::Graph::from(graph).encode_to_vec(),
+        Format::HloText | Format::HloProto => {
+            return Err(error!(
+                InvalidArgument,
+                "a graph cannot be saved as HLO; use .txtpb, .json or .binpb"
+            ));
+        }
     };
     check_size(&bytes)?;
     Ok(bytes)
@@ -120,6 +131,8 @@ pub(crate) fn parse(bytes: &[u8], format: Format) -> Result<Graph> {
         Format::Text => transcoded(parse_text(&decode(bytes)?)?)?,
         Format::Json => transcoded(parse_json(&decode(bytes)?)?)?,
         Format::Binary => v1::Graph::decode(bytes).map_err(quoting)?,
+        Format::HloText => return Graph::from_hlo_text(&decode(bytes)?),
+        Format::HloProto => return Graph::from_hlo_proto(bytes),
     };
     Graph::try_from(&message)
 }

@@ -5,6 +5,7 @@ pub(crate) mod connect;
 pub(crate) mod duration;
 mod graph;
 pub(crate) mod graph_file;
+mod graph_ops;
 pub(crate) mod pool;
 pub(crate) mod proto;
 pub(crate) mod reach;
@@ -14,5 +15,5 @@ mod status;
 pub(crate) mod tensor;
 pub(crate) mod tuning;
 
-pub(crate) use graph::reduction;
+pub(crate) use graph::{graph_message, piece, reduction};
 pub(crate) use status::printable;

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use super::piece;
 use super::proto::pool::v1 as pool;
 use super::{connect, duration};
 use crate::error::{Error, Result, error, require};
+use crate::graph::Piece;
 use crate::system::id::Id;
-use crate::tensor::Shape;
 use crate::transport::Endpoint;
 
 /// Raised with every change to `crossrep.pool.v1` that an older process would misread.
@@ -30,19 +31,20 @@ pub(crate) fn check_version(role: &str, theirs: u32) -> Result<()> {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct BufferSpec {
     pub(crate) id: Id,
-    pub(crate) shape: Shape,
+    pub(crate) piece: Piece,
     /// Zero if one shard serves all devices.
     pub(crate) device_count: usize,
     pub(crate) ttl: Duration,
 }
 
 impl BufferSpec {
-    pub(crate) fn new(id: Id, shape: Shape, device_count: usize, ttl: Duration) -> Result<Self> {
+    pub(crate) fn new(id: Id, piece: Piece, device_count: usize, ttl: Duration) -> Result<Self> {
+        piece.cuts().map_or(Ok(()), |tiling| tiling.check_devices(device_count))?;
         require!(
             device_count <= SHARDS_PER_BUFFER_MAX,
             "a buffer has {device_count} shards; the limit is {SHARDS_PER_BUFFER_MAX}"
         );
-        Ok(Self { id, shape, device_count, ttl })
+        Ok(Self { id, piece, device_count, ttl })
     }
 
     pub(crate) fn is_replicated(&self) -> bool {
@@ -54,7 +56,7 @@ impl BufferSpec {
     }
 
     pub(crate) fn shard_bytes(&self) -> u64 {
-        self.shape.byte_count() as u64
+        self.piece.shape.byte_count() as u64
     }
 
     /// The shard that `device` reads.
@@ -65,7 +67,8 @@ impl BufferSpec {
     pub(crate) fn holding(&self, shards: impl IntoIterator<Item = usize>) -> pool::Holding {
         pool::Holding {
             buffer: self.id.to_string(),
-            shape: Some((&self.shape).into()),
+            shape: Some((&self.piece.shape).into()),
+            tiling: self.piece.tiling.as_ref().map(Into::into),
             device_count: self.device_count as u32,
             ttl: Some(duration::encode(self.ttl)),
             shards: shards.into_iter().map(|shard| shard as u32).collect(),
@@ -85,10 +88,10 @@ impl TryFrom<pool::Holding> for Holding {
     type Error = Error;
 
     fn try_from(message: pool::Holding) -> Result<Self> {
-        let shape = Shape::try_from(&message.shape.unwrap_or_default())?;
+        let piece = piece(&message.shape.unwrap_or_default(), message.tiling.as_ref())?;
         let ttl =
             duration::decode("ttl", message.ttl)?.ok_or_else(|| error!(InvalidArgument, "ttl is not set"))?;
-        let spec = BufferSpec::new(message.buffer.parse()?, shape, message.device_count as usize, ttl)?;
+        let spec = BufferSpec::new(message.buffer.parse()?, piece, message.device_count as usize, ttl)?;
         let shards: Vec<usize> = message.shards.iter().map(|&shard| shard as usize).collect();
         require!(
             shards.is_sorted_by(|a, b| a < b) && shards.last().is_none_or(|&last| last < spec.shard_count()),

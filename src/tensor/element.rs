@@ -42,9 +42,9 @@ pub enum ElementType {
     Bf16 = 16,
     /// A complex number of two `f64`.
     C128 = 18,
-    /// An 8-bit float with five exponent bits. It can be moved and converted, but not reduced.
+    /// An 8-bit float with five exponent bits. Collectives move it, but do not reduce it.
     F8E5M2 = 19,
-    /// An 8-bit float with four exponent bits and no infinity. It can be moved and converted, but not reduced.
+    /// An 8-bit float with four exponent bits and no infinity. Collectives move it, but do not reduce it.
     F8E4M3Fn = 20,
 }
 
@@ -65,6 +65,28 @@ impl ElementType {
         }
     }
 
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Pred => "pred",
+            S8 => "s8",
+            S16 => "s16",
+            S32 => "s32",
+            S64 => "s64",
+            U8 => "u8",
+            U16 => "u16",
+            U32 => "u32",
+            U64 => "u64",
+            F16 => "f16",
+            Bf16 => "bf16",
+            F32 => "f32",
+            F64 => "f64",
+            C64 => "c64",
+            C128 => "c128",
+            F8E5M2 => "f8e5m2",
+            F8E4M3Fn => "f8e4m3fn",
+        }
+    }
+
     pub(crate) fn from_number(number: i32) -> Option<Self> {
         Self::ALL.into_iter().find(|&element_type| element_type as i32 == number)
     }
@@ -73,8 +95,12 @@ impl ElementType {
         matches!(self, S8 | S16 | S32 | S64 | U8 | U16 | U32 | U64)
     }
 
-    /// Whether it is a real floating-point type that has arithmetic.
-    #[cfg(test)]
+    /// The type in which its arithmetic is done.
+    pub(crate) fn widened(self) -> Self {
+        if matches!(self, F16 | Bf16 | F8E5M2 | F8E4M3Fn) { F32 } else { self }
+    }
+
+    /// Whether it is a real floating-point type of at least 16 bits.
     pub(crate) fn is_float(self) -> bool {
         matches!(self, F16 | Bf16 | F32 | F64)
     }
@@ -87,7 +113,7 @@ impl ElementType {
 /// XLA's spelling, such as `f32` or `pred`.
 impl fmt::Display for ElementType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&format!("{self:?}").to_lowercase())
+        f.write_str(self.name())
     }
 }
 

@@ -107,6 +107,20 @@ impl Tensor {
         Self { range: start..start + shape.byte_count(), shape, storage: Arc::clone(&self.storage) }
     }
 
+    /// The same bytes under a shape of that size, without a copy. They must be aligned for its type.
+    pub(crate) fn with_shape(self, shape: Shape) -> Self {
+        assert_eq!(shape.byte_count(), self.range.len(), "the shapes have one size");
+        Self { shape, ..self }
+    }
+
+    /// The bytes, which are copied first if another tensor shares them.
+    pub(crate) fn make_mut(&mut self) -> Result<&mut [u8]> {
+        if Arc::get_mut(&mut self.storage).is_none() {
+            *self = Self::from_bytes(self.shape.clone(), self.as_bytes())?;
+        }
+        Ok(&mut Arc::get_mut(&mut self.storage).expect("a copy is not shared")[self.range.clone()])
+    }
+
     /// The bytes, without a copy, in a form that can be sent.
     pub(crate) fn to_shared_bytes(&self) -> Bytes {
         struct Owner(Tensor);

@@ -6,7 +6,7 @@ use prost::Message;
 
 use super::ledger::Resources;
 use crate::error::{Error, Result, error, require};
-use crate::graph::{Graph, Program};
+use crate::graph::{Graph, Program, Tiling};
 use crate::rpc::connect::Address;
 use crate::rpc::pool::{Holding, endpoint};
 use crate::rpc::proto::pool::v1 as pool;
@@ -52,6 +52,8 @@ pub(super) struct Assignment {
     pub(super) devices: Vec<usize>,
     /// For each parameter, one source for all of `devices`, or one for each.
     pub(super) arguments: Vec<Vec<Source>>,
+    /// For each parameter, how its sources are tiled.
+    pub(super) tilings: Vec<Option<Tiling>>,
     pub(super) destinations: Vec<Option<Holding>>,
     pub(super) needed: Resources,
 }
@@ -69,6 +71,8 @@ impl Assignment {
             Roster { secret: start.secret.parse()?, epoch: 0, endpoints: endpoints.collect::<Result<_>>()? };
         let devices: Vec<usize> = start.devices.iter().map(|&device| device as usize).collect();
         require!(devices.iter().all(|&device| device < roster.endpoints.len()), "a device has no endpoint");
+        let tiling = |argument: &pool::Argument| argument.tiling.as_ref().map(Tiling::try_from).transpose();
+        let tilings = start.arguments.iter().map(tiling).collect::<Result<_>>()?;
         let arguments = start.arguments.into_iter().map(|argument| {
             require!([1, devices.len()].contains(&argument.sources.len()), "an argument lacks sources");
             argument.sources.into_iter().map(|message| source(message, coordinator)).collect()
@@ -78,6 +82,7 @@ impl Assignment {
         Ok(Self {
             program,
             roster,
+            tilings,
             arguments: arguments.collect::<Result<_>>()?,
             destinations: destinations.collect::<Result<_>>()?,
             needed: Resources { slots: devices.len(), bytes: start.memory_bytes },

@@ -10,7 +10,7 @@ use super::assignment::{Assignment, Source};
 use super::{Shared, transfer};
 use crate::engine::{Engine, Signal};
 use crate::error::{Error, ErrorKind, Result, error};
-use crate::graph;
+use crate::graph::{self, Argument};
 use crate::rpc::tuning::Window;
 use crate::tensor::Tensor;
 
@@ -59,10 +59,13 @@ pub(super) async fn run(
     for (index, session) in sessions.iter().enumerate() {
         let (program, device) = (Arc::clone(&assignment.program), assignment.devices[index]);
         let (session, signal) = (Arc::clone(session), Arc::clone(&signals.0[index]));
-        let arguments: Vec<Tensor> =
-            arguments.iter().map(|tensors| tensors[index % tensors.len()].clone()).collect();
+        let argument = |(tensors, tiling): (&Vec<Tensor>, _)| Argument {
+            tensor: tensors[index % tensors.len()].clone(),
+            tiling,
+        };
+        let arguments = arguments.iter().zip(assignment.tilings.iter().cloned()).map(argument).collect();
         let work =
-            move || graph::evaluate(program.get()?, device, &arguments, &mut Engine::new(session, 0, signal));
+            move || graph::evaluate(program.get()?, device, arguments, &mut Engine::new(session, 0, signal));
         let reporter = sender.clone();
         if let Err(error) =
             shared.threads.spawn(work, move |outcome| drop(reporter.try_send((index, outcome))))

@@ -99,7 +99,7 @@ impl State {
     fn shard(&mut self, id: Id, shard: usize) -> Result<(&Shape, &mut Shard)> {
         let buffer = self.buffers.get_mut(&id).ok_or_else(|| unknown(id))?;
         let absent = || error!(NotFound, "this worker does not hold shard {shard} of buffer {id}");
-        Ok((&buffer.spec.shape, buffer.shards.get_mut(&shard).ok_or_else(absent)?))
+        Ok((&buffer.spec.piece.shape, buffer.shards.get_mut(&shard).ok_or_else(absent)?))
     }
 
     pub(super) fn read(&mut self, buffer: Id, shard: usize) -> Result<Tensor> {
@@ -220,7 +220,8 @@ mod tests {
     }
 
     fn holding(number: u128, shards: &[usize]) -> Holding {
-        let spec = BufferSpec::new(id(number), tensor(0).shape().clone(), 4, Duration::from_secs(1)).unwrap();
+        let spec =
+            BufferSpec::new(id(number), tensor(0).shape().clone().into(), 4, Duration::from_secs(1)).unwrap();
         Holding { spec, shards: shards.into() }
     }
 

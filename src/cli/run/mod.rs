@@ -1,6 +1,5 @@
 //! `crossrep run`.
 
-mod inputs;
 mod progress;
 
 use std::convert::Infallible;
@@ -13,10 +12,11 @@ use std::time::Duration;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::check::ProgramArgs;
-use crate::client::{Client, Cluster, Value};
+use crate::client::{Argument, Client, Cluster, Value, files, inputs};
 use crate::collective::groups::Grid;
-use crate::error::{Result, error};
-use crate::tensor::file::{self, Stack};
+use crate::error::{Quoted, Result, counted, error, listed, require};
+use crate::graph::Program;
+use crate::tensor::file;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -43,10 +43,13 @@ pub(super) fn run(args: Args) -> Result<()> {
     let (graph, program) = args.program.load()?;
     if let Some(path) = &args.output {
         // The leading axis of devices counts towards the limits on a shape.
-        let stacked = program.results().iter().map(|shape| shape.with_leading(program.device_count()));
+        let stacked = program.results().iter().map(|piece| match piece.tiling {
+            Some(_) => Ok(piece.whole.clone()),
+            None => piece.shape.with_leading(program.device_count()),
+        });
         file::check_output(path, &stacked.collect::<Result<Vec<_>>>().map_err(file::in_file(path))?)?;
     }
-    let arguments = inputs::read(args.inputs.as_deref(), &program)?;
+    let arguments = arguments(args.inputs.as_deref(), &program)?;
 
     let cluster = args.server.unwrap_or_else(Cluster::local).with_relay_only(args.relay_only);
     let interrupted = Arc::new(AtomicBool::new(false));
@@ -63,7 +66,7 @@ pub(super) fn run(args: Args) -> Result<()> {
             attend(move || client.run(&graph, arguments), &interrupted, progress::show(&progress)).await?;
         // The bar is gone by now, so it cannot overwrite what is printed.
         let deliver = move || match &args.output {
-            Some(path) => save(path, &results),
+            Some(path) => files::write(path, (0..).map(|index| format!("out{index}")).zip(&results)),
             None => super::print(|output| show(output, program.grid(), &results)),
         };
         attend(deliver, &interrupted, std::future::pending()).await
@@ -91,14 +94,31 @@ async fn attend<T: Send + 'static>(
     }
 }
 
-fn save(path: &Path, results: &[Value]) -> Result<()> {
-    let stacks = results.iter().map(Value::tensors).enumerate();
-    let stacks = stacks.map(|(index, rows)| Stack::new(format!("out{index}"), rows[0].shape(), rows));
-    file::write(path, &stacks.collect::<Result<Vec<_>>>()?)
+fn arguments(path: Option<&Path>, program: &Program) -> Result<Vec<Argument>> {
+    let parameters = program.parameters();
+    let Some(path) = path else {
+        require!(
+            parameters.is_empty(),
+            "the program takes {} ({}); give a tensor file with --inputs",
+            counted(parameters.len(), "argument"),
+            listed(parameters.iter().map(|it| format!("{} of {}", Quoted(&it.name), it.piece.whole)))
+        );
+        return Ok(Vec::new());
+    };
+    let found = inputs::read(path, parameters, program.device_count())?;
+    let arguments = found.values.into_iter().map(|value| value.map(Argument::from)).collect::<Result<_>>()?;
+    if !found.unused.is_empty() {
+        tracing::warn!("no parameter takes the input {}", found.unused);
+    }
+    Ok(arguments)
 }
 
 fn show(output: &mut dyn Write, grid: Grid, results: &[Value]) -> std::io::Result<()> {
     for (index, result) in results.iter().enumerate() {
+        if let Value::Replicated(whole) = result {
+            writeln!(output, "out{index}: {whole}")?;
+            continue;
+        }
         writeln!(output, "out{index}")?;
         for (device, tensor) in result.tensors().iter().enumerate() {
             write!(output, "  replica {}", grid.replica_of(device))?;

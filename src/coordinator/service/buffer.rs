@@ -5,10 +5,10 @@ use tonic::{Request, Response};
 use super::{Answer, Services, page, page_token, stopping};
 use crate::coordinator::request;
 use crate::error::{ErrorKind, Result, check_name, error};
+use crate::rpc;
 use crate::rpc::pool::BufferSpec;
 use crate::rpc::proto::v1::{self, buffer_service_server::BufferService};
 use crate::system::id::Id;
-use crate::tensor::Shape;
 
 #[tonic::async_trait]
 impl BufferService for Services {
@@ -16,12 +16,13 @@ impl BufferService for Services {
         &self,
         request: Request<v1::CreateBufferRequest>,
     ) -> Answer<v1::CreateBufferResponse> {
-        let v1::CreateBufferRequest { shape, device_count, ttl, beside, temporary_for } =
+        let v1::CreateBufferRequest { shape, device_count, ttl, beside, temporary_for, tiling } =
             request.into_inner();
         check_name("temporary_for", &temporary_for)?;
         let temporary_for = Some(temporary_for).filter(|name| !name.is_empty());
-        let shape = Shape::try_from(&shape.ok_or_else(|| error!(InvalidArgument, "shape is not set"))?)?;
-        let spec = BufferSpec::new(Id::random(), shape, device_count as usize, request::ttl("ttl", ttl)?)?;
+        let piece =
+            rpc::piece(&shape.ok_or_else(|| error!(InvalidArgument, "shape is not set"))?, tiling.as_ref())?;
+        let spec = BufferSpec::new(Id::random(), piece, device_count as usize, request::ttl("ttl", ttl)?)?;
         let beside = (!beside.is_empty()).then(|| beside.parse()).transpose()?;
         let create = || self.driver.create_buffer(spec.clone(), beside, temporary_for.clone());
         let created = self.once_warm(&[ErrorKind::ResourceExhausted], create).await?;

@@ -12,11 +12,13 @@ use crate::coordinator::driver::Driver;
 use crate::coordinator::request::{self, Draft, LIGHT_BYTES_MAX};
 use crate::coordinator::state::{Compiled, Output};
 use crate::error::{Result, error};
+use crate::graph::{Parameter, Piece};
 use crate::rpc::call::Deadline;
+use crate::rpc::proto::v1::compile_request::Source;
 use crate::rpc::proto::v1::{self, TensorEncoding, program_service_server::ProgramService, value::Kind};
 use crate::rpc::tensor;
 use crate::system::id::Id;
-use crate::tensor::{Shape, Tensor};
+use crate::tensor::Tensor;
 
 /// Cancels a run when the call that waits for it is dropped.
 struct Attended<'a>(&'a Driver, Id);
@@ -32,10 +34,13 @@ impl Drop for Attended<'_> {
 #[tonic::async_trait]
 impl ProgramService for Services {
     async fn compile(&self, request: Request<v1::CompileRequest>) -> Answer<v1::CompileResponse> {
-        let v1::CompileRequest { graph, replicas, partitions, ttl } = request.into_inner();
+        let v1::CompileRequest { source, replicas, partitions, ttl } = request.into_inner();
         let ttl = request::ttl("ttl", ttl)?;
-        let graph = graph.ok_or_else(|| error!(InvalidArgument, "graph is not set"))?;
-        let program = Draft::new(graph, replicas, partitions).await?.verify().await?;
+        let draft = match source.ok_or_else(|| error!(InvalidArgument, "set either graph or hlo"))? {
+            Source::Graph(graph) => Draft::of_graph(graph, replicas, partitions).await?,
+            Source::Hlo(module) => Draft::of_hlo(module, replicas, partitions).await?,
+        };
+        let program = draft.verify().await?;
         self.driver.with(|state, now| state.keep_program(now, Arc::clone(&program), ttl))?;
         Ok(Response::new(v1::CompileResponse { program: Some(describe(&program)) }))
     }
@@ -60,15 +65,16 @@ impl ProgramService for Services {
         drop(attended);
         let inline =
             outputs.iter().zip(&program.results).filter(|(output, _)| matches!(output, Output::Inline(_)));
-        let bytes = inline.map(|(_, shape)| shape.byte_count()).sum::<usize>() * program.device_count();
-        let results =
-            request::offload(encoding == TensorEncoding::Lists && bytes > LIGHT_BYTES_MAX, move || {
-                outputs
-                    .into_iter()
-                    .zip(&program.results)
-                    .map(|(output, shape)| value(output, shape, encoding))
-                    .collect()
-            });
+        let bytes = inline.map(|(_, piece)| piece.shape.byte_count()).sum::<usize>() * program.device_count();
+        let is_copied =
+            encoding == TensorEncoding::Lists || program.results.iter().any(|piece| piece.tiling.is_some());
+        let results = request::offload(is_copied && bytes > LIGHT_BYTES_MAX, move || {
+            outputs
+                .into_iter()
+                .zip(&program.results)
+                .map(|(output, piece)| value(output, piece, encoding))
+                .collect()
+        });
         Ok(Response::new(v1::ExecuteResponse { results: results.await?, run: Some(run) }))
     }
 
@@ -114,9 +120,11 @@ impl ProgramService for Services {
 }
 
 fn describe(program: &Compiled) -> v1::Program {
-    let parameter = |(name, shape): &(String, Shape)| v1::program::Parameter {
+    let parameter = |Parameter { name, piece }: &Parameter| v1::program::Parameter {
         name: name.clone(),
-        shape: Some(shape.into()),
+        shape: Some((&piece.shape).into()),
+        tiling: piece.tiling.as_ref().map(Into::into),
+        whole_shape: Some((&piece.whole).into()),
     };
     v1::Program {
         id: program.id.to_string(),
@@ -124,12 +132,12 @@ fn describe(program: &Compiled) -> v1::Program {
         replicas: program.replicas as u32,
         partitions: program.partitions as u32,
         parameters: program.parameters.iter().map(parameter).collect(),
-        results: program.results.iter().map(Into::into).collect(),
+        results: program.results.iter().map(|piece| (&piece.shape).into()).collect(),
         working_bytes: program.peak_bytes,
     }
 }
 
-fn value(output: Output, shape: &Shape, encoding: TensorEncoding) -> Result<v1::Value> {
+fn value(output: Output, Piece { shape, tiling, .. }: &Piece, encoding: TensorEncoding) -> Result<v1::Value> {
     let message = |data: bytes::Bytes| {
         if encoding == TensorEncoding::Lists {
             return Ok(tensor::encode(&Tensor::from_bytes(shape.clone(), &data)?, encoding));
@@ -139,6 +147,13 @@ fn value(output: Output, shape: &Shape, encoding: TensorEncoding) -> Result<v1::
     };
     let kind = match output {
         Output::Buffer(id) => Kind::Buffer(id.to_string()),
+        Output::Inline(devices) if let Some(tiling) = tiling => {
+            let tiles = tiling
+                .holders()
+                .into_iter()
+                .map(|device| Tensor::from_bytes(shape.clone(), &devices[device]));
+            Kind::Replicated(tensor::encode(&tiling.assemble(&tiles.collect::<Result<Vec<_>>>()?)?, encoding))
+        }
         Output::Inline(devices) => Kind::PerDevice(v1::TensorList {
             tensors: devices.into_iter().map(message).collect::<Result<_>>()?,
         }),

@@ -8,6 +8,7 @@ use super::State;
 use super::buffers::Buffer;
 use super::runs::Run;
 use crate::error::{Error, ErrorKind, Result, error};
+use crate::graph::Piece;
 use crate::rpc::duration;
 use crate::rpc::proto::v1::{self, RunState};
 use crate::system::id::Id;
@@ -95,20 +96,26 @@ impl State {
     }
 
     fn buffer_message(&self, buffer: &Buffer) -> v1::Buffer {
-        let holder = |worker| {
+        let holder = |worker: &Id| {
             let member = &self.workers[worker];
             let (host, port) = (member.endpoint.host.clone(), member.transfer_port.into());
             v1::shard::Holder { worker: member.name.clone(), host, port }
         };
+        let Piece { shape, tiling, whole } = &buffer.spec.piece;
+        let shard = |(device, ids): (usize, &Vec<Id>)| {
+            let origin = tiling.iter().flat_map(|tiling| tiling.origin(shape, tiling.tile_of(device)));
+            v1::Shard {
+                holders: ids.iter().map(holder).collect(),
+                origin: origin.map(|index| index as i64).collect(),
+            }
+        };
         v1::Buffer {
             id: buffer.spec.id.to_string(),
-            shape: Some((&buffer.spec.shape).into()),
+            shape: Some(shape.into()),
+            tiling: tiling.as_ref().map(Into::into),
+            whole_shape: Some(whole.into()),
             device_count: buffer.spec.device_count as u32,
-            shards: buffer
-                .holders
-                .iter()
-                .map(|ids| v1::Shard { holders: ids.iter().map(holder).collect() })
-                .collect(),
+            shards: buffer.holders.iter().enumerate().map(shard).collect(),
             ttl: Some(duration::encode(buffer.spec.ttl)),
         }
     }

@@ -36,7 +36,7 @@ impl Run {
 
     fn inline_sizes(&self) -> impl Iterator<Item = usize> {
         let results = self.submission.program.results.iter().zip(&self.submission.destinations);
-        results.filter(|(_, kept)| kept.is_none()).map(|(shape, _)| shape.byte_count())
+        results.filter(|(_, kept)| kept.is_none()).map(|(piece, _)| piece.shape.byte_count())
     }
 
     /// Puts the reported bytes in the order of results and devices.

@@ -10,9 +10,9 @@ use bytesize::ByteSize;
 use super::timers::Timer;
 use super::{Command, State};
 use crate::error::{Result, error};
+use crate::graph::{Parameter, Piece};
 use crate::rpc::proto::pool::v1 as pool;
 use crate::system::id::Id;
-use crate::tensor::Shape;
 
 const HANDLES_MAX: usize = 4096;
 const HANDLE_BYTES_MAX: usize = 256 << 20;
@@ -36,8 +36,8 @@ pub(crate) struct Compiled {
     pub(crate) name: String,
     pub(crate) replicas: usize,
     pub(crate) partitions: usize,
-    pub(crate) parameters: Vec<(String, Shape)>,
-    pub(crate) results: Vec<Shape>,
+    pub(crate) parameters: Vec<Parameter>,
+    pub(crate) results: Vec<Piece>,
     pub(crate) peak_bytes: u64,
 }
 

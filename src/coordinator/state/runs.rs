@@ -10,7 +10,8 @@ use bytesize::ByteSize;
 use super::placement::{Demand, Share};
 use super::timers::Timer;
 use super::{Compiled, Effect, State};
-use crate::error::{Error, Quoted, Result, counted, error, require};
+use crate::error::{Error, Result, counted, error, require};
+use crate::graph::{Parameter, Piece};
 use crate::rpc::pool::BufferSpec;
 use crate::rpc::proto::pool::v1 as pool;
 use crate::rpc::proto::v1;
@@ -165,11 +166,16 @@ impl State {
 
     fn check_buffers(&self, submission: &Submission) -> Result<()> {
         let devices = submission.program.device_count();
-        for ((name, shape), argument) in submission.program.parameters.iter().zip(&submission.arguments) {
+        for (parameter, argument) in submission.program.parameters.iter().zip(&submission.arguments) {
             let &Argument::Buffer(id) = argument else { continue };
             let check = || {
                 let spec = &self.buffers.get(id)?.spec;
-                require!(spec.shape == *shape, "it takes {shape}, but buffer {id} holds {}", spec.shape);
+                require!(
+                    parameter.piece.accepts(&spec.piece),
+                    "it takes {}, but buffer {id} holds {}",
+                    parameter.piece.whole,
+                    spec.piece
+                );
                 require!(
                     spec.is_replicated() || spec.device_count == devices,
                     "the program has {}, but buffer {id} has shards for {}",
@@ -178,9 +184,7 @@ impl State {
                 );
                 Ok(())
             };
-            check().map_err(|error: Error| {
-                error.context(format_args!("parameter {}", Quoted(name))).with_node(Some(name.clone()))
-            })?;
+            check().map_err(|error| parameter.blame(error))?;
         }
         Ok(())
     }
@@ -188,16 +192,18 @@ impl State {
     /// Fails if a shard that the run reads is lost.
     fn demand(&self, submission: &Submission) -> Result<Demand<'_>> {
         let program = &submission.program;
-        let result_bytes =
-            program.results.iter().fold(0, |sum, shape| (shape.byte_count() as u64).saturating_add(sum));
+        let result_bytes = program
+            .results
+            .iter()
+            .fold(0, |sum, piece| (piece.shape.byte_count() as u64).saturating_add(sum));
         let mut demand = Demand {
             device_count: program.device_count(),
             bytes_per_device: program.peak_bytes.max(result_bytes),
             bytes_per_worker: 0,
             buffers: Vec::new(),
         };
-        for ((_, shape), argument) in program.parameters.iter().zip(&submission.arguments) {
-            let bytes = shape.byte_count() as u64;
+        for (Parameter { piece, .. }, argument) in program.parameters.iter().zip(&submission.arguments) {
+            let bytes = piece.shape.byte_count() as u64;
             match argument {
                 Argument::Replicated(_) => demand.bytes_per_worker += bytes,
                 Argument::PerDevice(_) => {
@@ -206,6 +212,11 @@ impl State {
                 Argument::Buffer(id) => {
                     let buffer = &self.buffers.by_id[id];
                     (0..buffer.holders.len()).try_for_each(|shard| buffer.holder_of(shard).map(drop))?;
+                    if piece.must_retile(&buffer.spec.piece) {
+                        // The tiles are gathered, and then put together.
+                        demand.bytes_per_device =
+                            demand.bytes_per_device.saturating_add(2 * piece.whole.byte_count() as u64);
+                    }
                     demand.buffers.push(buffer);
                 }
             }
@@ -284,10 +295,8 @@ impl State {
                 endpoints: endpoints.clone(),
                 device_endpoints: device_endpoints.clone(),
                 devices: devices.iter().map(|&device| device as u32).collect(),
-                arguments: submission
-                    .arguments
-                    .iter()
-                    .map(|argument| self.sources(argument, worker, &devices))
+                arguments: (submission.arguments.iter().zip(&submission.program.parameters))
+                    .map(|(argument, parameter)| self.sources(argument, &parameter.piece, worker, &devices))
                     .collect(),
                 destinations: submission.destinations.iter().map(destination).collect(),
                 memory_bytes: claim.bytes,
@@ -303,7 +312,7 @@ impl State {
     }
 
     /// Where `devices`, on `worker`, get an argument.
-    fn sources(&self, argument: &Argument, worker: Id, devices: &[usize]) -> pool::Argument {
+    fn sources(&self, argument: &Argument, wanted: &Piece, worker: Id, devices: &[usize]) -> pool::Argument {
         use pool::source::Kind;
         let kinds: Vec<Kind> = match argument {
             Argument::Replicated(tensor) => vec![Kind::Tensor(tensor.into())],
@@ -328,7 +337,12 @@ impl State {
                 if buffer.spec.is_replicated() { &[0] } else { devices }.iter().map(source).collect()
             }
         };
-        pool::Argument { sources: kinds.into_iter().map(|kind| pool::Source { kind: Some(kind) }).collect() }
+        let given =
+            if let Argument::Buffer(id) = argument { &self.buffers.by_id[id].spec.piece } else { wanted };
+        pool::Argument {
+            sources: kinds.into_iter().map(|kind| pool::Source { kind: Some(kind) }).collect(),
+            tiling: given.cuts().map(Into::into),
+        }
     }
 }
 

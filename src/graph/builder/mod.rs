@@ -1,5 +1,6 @@
 //! Building a graph in Rust.
 
+mod local;
 mod ops;
 
 use std::collections::HashSet;
@@ -40,6 +41,14 @@ pub struct Builder {
 struct Draft {
     nodes: Vec<DraftNode>,
     parameter_count: usize,
+    /// The functions, with those that were made within them.
+    computations: Vec<Result<Computation>>,
+}
+
+/// A computation that nodes can call, from [`Builder::function`]. It serves anywhere in the graph.
+#[derive(Clone, Debug)]
+pub struct Function {
+    name: String,
 }
 
 /// Inputs are places in the list of nodes. None stands for another builder's node.
@@ -64,9 +73,46 @@ impl Builder {
         Self { partitions, ..self }
     }
 
-    /// Verifies the nodes so far, and returns the graph whose result is `root`. Every node runs, whether or not
-    /// the root needs it.
+    /// Adds a computation, whose name must be unique in the graph. `body` makes its parameters and its other nodes
+    /// with a builder of its own, and returns its result.
+    ///
+    /// ```
+    /// # use crossrep::{ElementType, Shape, Tensor, graph::Builder};
+    /// let builder = Builder::new("row sums", 1);
+    /// let scalar = Shape::new(ElementType::F32, &[])?;
+    /// let add = builder.function("add", |f| f.add(f.parameter(scalar.clone()), f.parameter(scalar)));
+    /// let matrix = builder.parameter(Shape::new(ElementType::F32, &[3, 5])?);
+    /// let zero = builder.constant(Tensor::new(&[], &[0f32])?);
+    /// let graph = builder.build(builder.reduce(matrix, zero, &[1], &add))?;
+    /// # Ok::<(), crossrep::Error>(())
+    /// ```
+    pub fn function(&self, name: impl Into<String>, body: impl FnOnce(&Self) -> Node<'_>) -> Function {
+        let (name, inner) = (name.into(), Self::new("", self.replicas));
+        let computation = inner.computation(&name, body(&inner));
+        self.draft
+            .lock()
+            .computations
+            .extend(inner.draft.into_inner().computations.into_iter().chain([computation]));
+        Function { name }
+    }
+
+    /// Verifies the nodes so far, and returns the graph whose result is `root`. Every collective runs, whether or
+    /// not the root needs it.
     pub fn build(&self, root: Node<'_>) -> Result<Graph> {
+        let functions = self.draft.lock().computations.clone();
+        let graph = Graph {
+            name: self.name.clone(),
+            replicas: Some(self.replicas),
+            partitions: Some(self.partitions),
+            computations: functions.into_iter().chain([self.computation("", root)]).collect::<Result<_>>()?,
+            entry: None,
+            listing: Default::default(),
+        };
+        Program::verify(&graph, None, None)?;
+        Ok(graph)
+    }
+
+    fn computation(&self, name: &str, root: Node<'_>) -> Result<Computation> {
         require!(std::ptr::eq(root.builder, self), "the root is a node of another builder");
         let draft = self.draft.lock();
         let names = names(&draft.nodes);
@@ -85,22 +131,11 @@ impl Builder {
                 control_inputs: resolve("control input", &node.control_inputs)?,
                 shape: node.shape.clone(),
                 op: node.op.clone(),
+                offset: 0,
             })
         };
         let nodes = draft.nodes.iter().zip(&names).map(instruction).collect::<Result<_>>()?;
-        let graph = Graph {
-            name: self.name.clone(),
-            replicas: Some(self.replicas),
-            partitions: Some(self.partitions),
-            computations: vec![Computation {
-                name: String::new(),
-                nodes,
-                root: Some(names[root.place].clone()),
-            }],
-            entry: None,
-        };
-        Program::verify(&graph, None, None)?;
-        Ok(graph)
+        Ok(Computation { name: name.to_owned(), nodes, root: Some(names[root.place].clone()) })
     }
 
     fn push(&self, op: Op, inputs: &[Node<'_>]) -> Node<'_> {

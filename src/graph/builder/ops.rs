@@ -1,11 +1,11 @@
-//! A method for each op of `graph.proto`.
+//! The methods for values, collectives and element-wise arithmetic.
 
-use super::{Builder, Node};
+use super::{Builder, Function, Node};
 use crate::collective::groups::{GroupMode, ReplicaGroup};
-use crate::graph::{Collective, Op};
+use crate::graph::{Collective, Op, Reducer, Tiling, ValueShape};
 use crate::kernel::Reduction;
 use crate::kernel::elementwise::{Binary, Unary};
-use crate::tensor::{ElementType, Shape, Tensor};
+use crate::tensor::{ElementType, Tensor};
 
 /// Who takes part in a collective with whom. A device's rank is its position in its group.
 ///
@@ -36,8 +36,9 @@ impl Groups {
 
 /// # Values
 impl Builder {
-    /// The next argument, of which each device takes this shape.
-    pub fn parameter(&self, shape: Shape) -> Node<'_> {
+    /// The next argument, of which each device takes this shape. In a graph with a [`split`](Self::split) or a
+    /// [`join`](Self::join) it is the shape of the whole array.
+    pub fn parameter(&self, shape: impl Into<ValueShape>) -> Node<'_> {
         let node = {
             let mut draft = self.draft.lock();
             let number = draft.parameter_count;
@@ -90,7 +91,7 @@ impl Builder {
         reduction: Reduction,
         groups: &Groups,
     ) -> Node<'_> {
-        self.collective(Collective::AllReduce { reduction }, inputs.as_ref(), groups)
+        self.collective(Collective::AllReduce { reducer: reduction.into() }, inputs.as_ref(), groups)
     }
 
     /// Every member gets its group's arrays, joined along `dimension` in rank order.
@@ -111,7 +112,11 @@ impl Builder {
         dimension: usize,
         groups: &Groups,
     ) -> Node<'_> {
-        self.collective(Collective::ReduceScatter { reduction, dimension }, inputs.as_ref(), groups)
+        self.collective(
+            Collective::ReduceScatter { reducer: reduction.into(), dimension },
+            inputs.as_ref(),
+            groups,
+        )
     }
 
     /// Cuts `dimension` into a block per member. Block j of rank i's result is block i of rank j.
@@ -158,6 +163,68 @@ impl Builder {
         mode: GroupMode,
     ) -> Node<'_> {
         self.push(Op::Permute { pairs: pairs.to_vec(), mode }, inputs.as_ref())
+    }
+
+    /// An all-reduce that folds in rank order with a function from two scalars to one.
+    pub fn all_reduce_with<'n>(
+        &self,
+        inputs: impl AsRef<[Node<'n>]>,
+        reducer: &Function,
+        groups: &Groups,
+    ) -> Node<'_> {
+        self.collective(
+            Collective::AllReduce { reducer: Reducer::Computation(reducer.name.clone()) },
+            inputs.as_ref(),
+            groups,
+        )
+    }
+
+    /// A reduce-scatter that folds in rank order with a function from two scalars to one.
+    pub fn reduce_scatter_with<'n>(
+        &self,
+        inputs: impl AsRef<[Node<'n>]>,
+        reducer: &Function,
+        dimension: usize,
+        groups: &Groups,
+    ) -> Node<'_> {
+        let reducer = Reducer::Computation(reducer.name.clone());
+        self.collective(Collective::ReduceScatter { reducer, dimension }, inputs.as_ref(), groups)
+    }
+
+    /// Each source starts to send the value to its target, and goes on. It gives an empty tuple. Messages between
+    /// two devices on one channel arrive in order, and every one must be received.
+    pub fn send(
+        &self,
+        value: Node<'_>,
+        pairs: &[(usize, usize)],
+        mode: GroupMode,
+        channel: usize,
+    ) -> Node<'_> {
+        self.push(Op::Send { source_target_pairs: pairs.to_vec(), group_mode: mode, channel }, &[value])
+    }
+
+    /// Each target waits for the next value that its source sends on the channel. Any other device gets zeros.
+    pub fn receive(
+        &self,
+        shape: impl Into<ValueShape>,
+        pairs: &[(usize, usize)],
+        mode: GroupMode,
+        channel: usize,
+    ) -> Node<'_> {
+        self.push(Op::Receive { source_target_pairs: pairs.to_vec(), group_mode: mode, channel }, &[])
+            .declared(shape)
+    }
+
+    /// This device's tile of an array that is the same on all. The graph then takes and returns whole arrays, and
+    /// an argument that is only split reaches each device as its tile.
+    pub fn split(&self, whole: Node<'_>, tiling: &Tiling) -> Node<'_> {
+        self.push(Op::Split(tiling.clone()), &[whole])
+    }
+
+    /// The whole array whose tiles the devices hold. The graph then takes and returns whole arrays, and a result
+    /// that is only joined stays on the devices as tiles.
+    pub fn join(&self, tile: Node<'_>, tiling: &Tiling) -> Node<'_> {
+        self.push(Op::Join(tiling.clone()), &[tile])
     }
 
     fn collective(&self, collective: Collective, inputs: &[Node<'_>], groups: &Groups) -> Node<'_> {
@@ -209,14 +276,88 @@ impl Builder {
         or => Or,
         /// Bitwise exclusive or, for integers and booleans.
         xor => Xor,
+        /// The first input to the power of the second. An integer to a negative power is 0, unless it is 1 or -1.
+        power => Power,
+        /// The angle of the point whose y is the first input and whose x is the second, for real floats.
+        atan2 => Atan2,
+        /// A shift of integers. By the width or more, or a negative amount, it gives 0.
+        shift_left => ShiftLeft,
+        /// A shift of integers that repeats the top bit.
+        shift_right_arithmetic => ShiftRightArithmetic,
+        /// A shift of integers that brings in zeros.
+        shift_right_logical => ShiftRightLogical,
+        /// The upper half of the full product of two integers.
+        mulhi => Mulhi,
+        /// The complex number with this real and this imaginary part, from f32 or f64.
+        complex => Complex,
     }
 
     unary! {
         /// The negative.
         negate => Negate,
-        /// The absolute value of an integer or a real number.
+        /// The absolute value, which is real for a complex number.
         abs => Abs,
         /// Bitwise not, for integers and booleans.
         not => Not,
+        /// -1, 0 or 1. Zeros and NaN stay as they are, and a complex number is divided by its magnitude.
+        sign => Sign,
+        /// Rounds real floats down.
+        floor => Floor,
+        /// Rounds real floats up.
+        ceil => Ceil,
+        /// Rounds real floats to whole numbers, with ties away from zero.
+        round_nearest_afz => RoundNearestAfz,
+        /// Rounds real floats to whole numbers, with ties to even.
+        round_nearest_even => RoundNearestEven,
+        /// The square root.
+        sqrt => Sqrt,
+        /// One over the square root.
+        rsqrt => Rsqrt,
+        /// The cube root of a real float.
+        cbrt => Cbrt,
+        /// e to the power of the input.
+        exponential => Exponential,
+        /// The exponential less 1, accurate near 0.
+        exponential_minus_one => ExponentialMinusOne,
+        /// The natural logarithm.
+        log => Log,
+        /// The logarithm of 1 more than the input, accurate near 0.
+        log_plus_one => LogPlusOne,
+        /// `1 / (1 + exponential(-x))`.
+        logistic => Logistic,
+        /// The sine.
+        sine => Sine,
+        /// The cosine.
+        cosine => Cosine,
+        /// The tangent.
+        tan => Tan,
+        /// The inverse sine.
+        asin => Asin,
+        /// The inverse cosine.
+        acos => Acos,
+        /// The hyperbolic sine.
+        sinh => Sinh,
+        /// The hyperbolic cosine.
+        cosh => Cosh,
+        /// The hyperbolic tangent.
+        tanh => Tanh,
+        /// The inverse hyperbolic sine.
+        asinh => Asinh,
+        /// The inverse hyperbolic cosine.
+        acosh => Acosh,
+        /// The inverse hyperbolic tangent.
+        atanh => Atanh,
+        /// The error function of a real float.
+        erf => Erf,
+        /// Whether a real float is neither infinite nor NaN.
+        is_finite => IsFinite,
+        /// The number of bits that are set in an integer.
+        popcnt => Popcnt,
+        /// The number of zeros above the highest bit that is set in an integer.
+        count_leading_zeros => CountLeadingZeros,
+        /// The real part.
+        real => Real,
+        /// The imaginary part, which is 0 for a real float.
+        imag => Imag,
     }
 }

@@ -121,8 +121,14 @@ impl Case {
     }
 
     fn run(&self, op: Op, arguments: &[Vec<Tensor>]) -> Vec<Vec<Tensor>> {
-        let node =
-            |name, inputs, shape, op| Instruction { name, inputs, control_inputs: Vec::new(), shape, op };
+        let node = |name, inputs, shape, op| Instruction {
+            name,
+            inputs,
+            control_inputs: Vec::new(),
+            shape,
+            op,
+            offset: 0,
+        };
         let parameter = |(number, argument): (usize, &Tensor)| {
             let shape = Some(ValueShape::Array(argument.shape().clone()));
             node(format!("p{number}"), Vec::new(), shape, Op::Parameter { number })
@@ -149,7 +155,12 @@ impl Case {
                     .for_each(|(rank, &device)| expected[device][operand] = model(&values, rank));
             }
         }
-        assert_eq!(self.run(self.op(collective), &arguments), expected, "seed {}: {collective:?}", self.seed);
+        assert_eq!(
+            self.run(self.op(collective.clone()), &arguments),
+            expected,
+            "seed {}: {collective:?}",
+            self.seed
+        );
     }
 }
 
@@ -196,7 +207,9 @@ fn all_reduce() {
             case.make_unequal();
         }
         let shapes = [case.shape(kind, 1).0, Shape::scalar(kind)];
-        case.check(Collective::AllReduce { reduction }, &shapes, |values, _| reduce(reduction, values));
+        case.check(Collective::AllReduce { reducer: reduction.into() }, &shapes, |values, _| {
+            reduce(reduction, values)
+        });
     }
 }
 
@@ -206,7 +219,7 @@ fn reduce_scatter() {
         let (shape, dimension) = case.shape(kind, case.size());
         let block = shape.dimensions()[dimension] / case.size();
         case.check(
-            Collective::ReduceScatter { reduction, dimension },
+            Collective::ReduceScatter { reducer: reduction.into(), dimension },
             &[shape.clone(), shape],
             |values, rank| {
                 pick(&[reduce(reduction, values)], dimension, block, |index| (0, rank * block + index))

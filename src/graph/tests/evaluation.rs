@@ -49,8 +49,9 @@ fn peak_memory_follows_liveness() {
     assert_eq!(peak("name: 'y' inputs: 'x' all_gather { dimension: 1 }"), 16000);
     let chain =
         "name: 'a' inputs: 'x' negate {}\nname: 'b' inputs: 'a' negate {}\nname: 'c' inputs: 'b' negate {}";
-    assert_eq!(peak(chain), 8000);
-    assert_eq!(peak(&format!("{chain}\nname: 'all' inputs: ['a', 'c'] tuple {{}}")), 12000);
+    assert_eq!(peak(chain), 4000, "the chain is fused");
+    assert_eq!(peak(&format!("{chain}\nname: 'all' inputs: ['a', 'c'] tuple {{}}")), 8000);
+    assert_eq!(peak(&chain.replace("negate", "collective_broadcast")), 8000);
 }
 
 #[test]
@@ -61,6 +62,7 @@ fn a_long_chain_listed_backwards_needs_no_stack() {
         inputs: (index < LENGTH).then(|| (index + 1).to_string()).into_iter().collect(),
         control_inputs: Vec::new(),
         shape: None,
+        offset: 0,
         op: if index < LENGTH { Op::Unary(Unary::Not) } else { Op::ReplicaId },
     };
     let computation =
@@ -80,7 +82,7 @@ fn an_abort_names_the_node_and_whom_it_waited_for() {
     let (program, mut engines) = (program.unwrap(), engines(&Wiring::InProcess.nodes(2)));
     let signal = Arc::clone(engines[0].signal());
     let error = std::thread::scope(|scope| {
-        let device = scope.spawn(|| evaluate(&program, 0, &[], &mut engines[0]).unwrap_err());
+        let device = scope.spawn(|| evaluate(&program, 0, Vec::new(), &mut engines[0]).unwrap_err());
         while signal.waiting_for().is_empty() && !device.is_finished() {
             std::thread::yield_now();
         }
@@ -92,7 +94,7 @@ fn an_abort_names_the_node_and_whom_it_waited_for() {
 
     engines[1].signal().abort(error!(Cancelled, "cancelled"));
     assert_eq!(
-        evaluate(&program, 1, &[], &mut engines[1]).unwrap_err().to_string(),
+        evaluate(&program, 1, Vec::new(), &mut engines[1]).unwrap_err().to_string(),
         r#"node "id": cancelled"#
     );
 }

@@ -6,7 +6,7 @@ mod refusals;
 
 use std::sync::Arc;
 
-use super::{Graph, Program, evaluate};
+use super::{Argument, Graph, Program, evaluate};
 use crate::engine::testing::{Wiring, engines, on_each};
 use crate::error::Result;
 use crate::rpc::graph_file;
@@ -30,7 +30,9 @@ fn run(program: &Program, arguments: &[Vec<Tensor>]) -> Result<Vec<Vec<Tensor>>>
     let mut engines = engines(&Wiring::InProcess.nodes(program.device_count()));
     let signals: Vec<_> = engines.iter().map(|engine| Arc::clone(engine.signal())).collect();
     let results = on_each(engines.iter_mut().collect(), |device, engine| {
-        evaluate(program, device, arguments.get(device).map_or(&[], Vec::as_slice), engine)
+        let tensors = arguments.get(device).cloned().unwrap_or_default();
+        let arguments = tensors.into_iter().map(|tensor| Argument { tensor, tiling: None }).collect();
+        evaluate(program, device, arguments, engine)
             .inspect_err(|error| signals.iter().for_each(|signal| signal.abort(error.clone())))
     });
     signals[0].check()?;

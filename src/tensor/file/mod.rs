@@ -3,6 +3,7 @@
 mod npz;
 mod safetensors;
 
+use std::collections::HashSet;
 use std::fs::{File, Metadata, Permissions};
 use std::io::{BufWriter, IntoInnerError, Write};
 use std::os::unix::fs::PermissionsExt;
@@ -24,6 +25,11 @@ impl<'a> Stack<'a> {
     pub(crate) fn new(name: String, row_shape: &Shape, rows: &'a [Tensor]) -> Result<Self> {
         assert!(rows.iter().all(|row| row.shape() == row_shape), "the rows of a stack share a shape");
         Ok(Self { name, shape: row_shape.with_leading(rows.len())?, rows })
+    }
+
+    /// One tensor, without the extra dimension.
+    pub(crate) fn single(name: String, tensor: &'a Tensor) -> Self {
+        Self { name, shape: tensor.shape().clone(), rows: std::slice::from_ref(tensor) }
     }
 
     fn write_data(&self, writer: &mut impl Write) -> Result<()> {
@@ -88,6 +94,10 @@ pub(crate) fn check_output(path: &Path, shapes: &[Shape]) -> Result<()> {
 
 pub(crate) fn write(path: &Path, stacks: &[Stack<'_>]) -> Result<()> {
     let format = Format::of(path)?;
+    let mut names = HashSet::new();
+    if let Some(Stack { name, .. }) = stacks.iter().find(|stack| !names.insert(&stack.name)) {
+        return Err(in_file(path)(error!(InvalidArgument, "two tensors are named {}", Quoted(name))));
+    }
     replace(path, |writer| match format {
         Format::Safetensors => safetensors::write(writer, stacks),
         Format::Npz => npz::write(writer, stacks),

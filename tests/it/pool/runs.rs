@@ -59,7 +59,7 @@ async fn bad_requests_are_refused_with_no_worker_to_see_them() {
     let good = || sum_of(2, 1, Kind::Replicated(tensor(&[1])));
     let named = |name: &str| [(name.to_owned(), good().arguments.remove(0))].into();
     for (request, text) in [
-        (proto::ExecuteRequest::default(), "set either graph or program"),
+        (proto::ExecuteRequest::default(), "set one of graph, hlo and program"),
         (
             sum_of(2, 1, Kind::Replicated(tensor(&[1, 2]))),
             r#"parameter "x": it takes u64[1], but got u64[2]"#,
@@ -81,7 +81,11 @@ async fn bad_requests_are_refused_with_no_worker_to_see_them() {
 #[tokio::test]
 async fn a_program_is_compiled_once_and_fed_its_own_results() {
     let cluster = Cluster::start(2, &[]);
-    let compile = proto::CompileRequest { graph: Some(sum_graph(2)), replicas: 2, ..Default::default() };
+    let compile = proto::CompileRequest {
+        source: Some(proto::compile_request::Source::Graph(sum_graph(2))),
+        replicas: 2,
+        ..Default::default()
+    };
     let program = ok(cluster.programs().compile(compile).await).program.unwrap();
     assert_eq!((program.name.as_str(), program.replicas, program.partitions), ("sum", 2, 1));
     assert_eq!(program.parameters[0].name, "x");

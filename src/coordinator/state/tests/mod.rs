@@ -106,7 +106,7 @@ impl Pool {
     }
 
     fn spec(&mut self, device_count: usize, bytes: usize) -> BufferSpec {
-        BufferSpec::new(self.new_id(), shape(bytes), device_count, TTL).unwrap()
+        BufferSpec::new(self.new_id(), shape(bytes).into(), device_count, TTL).unwrap()
     }
 
     /// A buffer that its workers have reserved.
@@ -132,8 +132,11 @@ impl Pool {
             name: String::new(),
             replicas: devices,
             partitions: 1,
-            parameters: inputs.iter().map(|spec| ("x".to_owned(), spec.shape.clone())).collect(),
-            results: vec![shape(1)],
+            parameters: inputs
+                .iter()
+                .map(|spec| crate::graph::Parameter { name: "x".to_owned(), piece: spec.piece.clone() })
+                .collect(),
+            results: vec![crate::graph::Piece::new(shape(1), None).unwrap()],
             peak_bytes,
         })
     }

@@ -1,0 +1,94 @@
+//! Stable sorts of the rows of dense arrays. Each gives the offsets at which to gather the sorted elements.
+
+use super::Interrupt;
+use super::formula::{BLOCK_LEN, Formula, Workspace};
+use super::indexing::pick;
+use crate::error::Result;
+
+/// The bytes that [`by_keys`] needs for each element of a row.
+pub(crate) const SCRATCH_PER_KEY: usize = size_of::<(i64, i64)>();
+
+/// Rising order. Each row of `offsets` may be shorter than `row_len`, and then gets the first few.
+pub(crate) fn by_keys(
+    keys: &[i64],
+    row_len: usize,
+    offsets: &mut [i64],
+    interrupt: Interrupt<'_>,
+) -> Result<()> {
+    if offsets.is_empty() {
+        return Ok(());
+    }
+    let (kept, mut entries) = (offsets.len() / (keys.len() / row_len), Vec::with_capacity(row_len));
+    for (row, (keys, offsets)) in keys.chunks(row_len).zip(offsets.chunks_mut(kept)).enumerate() {
+        interrupt()?;
+        entries.clear();
+        entries.extend(keys.iter().copied().zip((row * row_len) as i64..));
+        if kept < row_len {
+            entries.select_nth_unstable(kept);
+        }
+        entries[..kept].sort_unstable();
+        offsets.iter_mut().zip(&entries).for_each(|(offset, entry)| *offset = entry.1);
+    }
+    Ok(())
+}
+
+/// For any comparator, which takes two elements of each array in turn. A bitonic network makes its comparisons
+/// in blocks, and gives a permutation even if they contradict each other. Each array comes with its elements' size.
+pub(crate) fn by_comparator(
+    precedes: &Formula,
+    arrays: &[(&[u8], usize)],
+    row_len: usize,
+    offsets: &mut [i64],
+    workspace: &mut Workspace,
+    interrupt: Interrupt<'_>,
+) -> Result<()> {
+    offsets.iter_mut().zip(0..).for_each(|(offset, place)| *offset = place);
+    let (count, levels) = (offsets.len(), row_len.next_power_of_two().ilog2());
+    // Each merge starts by mirroring its halves, so every comparison points one way, and those past the end drop out.
+    let masks = (0..levels)
+        .flat_map(|level| [(2 << level) - 1].into_iter().chain((0..level).rev().map(|bit| 1 << bit)));
+    let mut batch = Vec::with_capacity(BLOCK_LEN);
+    for mask in masks {
+        let in_a_row =
+            (0..row_len).map(|low| [low, low ^ mask]).filter(|&[low, high]| low < high && high < row_len);
+        let mut pairs = (0..count)
+            .step_by(row_len)
+            .flat_map(|row| in_a_row.clone().map(move |pair| pair.map(|it| row + it)));
+        loop {
+            interrupt()?;
+            batch.clear();
+            batch.extend(pairs.by_ref().take(BLOCK_LEN));
+            if batch.is_empty() {
+                break;
+            }
+            order_pairs(precedes, arrays, &batch, offsets, workspace);
+        }
+    }
+    Ok(())
+}
+
+fn order_pairs(
+    precedes: &Formula,
+    arrays: &[(&[u8], usize)],
+    pairs: &[[usize; 2]],
+    offsets: &mut [i64],
+    workspace: &mut Workspace,
+) {
+    let len = pairs.len();
+    let mut inputs = Vec::new();
+    for (index, register) in workspace.loads.first(2 * arrays.len()).iter_mut().enumerate() {
+        let (array, size) = arrays[index / 2];
+        let values = register.get_mut(len * size);
+        pick(array, size, pairs.iter().map(|pair| offsets[pair[index % 2]] as usize), values);
+        inputs.push(&*values);
+    }
+    let [mut in_order, mut reversed] = [[0; BLOCK_LEN]; 2];
+    precedes.apply(&inputs, len, &mut workspace.terms, &mut [&mut in_order[..len]]);
+    inputs.chunks_mut(2).for_each(<[_]>::reverse);
+    precedes.apply(&inputs, len, &mut workspace.terms, &mut [&mut reversed[..len]]);
+    for (index, &[low, high]) in pairs.iter().enumerate() {
+        let (first, second) = (offsets[low], offsets[high]);
+        let swaps = if in_order[index] == reversed[index] { first > second } else { reversed[index] == 1 };
+        (offsets[low], offsets[high]) = if swaps { (second, first) } else { (first, second) };
+    }
+}
