@@ -57,9 +57,14 @@ def time_imports(crossrep: str, lengths: list[int], rounds: int) -> None:
 
     print("\n| Instructions | Text | Protobuf |\n| --: | --: | --: |")
     for length in lengths:
-        module = jax.jit(chain, static_argnums=1).lower(np.eye(8, dtype=np.float32), length).compiler_ir("hlo")
+        module = (
+            jax.jit(chain, static_argnums=1).lower(np.eye(8, dtype=np.float32), length).compiler_ir("hlo")
+        )
         assert module is not None
-        forms = {"chain.hlo": module.as_hlo_text().encode(), "chain.pb": module.as_serialized_hlo_module_proto()}
+        forms = {
+            "chain.hlo": module.as_hlo_text().encode(),
+            "chain.pb": module.as_serialized_hlo_module_proto(),
+        }
         cells = []
         with tempfile.TemporaryDirectory() as folder:
             for name, content in forms.items():

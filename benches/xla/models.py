@@ -43,7 +43,9 @@ def mlp_step(shrink: int) -> Model:
         return jax.tree.map(lambda value, gradient: value - 0.01 * gradient, layers, gradients), loss
 
     widths, batch = [784 // shrink, 1024 // shrink, 1024 // shrink, 10], 256 * DEVICES // shrink
-    layers = [(normal(m, n, deviation=m**-0.5), normal(n, deviation=0.1)) for m, n in itertools.pairwise(widths)]
+    layers = [
+        (normal(m, n, deviation=m**-0.5), normal(n, deviation=0.1)) for m, n in itertools.pairwise(widths)
+    ]
     arguments = [layers, normal(batch, widths[0]), RANDOM.integers(0, 10, batch, np.int32)]
     return Model("MLP step", sharded(step, (P(), P("i"), P("i")), P()), arguments)
 
@@ -58,5 +60,9 @@ def attention_block(shrink: int) -> Model:
 
     batch, tokens, width, heads = 4, 512 // shrink, 512 // shrink, 8
     qkv = normal(width, 3, heads, width // heads, deviation=width**-0.5)
-    arguments = [normal(batch, tokens, width), qkv, normal(heads, width // heads, width, deviation=width**-0.5)]
+    arguments = [
+        normal(batch, tokens, width),
+        qkv,
+        normal(heads, width // heads, width, deviation=width**-0.5),
+    ]
     return Model("Attention block", sharded(block, (P(), P(None, None, "i"), P("i")), P()), arguments)

@@ -45,7 +45,9 @@ class Program:
             for number, shard in enumerate(buffer.shards):
                 data = np.asarray(array, DTYPES[buffer.shape.element_type])[place(buffer, shard)].tobytes()
                 self.transfers.UploadShard(
-                    buffer_pb2.UploadShardRequest(buffer=buffer.id, shard=number, data=data[at : at + PIECE_BYTES])
+                    buffer_pb2.UploadShardRequest(
+                        buffer=buffer.id, shard=number, data=data[at : at + PIECE_BYTES]
+                    )
                     for at in range(0, max(len(data), 1), PIECE_BYTES)
                 )
             handles.append(buffer.id)
@@ -60,7 +62,9 @@ class Program:
             else:
                 kind = parameter.shape.element_type
                 data = np.asarray(argument, DTYPES[kind]).tobytes()
-                request.arguments.add(replicated=tensor_pb2.Tensor(element_type=kind, dimensions=argument.shape, data=data))
+                request.arguments.add(
+                    replicated=tensor_pb2.Tensor(element_type=kind, dimensions=argument.shape, data=data)
+                )
         return [result.buffer for result in self.programs.Execute(request).results]
 
     def download(self, handle: str) -> np.ndarray:
@@ -68,7 +72,9 @@ class Program:
         whole = np.empty(tuple(buffer.whole_shape.dimensions), DTYPES[buffer.shape.element_type])
         # Shards with one origin are copies.
         for number in {tuple(shard.origin): number for number, shard in enumerate(buffer.shards)}.values():
-            pieces = self.transfers.DownloadShard(buffer_pb2.DownloadShardRequest(buffer=handle, shard=number))
+            pieces = self.transfers.DownloadShard(
+                buffer_pb2.DownloadShardRequest(buffer=handle, shard=number)
+            )
             tile = np.frombuffer(b"".join(piece.data for piece in pieces), whole.dtype)
             whole[place(buffer, buffer.shards[number])] = tile.reshape(tuple(buffer.shape.dimensions))
         return whole

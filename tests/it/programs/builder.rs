@@ -1,13 +1,20 @@
 //! The graph builder: what its graphs compute, and what it refuses.
 
 use crossrep::client::{Client, Cluster};
-use crossrep::graph::{Builder, Graph, GroupMode, Groups, Node, ValueShape};
-use crossrep::{ElementType, Reduction, ReplicaGroup, Tensor};
+use crossrep::graph::{
+    Builder, Comparison, Convolution, Dot, Graph, GroupMode, Groups, Indexing, Node, Padding, ValueShape,
+    WindowDimension,
+};
+use crossrep::{ElementType, Reduction, ReplicaGroup, Shape, Tensor};
 
 use super::{Folder, vector, vector_shape};
 
 fn constant<'a>(builder: &'a Builder, values: &[i32]) -> Node<'a> {
     builder.constant(Tensor::new(&[values.len()], values).unwrap())
+}
+
+fn scalar(builder: &Builder) -> Node<'_> {
+    builder.parameter(Shape::new(ElementType::S32, &[]).unwrap())
 }
 
 /// Checks each node's values on all devices, joined. The graph goes through each file format first.
@@ -58,7 +65,7 @@ fn every_collective_is_the_one_of_its_name() {
     let id = b.convert(b.replica_id(), ElementType::S32);
     // [1, 2] on replica 0, and [11, 22] on replica 1.
     let x = b.add(constant(&b, &[1, 2]), b.multiply(id, constant(&b, &[10, 20])));
-    let pair = ValueShape::Tuple(vec![crossrep::Shape::new(ElementType::S32, &[2]).unwrap().into(); 2]);
+    let pair = ValueShape::Tuple(vec![Shape::new(ElementType::S32, &[2]).unwrap().into(); 2]);
     let (ones, places) = (constant(&b, &[1, 1]), b.add(id, constant(&b, &[1, 1])));
     let ragged =
         b.ragged_all_to_all(x, constant(&b, &[9; 3]), constant(&b, &[1, 0]), ones, places, ones, &all);
@@ -74,6 +81,78 @@ fn every_collective_is_the_one_of_its_name() {
             (ragged, &[9, 2, 22, 9, 1, 11]),
             (b.collective_broadcast(x, &backwards).after([ragged, id]), &[11, 22, 11, 22]),
             (b.collective_permute(x, &[(0, 1)], GroupMode::CrossReplica), &[0, 0, 1, 2]),
+        ],
+    );
+}
+
+#[test]
+fn every_rearrangement_is_the_one_of_its_name() {
+    let b = Builder::new("rearranging", 1);
+    let (x, rows) = (b.reshape(constant(&b, &[1, 2, 3, 4, 5, 6]), &[2, 3]), constant(&b, &[1, 1]));
+    let [zero, nine] = [0, 9].map(|value| b.reshape(constant(&b, &[value]), &[]));
+    let mut by_row = Indexing::default();
+    (by_row.window_dimensions, by_row.index_vector_dimension) = (vec![1], 1);
+    (by_row.collapsed_dimensions, by_row.indexed_dimensions) = (vec![0], vec![0]);
+    let add = b.function("add", |f| f.add(scalar(f), scalar(f)));
+    check(
+        &b,
+        &[
+            (b.iota(Shape::new(ElementType::S32, &[2, 2]).unwrap(), 0), &[0, 0, 1, 1]),
+            (b.broadcast(constant(&b, &[7, 8]), &[2, 2], &[1]), &[7, 8, 7, 8]),
+            (b.transpose(x, &[1, 0]), &[1, 4, 2, 5, 3, 6]),
+            (b.reverse(x, &[1]), &[3, 2, 1, 6, 5, 4]),
+            (b.slice(x, &[(1..2, 1), (0..3, 2)]), &[4, 6]),
+            (b.dynamic_slice(x, [zero, nine], &[1, 2]), &[2, 3]),
+            (b.dynamic_update_slice(x, b.reshape(rows, &[2, 1]), [zero, nine]), &[1, 2, 1, 4, 5, 1]),
+            (b.pad(rows, nine, &[Padding::new(1, 0).with_interior(2)]), &[9, 1, 9, 9, 1]),
+            (b.concatenate([x, b.reshape(rows, &[2, 1])], 1), &[1, 2, 3, 1, 4, 5, 6, 1]),
+            (b.gather(x, rows, &by_row, &[1, 2]), &[4, 5, 4, 5]),
+            (b.scatter(x, rows, x, &by_row, &add), &[1, 2, 3, 9, 12, 15]),
+            (b.select(b.compare(x, Comparison::Gt, b.reverse(x, &[1])), nine, x), &[1, 2, 9, 4, 5, 9]),
+            (b.clamp(zero, constant(&b, &[-1, 5, 10]), nine), &[0, 5, 9]),
+        ],
+    );
+}
+
+#[test]
+fn ops_with_functions_or_windows_are_those_of_their_names() {
+    let b = Builder::new("functions", 2);
+    let (x, zero) = (constant(&b, &[3, 1, 4, 2]), b.reshape(constant(&b, &[0]), &[]));
+    let id = b.convert(b.replica_id(), ElementType::S32);
+    let add = b.function("add", |f| f.add(scalar(f), scalar(f)));
+    let greater = b.function("greater", |f| f.compare(scalar(f), Comparison::Gt, scalar(f)));
+    let small =
+        b.function("small", |f| f.compare(scalar(f), Comparison::Lt, f.reshape(constant(f, &[5]), &[])));
+    let sum = b.function("sum", |f| f.all_reduce(scalar(f), Reduction::Sum, &Groups::all()));
+    let (minus, same) = (b.function("minus", |f| f.negate(scalar(f))), b.function("same", scalar));
+    let (pairs, mut inner) = ([WindowDimension::new(2).with_stride(2)], Dot::default());
+    (inner.left_contracting_dimensions, inner.right_contracting_dimensions) = (vec![0], vec![0]);
+    let (image, kernel) = (b.reshape(x, &[1, 1, 4]), b.reshape(constant(&b, &[10, 1]), &[1, 1, 2]));
+    let (ring, mode) = ([(0, 1), (1, 0)], GroupMode::CrossReplica);
+    let sent = b.send(id, &ring, mode, 0);
+    check(
+        &b,
+        &[
+            (b.reduce(x, id, &[0], &add), &[10, 11]),
+            (b.reduce_window(x, zero, &pairs, &add), &[4, 6, 4, 6]),
+            (
+                b.select_and_scatter(x, constant(&b, &[7, 8]), zero, &pairs, &greater, &add),
+                &[7, 0, 8, 0, 7, 0, 8, 0],
+            ),
+            (b.dot(x, x, &inner), &[30, 30]),
+            (
+                b.convolution(image, kernel, &Convolution::new(pairs.map(WindowDimension::reversed))),
+                &[13, 24, 13, 24],
+            ),
+            (b.sort(x, 0, &greater), &[4, 3, 2, 1, 4, 3, 2, 1]),
+            (b.get_tuple_element(b.top_k(x, 1), 1), &[2, 2]),
+            (b.get_tuple_element(b.bottom_k(x, 1), 1), &[1, 1]),
+            (b.map([id, id], &add), &[0, 2]),
+            (b.call(&minus, b.optimization_barrier(id)), &[0, -1]),
+            (b.while_loop(id, &small, &sum), &[8, 8]),
+            (b.conditional(id, &[(&same, b.not(id)), (&minus, b.not(id))]), &[-1, 2]),
+            (b.all_reduce_with(id, &add, &Groups::all()), &[1, 1]),
+            (b.receive(Shape::new(ElementType::S32, &[]).unwrap(), &ring, mode, 0).after(sent), &[1, 0]),
         ],
     );
 }

@@ -2,11 +2,13 @@
 
 mod builder;
 mod client;
+mod conformance;
 mod examples;
 mod files;
 mod interruption;
 mod refusals;
 mod routes;
+mod tiles;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
