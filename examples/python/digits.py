@@ -61,7 +61,7 @@ def main() -> None:
     random, digits = np.random.default_rng(0), load_digits()
     images, labels = (digits.data / 16).astype(np.float32), digits.target.astype(np.int32)
     held_out, training = np.split(random.permutation(len(images)), [HELD_OUT])
-    weights = [random.normal(0, 0.1, shape).astype(np.float32) for shape in [(64, 96), 96, (96, 10), 10]]
+    weights = [random.normal(0, 0.1, shape).astype(np.float32) for shape in [[64, 96], [96], [96, 10], [10]]]
     in_jax = [*weights, *map(np.zeros_like, weights)]
 
     server = os.environ.get("CROSSREP_SERVER", "127.0.0.1:7420").removeprefix("http://")
