@@ -16,7 +16,8 @@ use crate::tensor::{ElementType, Shape};
 
 /// A collective with all its arguments but the data. A lone number is the root.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Verb<'a> {
+#[allow(missing_docs)]
+pub enum Verb<'a> {
     AllReduce(Reduction),
     Reduce(Reduction, usize),
     ReduceScatter(Reduction),
@@ -115,7 +116,7 @@ impl<'a> Backend<'a> {
         verb: Verb<'_>,
         element_type: ElementType,
         shape: Option<&Shape>,
-        mut buffers: Buffers<'_>,
+        buffers: Buffers<'_>,
     ) -> Result<()> {
         let (op, mut signature) = match self.check(verb, element_type, &buffers) {
             Ok(checked) => checked,
@@ -123,16 +124,11 @@ impl<'a> Backend<'a> {
         };
         signature.shape =
             shape.filter(|shape| shape.dimensions().len() != 1 && signature.count.is_some()).cloned();
-        let gets_zeros = matches!(op, Op::Permute { source: None, .. });
-        self.call(signature, |steps| steps.run(op, element_type, buffers.reborrow()))?;
-        if gets_zeros {
-            buffers.output().fill(0);
-        }
-        Ok(())
+        self.call(signature, |steps| steps.run(op, element_type, buffers))
     }
 
     #[inline]
-    fn check(
+    pub(super) fn check(
         self,
         verb: Verb<'_>,
         element_type: ElementType,
@@ -291,8 +287,14 @@ impl<'a> Backend<'a> {
         channel.lane(route)?.pass(&channel.membership, &channel.journal, element_type, shape, buffers)
     }
 
+    /// Waits until some rank has sent a message with this tag, and returns that rank.
+    pub(crate) fn probe(self, tag: u64) -> Result<usize> {
+        let alone = || error!(InvalidArgument, "there is no other rank to receive from");
+        self.channel().filter(|_| self.size() > 1).ok_or_else(alone)?.probe(tag)
+    }
+
     /// Queues `calls` behind those of a lane, or else of the channel.
-    pub(super) fn spawn<R: Send + 'static>(
+    pub(crate) fn spawn<R: Send + 'static>(
         self,
         route: Option<Route>,
         calls: impl FnOnce(&dyn Collective) -> Result<R> + Send + 'static,

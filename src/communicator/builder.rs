@@ -12,14 +12,17 @@ use tokio_util::sync::CancellationToken;
 use super::channel::Channel;
 use super::membership::MonitorThread;
 use super::pending::Promise;
-use super::rendezvous::{Admission, Application, persist};
+use super::rendezvous::{self, Admission, Application, persist};
 use super::{Communicator, Pending};
 use crate::error::{Quoted, Result, error, require};
 use crate::rpc::connect::{Address, check_host};
 use crate::rpc::duration::DURATION_MAX;
 use crate::rpc::reach::{bind_and_advertise, locate};
 use crate::system::{limits, net};
-use crate::transport::{Node, Transport};
+use crate::transport::{Endpoint, Node, Transport};
+
+/// Where no coordinator sets it.
+const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The names of the environment variables that describe a rank.
 pub(crate) mod variables {
@@ -29,6 +32,7 @@ pub(crate) mod variables {
     pub(crate) const RANK: &str = "CROSSREP_RANK";
     pub(crate) const TIMEOUT: &str = "CROSSREP_TIMEOUT";
     pub(crate) const TRANSPORT: &str = "CROSSREP_TRANSPORT";
+    pub(crate) const HEARTBEAT_TIMEOUT: &str = "CROSSREP_HEARTBEAT_TIMEOUT";
     pub(crate) const BIND: &str = "CROSSREP_BIND";
     pub(crate) const ADVERTISE: &str = "CROSSREP_ADVERTISE";
 }
@@ -91,15 +95,20 @@ impl CommunicatorBuilder {
         );
         let mut builder = Self { is_alone, ..Self::new(group.unwrap_or_default(), world_size.unwrap_or(1)) };
         builder.application.rank = rank;
+        builder.with_settings_from_env()
+    }
+
+    pub(crate) fn with_settings_from_env(mut self) -> Result<Self> {
+        use variables::*;
         if let Some(timeout) = variable::<humantime::Duration>(TIMEOUT)? {
-            builder = builder.timeout(timeout.into());
+            self = self.timeout(timeout.into());
         }
         Ok(Self {
-            server: variable(SERVER)?.unwrap_or(builder.server),
+            server: variable(SERVER)?.unwrap_or(self.server),
             transport: variable(TRANSPORT)?.unwrap_or_default(),
             bind: variable(BIND)?,
             advertise: variable(ADVERTISE)?,
-            ..builder
+            ..self
         })
     }
 
@@ -149,47 +158,39 @@ impl CommunicatorBuilder {
         if self.is_alone {
             return Pending::ready(Ok(Communicator::alone()));
         }
-        let ((promise, pending), (hand_over, own_handle)) = (Pending::new(), mpsc::channel());
-        let withdrawal = CancellationToken::new();
-        let pending = pending.cancelling(withdrawal.clone().drop_guard());
-        match thread::Builder::new()
-            .name("crossrep-rank".into())
-            .spawn(move || self.live(promise, &own_handle, &withdrawal))
-        {
-            Ok(handle) => drop(hand_over.send(handle)),
-            Err(cause) => {
-                return Pending::ready(Err(error!(ResourceExhausted, "cannot start a thread: {cause}")));
-            }
-        }
-        pending
+        start_rank(self.apply())
     }
 
-    /// The rank's thread: it joins, and then runs the monitor.
-    fn live(
+    /// Joins without a coordinator. `exchange` takes this rank's card, and returns those of all ranks in order. Cards
+    /// hold the group's secret. `routed` is this host's address on the way to the others.
+    pub(crate) fn meet(
         self,
-        promise: Promise<Communicator>,
-        own_handle: &mpsc::Receiver<JoinHandle<()>>,
-        withdrawal: &CancellationToken,
-    ) {
-        limits::raise_descriptor_limit();
-        let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
-            Ok(runtime) => runtime,
-            Err(error) => return promise.keep(Err(error.into())),
-        };
-        runtime.block_on(async {
-            let (mut membership, monitor) = match withdrawal.run_until_cancelled(self.apply()).await {
-                Some(Ok(admission)) => admission.into_parts(),
-                Some(Err(error)) => return promise.keep(Err(error)),
-                None => return,
-            };
-            membership.thread = MonitorThread(own_handle.recv().ok());
-            // If nobody wants the communicator any more, it is closed there, which needs the monitor to run here.
-            let world = move || promise.keep(Channel::world(Arc::new(membership)).map(Communicator::joined));
-            drop(tokio::task::spawn_blocking(world));
-            monitor.await;
+        routed: IpAddr,
+        exchange: impl FnOnce(Vec<u8>) -> Result<Vec<Vec<u8>>>,
+    ) -> Result<Communicator> {
+        self.application.check()?;
+        let heartbeat_timeout = variable::<humantime::Duration>(variables::HEARTBEAT_TIMEOUT)?;
+        let heartbeat_timeout = heartbeat_timeout.map_or(HEARTBEAT_TIMEOUT, Into::into);
+        let ((issue, card), (deal, cards)) = (Pending::new(), tokio::sync::oneshot::channel::<Vec<_>>());
+        let joining = start_rank(async move {
+            let (node, endpoint) = self.listen(routed)?;
+            issue.keep(Ok(rendezvous::card(&endpoint, heartbeat_timeout)));
+            let cards = cards.await.map_err(|_| error!(Cancelled, "the rank withdrew"))?;
+            self.application.admit_by_cards(&node, &cards)
         });
-        // A name lookup that is stuck must not hold up the rank.
-        runtime.shutdown_background();
+        // Without a card, the joining has failed, and knows why.
+        if let Ok(card) = card.wait() {
+            drop(deal.send(exchange(card)?));
+        }
+        joining.wait()
+    }
+
+    fn listen(&self, routed: IpAddr) -> Result<(Node, Endpoint)> {
+        self.advertise.as_deref().map_or(Ok(()), check_host)?;
+        let (ip, host) = bind_and_advertise(routed, self.bind, self.advertise.clone());
+        let node = Node::bind(SocketAddr::new(ip, 0), self.transport)?;
+        let endpoint = node.endpoint(host);
+        Ok((node, endpoint))
     }
 
     async fn apply(self) -> Result<Admission> {
@@ -198,10 +199,51 @@ impl CommunicatorBuilder {
         let (server, deadline) = (self.server.parse::<Address>()?, Instant::now() + self.application.timeout);
         let found = persist(deadline, || locate(&server)).await;
         let routed = net::local_ip_towards(found.map_err(|error| self.application.refused(error))?)?;
-        let (ip, host) = bind_and_advertise(routed, self.bind, self.advertise);
-        let node = Node::bind(SocketAddr::new(ip, 0), self.transport)?;
-        self.application.submit(&server, &node, &node.endpoint(host), deadline).await
+        let (node, endpoint) = self.listen(routed)?;
+        self.application.submit(&server, &node, &endpoint, deadline).await
     }
+}
+
+fn start_rank(admission: impl Future<Output = Result<Admission>> + Send + 'static) -> Pending<Communicator> {
+    let ((promise, pending), (hand_over, own_handle)) = (Pending::new(), mpsc::channel());
+    let withdrawal = CancellationToken::new();
+    let pending = pending.cancelling(withdrawal.clone().drop_guard());
+    let thread = thread::Builder::new().name("crossrep-rank".into());
+    match thread.spawn(move || live(admission, promise, &own_handle, &withdrawal)) {
+        Ok(handle) => drop(hand_over.send(handle)),
+        Err(cause) => {
+            return Pending::ready(Err(error!(ResourceExhausted, "cannot start a thread: {cause}")));
+        }
+    }
+    pending
+}
+
+/// The rank's thread: it joins, and then runs the monitor.
+fn live(
+    admission: impl Future<Output = Result<Admission>>,
+    promise: Promise<Communicator>,
+    own_handle: &mpsc::Receiver<JoinHandle<()>>,
+    withdrawal: &CancellationToken,
+) {
+    limits::raise_descriptor_limit();
+    let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+        Ok(runtime) => runtime,
+        Err(error) => return promise.keep(Err(error.into())),
+    };
+    runtime.block_on(async {
+        let (mut membership, monitor) = match withdrawal.run_until_cancelled(admission).await {
+            Some(Ok(admission)) => admission.into_parts(),
+            Some(Err(error)) => return promise.keep(Err(error)),
+            None => return,
+        };
+        membership.thread = MonitorThread(own_handle.recv().ok());
+        // If nobody wants the communicator any more, it is closed there, which needs the monitor to run here.
+        let world = move || promise.keep(Channel::world(Arc::new(membership)).map(Communicator::joined));
+        drop(tokio::task::spawn_blocking(world));
+        monitor.await;
+    });
+    // A name lookup that is stuck must not hold up the rank.
+    runtime.shutdown_background();
 }
 
 /// An empty variable counts as unset.

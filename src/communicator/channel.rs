@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::journal::{BARRIER_PERIOD, Journal, Scope, WORLD};
 use super::lanes::{Lane, Lanes, Route};
@@ -14,10 +15,12 @@ use super::queue::Queue;
 use super::signature::{Signature, hash};
 use crate::collective::Op;
 use crate::engine::{Buffers, Engine, Plan, Role, Stamp};
-use crate::error::{Error, Result, error};
+use crate::error::{Error, ErrorKind, Result, error};
+use crate::system::ticks;
 use crate::tensor::ElementType;
 
 const PLANS_MAX: usize = 256;
+const PROBE_PAUSE_MAX: Duration = Duration::from_millis(2);
 
 pub(super) struct Channel {
     pub rank: usize,
@@ -67,7 +70,7 @@ impl Channel {
         work: impl FnOnce(&mut Steps<'_>) -> Result<R>,
     ) -> Result<R> {
         self.queue.wait_for_turn();
-        let mut runner = self.runner.lock();
+        let mut runner = self.runner.try_lock().unwrap_or_else(|| self.await_runner());
         self.journal.signal.check()?;
         let runner = runner.as_mut().ok_or_else(closed)?;
         let Some(stamp) = self.journal.begin(signature) else {
@@ -82,6 +85,17 @@ impl Channel {
         Ok(result)
     }
 
+    /// Waits for another thread's call.
+    #[cold]
+    fn await_runner(&self) -> MutexGuard<'_, Option<Runner>> {
+        loop {
+            if let Some(runner) = self.runner.try_lock_for(ticks::before_sleep(None).unwrap_or(Duration::MAX))
+            {
+                return runner;
+            }
+        }
+    }
+
     pub(super) fn lane(&self, route: Route) -> Result<Arc<Lane>> {
         let mut lanes = self.lanes.lock();
         let (here, there) = (self.members[self.rank], self.members[route.peer]);
@@ -90,6 +104,29 @@ impl Channel {
             let id = hash(&[from as u64, to as u64, route.tag], self.journal.channel);
             Lane::new(&self.membership, id, Route { peer: there, ..route })
         })
+    }
+
+    /// No one link can wake it, so it looks at all, less and less often.
+    pub(super) fn probe(&self, tag: u64) -> Result<usize> {
+        let peers = (0..self.members.len()).filter(|&peer| peer != self.rank);
+        let lanes = peers.map(|peer| Ok((peer, self.lane(Route::from(peer, tag))?)));
+        let (mut lanes, started) = (lanes.collect::<Result<Vec<_>>>()?, Instant::now());
+        // No sender is always served last.
+        fastrand::shuffle(&mut lanes);
+        loop {
+            self.journal.signal.check()?;
+            let have_left = lanes.iter().all(|(_, lane)| self.membership.session.has_left(lane.route.peer));
+            if let Some((peer, _)) = lanes.iter().find(|(_, lane)| lane.has_message()) {
+                return Ok(*peer);
+            }
+            if have_left || started.elapsed() >= self.membership.timeout {
+                let kind = if have_left { ErrorKind::PeerLost } else { ErrorKind::Timeout };
+                let cause = Error::new(kind, format_args!("no rank sent a message with tag {tag}"));
+                return Err(self.membership.give_up(cause));
+            }
+            let pause = (started.elapsed() / 8).min(PROBE_PAUSE_MAX);
+            std::thread::sleep(ticks::before_sleep(Some(pause)).unwrap_or(pause));
+        }
     }
 
     /// Waits for calls in the background, and then until the peers have finished the same calls.
@@ -103,7 +140,7 @@ impl Channel {
         }
         incoming.iter().for_each(|lane| lane.queue.wait_for_turn());
         // The links stay open until the peers have read all that is in them.
-        let Some(_runner) = self.runner.lock().take() else { return Ok(()) };
+        let Some(_runner) = self.await_runner().take() else { return Ok(()) };
         let outcome = self.membership.settle(&self.journal);
         self.lanes.lock().take();
         outcome
@@ -139,7 +176,17 @@ impl Runner {
 }
 
 impl Steps<'_> {
-    pub(super) fn run(&mut self, op: Op, element_type: ElementType, buffers: Buffers<'_>) -> Result<()> {
+    pub(super) fn run(&mut self, op: Op, element_type: ElementType, mut buffers: Buffers<'_>) -> Result<()> {
+        let gets_zeros = matches!(op, Op::Permute { source: None, .. });
+        self.transfer(op, element_type, buffers.reborrow())?;
+        if gets_zeros {
+            buffers.output().fill(0);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn transfer(&mut self, op: Op, element_type: ElementType, buffers: Buffers<'_>) -> Result<()> {
         let Self::Joined { channel, runner, stamp } = self else {
             buffers.pass_through();
             return Ok(());

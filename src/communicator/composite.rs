@@ -2,73 +2,33 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::backend::{Backend, Seat, Verb};
+use super::backend::{Backend, Seat};
 use super::channel::Steps;
 use super::signature::{Kind, Signature};
 use crate::collective::Op;
 use crate::collective::groups::{Coverage, Grid, GroupMode, Groups, ReplicaGroup};
 use crate::engine::Buffers;
 use crate::error::{Result, counted, error, listed};
-use crate::tensor::{Element, ElementType, Shape, bytes_of, with_bytes_mut};
-
-/// Small tensors are packed into a bucket of this size, which stays in cache.
-const BUCKET_BYTES: usize = 256 << 10;
-/// From this size on, copying a tensor twice costs more than a call of its own.
-const UNPACKED_BYTES_MIN: usize = 64 << 10;
+use crate::tensor::{ElementType, Shape};
 
 impl Backend<'_> {
-    /// Runs an all-reduce or a broadcast on each tensor.
-    pub(super) fn fused<T: Element>(self, verb: Verb<'_>, tensors: &mut [impl AsMut<[T]>]) -> Result<()> {
-        let mut tensors: Vec<&mut [T]> = tensors.iter_mut().map(AsMut::as_mut).collect();
-        let lens = || tensors.iter().map(|tensor| tensor.len());
-        let text = format!("in {} with lengths [{}]", counted(tensors.len(), "tensor"), listed(lens()));
-        let signature =
-            self.signature(verb, T::TYPE).map_err(|cause| self.refuse(cause))?.with_rest(text, lens());
-        let (reduction, root) = (signature.reduction, signature.root.unwrap_or(0));
-        let kind = if reduction.is_some() { Kind::AllReduceFused } else { Kind::BroadcastFused };
-        let run = |steps: &mut Steps<'_>, values: &mut [T]| {
-            let count = values.len();
-            let op = reduction
-                .map_or(Op::Broadcast { count, root }, |reduction| Op::AllReduce { count, reduction });
-            with_bytes_mut(values, |bytes| steps.run(op, T::TYPE, Buffers::in_place(bytes)))
-        };
-        self.call(Signature { kind, ..signature }, |steps| {
-            let is_large = |tensor: &&mut [T]| bytes_of(tensor).len() >= UNPACKED_BYTES_MIN;
-            tensors.iter_mut().filter(|tensor| is_large(tensor)).try_for_each(|tensor| run(steps, tensor))?;
-            tensors.retain(|tensor| !is_large(tensor));
-            let (mut bucket, mut rest) = (Vec::<T>::new(), &mut tensors[..]);
-            while !rest.is_empty() {
-                bucket.clear();
-                let mut taken = 0;
-                while taken < rest.len()
-                    && (bucket.len() + rest[taken].len()) * size_of::<T>() <= BUCKET_BYTES
-                {
-                    bucket.extend_from_slice(rest[taken]);
-                    taken += 1;
-                }
-                run(steps, &mut bucket)?;
-                let mut start = 0;
-                for tensor in rest.split_off_mut(..taken).unwrap_or_default() {
-                    tensor.copy_from_slice(&bucket[start..][..tensor.len()]);
-                    start += tensor.len();
-                }
-            }
-            Ok(())
-        })
-    }
-
     /// Gathers to the root, or to all. `collect` is told the number of elements, and has them written to memory
-    /// of its own. Returns what it does, and each rank's count.
+    /// of its own. Returns what it does, and each rank's count. `row` has the dimensions after the first.
     pub(crate) fn gather_ragged<R>(
         self,
         root: Option<usize>,
         element_type: ElementType,
+        row: &[usize],
         input: &[u8],
         collect: impl FnOnce(usize, &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<R>,
     ) -> Result<(R, Vec<usize>)> {
         root.map_or(Ok(()), |root| self.check_rank("root", root)).map_err(|cause| self.refuse(cause))?;
         let kind = if root.is_some() { Kind::GatherRagged } else { Kind::AllGatherRagged };
-        self.call(Signature { root, ..Signature::of(kind, element_type, None) }, |steps| {
+        let mut signature = Signature { root, ..Signature::of(kind, element_type, None) };
+        if !row.is_empty() {
+            signature = signature.with_rest(format!("in rows of [{}]", listed(row)), row.iter().copied());
+        }
+        self.call(signature, |steps| {
             let counts = self.share(steps, [(input.len() / element_type.size()) as u64])?;
             let counts: Vec<usize> = counts.into_iter().map(|[count]| count as usize).collect();
             let total = counts.iter().fold(0, |total: usize, &count| total.saturating_add(count));

@@ -3,10 +3,13 @@
 use std::fmt;
 use std::sync::Arc;
 
+use tokio::sync::mpsc;
+
 use super::backend::{Backend, Seat};
 use super::channel::Channel;
 use super::collective::Sealed;
-use super::{Breaker, Collective, CommunicatorBuilder};
+use super::monitor::Request;
+use super::{Collective, CommunicatorBuilder, Pending};
 use crate::error::{Error, Quoted, Result, error};
 
 /// This process as one rank of a group, or of a sub-group. Its calls are those of [`Collective`] and
@@ -53,15 +56,18 @@ impl Communicator {
 
     /// Breaks the whole group, from any thread. Calls that are blocked fail, and the peers learn the reason.
     pub fn abort(&self, reason: &str) {
-        self.give_up(error!(Cancelled, "it was aborted: {}", Quoted(reason)));
+        self.give_up(aborted(reason));
     }
 
     pub(crate) fn give_up(&self, cause: Error) {
         self.0.give_up(cause);
     }
 
-    pub(crate) fn breaker(&self) -> Option<Breaker> {
-        self.backend().channel().map(|channel| channel.membership.breaker())
+    pub(crate) fn breaker(&self) -> Breaker {
+        Breaker(match &self.0 {
+            Seat::Joined(channel) => Target::Monitor(channel.membership.requests.downgrade()),
+            alone @ Seat::Alone(_) => Target::Alone(alone.clone()),
+        })
     }
 
     /// Waits for the calls in the background, and until the peers have finished the collectives that this rank
@@ -72,10 +78,42 @@ impl Communicator {
     /// the close of some ranks, but perhaps not of all.
     ///
     /// Dropping does the same, without the error. The process leaves the group when its sub-groups are closed too.
-    pub fn close(mut self) -> Result<()> {
-        match std::mem::replace(&mut self.0, Seat::Alone(Arc::default())) {
+    pub fn close(self) -> Result<()> {
+        self.settle()
+    }
+
+    /// Does nothing the second time.
+    pub(crate) fn settle(&self) -> Result<()> {
+        match &self.0 {
             Seat::Joined(channel) => channel.close(),
             Seat::Alone(verdict) => verdict.get().cloned().map_or(Ok(()), Err),
+        }
+    }
+}
+
+/// The error with which a rank aborts.
+pub fn aborted(reason: &str) -> Error {
+    error!(Cancelled, "it was aborted: {}", Quoted(reason))
+}
+
+/// Breaks a group without blocking, also while it closes. It does not keep the rank in the group.
+pub struct Breaker(Target);
+
+enum Target {
+    Monitor(mpsc::WeakUnboundedSender<Request>),
+    Alone(Seat),
+}
+
+impl Breaker {
+    /// Does nothing if the group is broken or gone.
+    pub fn give_up(&self, cause: Error) {
+        match &self.0 {
+            Target::Monitor(requests) => {
+                _ = requests
+                    .upgrade()
+                    .map(|requests| requests.send(Request::GiveUp(cause, Pending::new().0)));
+            }
+            Target::Alone(seat) => drop(seat.give_up(cause)),
         }
     }
 }

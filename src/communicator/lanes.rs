@@ -18,19 +18,22 @@ use crate::tensor::{ElementType, Shape};
 /// Past this many, idle lanes are closed, since each takes two descriptors.
 const LANES_KEPT: usize = 64;
 
+/// A peer, a tag and a direction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Route {
-    pub peer: usize,
-    pub tag: u64,
-    pub is_outgoing: bool,
+pub struct Route {
+    pub(crate) peer: usize,
+    pub(crate) tag: u64,
+    pub(crate) is_outgoing: bool,
 }
 
 impl Route {
-    pub(crate) fn to(peer: usize, tag: u64) -> Self {
+    /// For sends.
+    pub fn to(peer: usize, tag: u64) -> Self {
         Self { peer, tag, is_outgoing: true }
     }
 
-    pub(crate) fn from(peer: usize, tag: u64) -> Self {
+    /// For receives.
+    pub fn from(peer: usize, tag: u64) -> Self {
         Self { peer, tag, is_outgoing: false }
     }
 }
@@ -49,6 +52,11 @@ impl Lane {
         let role = if is_outgoing { Role::Sender } else { Role::Receiver };
         let (journal, engine) = membership.open(id, Scope::Lane { peer, tag, is_outgoing }, role)?;
         Ok(Self { queue: Arc::default(), route, journal, engine: Mutex::new(engine) })
+    }
+
+    /// Whether a message has come that no receive is waiting for.
+    pub(super) fn has_message(&self) -> bool {
+        !self.queue.is_busy() && self.engine.try_lock().is_some_and(|mut it| it.has_message(self.route.peer))
     }
 
     /// `channel` is the journal of the group or sub-group. `shape` is for a tensor that is not flat.

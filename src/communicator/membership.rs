@@ -34,17 +34,6 @@ impl Drop for MonitorThread {
     }
 }
 
-/// Breaks a group without blocking, also while it closes. It does not keep the rank in the group.
-pub(crate) struct Breaker(mpsc::WeakUnboundedSender<Request>);
-
-impl Breaker {
-    pub(crate) fn give_up(&self, cause: Error) {
-        if let Some(requests) = self.0.upgrade() {
-            drop(requests.send(Request::GiveUp(cause, Pending::new().0)));
-        }
-    }
-}
-
 impl Membership {
     pub(super) fn open(&self, channel: u64, scope: Scope, role: Role) -> Result<(Arc<Journal>, Engine)> {
         let signal = Arc::new(Signal::new()?);
@@ -72,10 +61,6 @@ impl Membership {
 
     pub(super) fn stop_sending(&self, journal: &Arc<Journal>) {
         drop(self.requests.send(Request::StopSending(Arc::clone(journal))));
-    }
-
-    pub(super) fn breaker(&self) -> Breaker {
-        Breaker(self.requests.downgrade())
     }
 
     /// Closes a channel, and waits until the peers have finished its calls.

@@ -4,11 +4,13 @@ use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
+use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
 use tokio_util::sync::DropGuard;
 
 use crate::error::{Result, error};
+use crate::system::ticks;
 
 /// Work that goes on in the background. Get its outcome with [`wait`](Self::wait), or await it in any runtime.
 ///
@@ -50,13 +52,19 @@ impl<T> Pending<T> {
 
     /// Blocks until the work has finished.
     pub fn wait(self) -> Result<T> {
-        let mut state = self.slot.state.lock();
-        loop {
-            match state.0.take() {
-                Some(outcome) => return outcome,
-                None => self.slot.filled.wait(&mut state),
-            }
-        }
+        self.wait_until(None);
+        self.slot.state.lock().0.take().expect("the work has finished")
+    }
+
+    /// Returns whether the work has finished.
+    pub(crate) fn wait_until(&self, deadline: Option<Instant>) -> bool {
+        ticks::wait_until(&self.slot.filled, &mut self.slot.state.lock(), deadline, |state| state.0.is_some())
+    }
+}
+
+impl Pending<()> {
+    pub(crate) fn peek(&self) -> Option<Result<()>> {
+        self.slot.state.lock().0.clone()
     }
 }
 

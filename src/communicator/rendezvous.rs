@@ -20,6 +20,7 @@ use crate::rpc::pool::{MESSAGE_BYTES_MAX, PROTOCOL_VERSION, endpoint};
 use crate::rpc::proto::pool::v1::group_service_client::GroupServiceClient;
 use crate::rpc::proto::pool::v1::{self as pool, join_request::Kind};
 use crate::rpc::reach::{Retries, locate};
+use crate::system::id::Id;
 use crate::transport::{Endpoint, Node, Roster, Session};
 
 pub(crate) const WORLD_SIZE_MAX: usize = 4096;
@@ -47,7 +48,7 @@ pub(super) struct Admission {
     accepted: mpsc::Receiver<(usize, tokio::net::TcpStream)>,
     activity: watch::Sender<pool::Activity>,
     /// The rank holds its place for as long as this is open.
-    answers: Streaming<pool::JoinResponse>,
+    answers: Option<Streaming<pool::JoinResponse>>,
 }
 
 impl Application {
@@ -128,12 +129,37 @@ impl Application {
             formation.ok_or_else(|| error!(Unavailable, "the coordinator closed the connection"))?;
 
         let message = pool::Roster::decode(formation.roster).map_err(|cause| error!(Internal, "{cause}"))?;
+        let admission = self.admit(node, &message, formation.rank as usize, &server.host)?;
+        Ok(Admission { activity, answers: Some(answers), ..admission })
+    }
+
+    /// The secret and the heartbeat timeout are those of rank 0.
+    pub(super) fn admit_by_cards(&self, node: &Node, cards: &[Vec<u8>]) -> Result<Admission> {
+        let mut roster = pool::Roster::default();
+        for card in cards.iter().rev() {
+            let mut card =
+                pool::Roster::decode(&card[..]).map_err(|cause| error!(InvalidArgument, "{cause}"))?;
+            roster.endpoints.append(&mut card.endpoints);
+            (roster.secret, roster.heartbeat_timeout) = (card.secret, card.heartbeat_timeout);
+        }
+        roster.endpoints.reverse();
+        require!(roster.endpoints.len() == self.world_size, "the ranks differ on the size of their group");
+        self.admit(node, &roster, self.rank.unwrap_or(0), "")
+    }
+
+    fn admit(
+        &self,
+        node: &Node,
+        message: &pool::Roster,
+        rank: usize,
+        default_host: &str,
+    ) -> Result<Admission> {
         let endpoints =
-            message.endpoints.iter().map(|message| endpoint(message, &server.host)).collect::<Result<_>>()?;
+            message.endpoints.iter().map(|message| endpoint(message, default_host)).collect::<Result<_>>()?;
         let roster = Roster { secret: message.secret.parse()?, epoch: 0, endpoints };
         let heartbeat_timeout = duration::decode("heartbeat_timeout", message.heartbeat_timeout)?;
         let settings = Settings {
-            rank: formation.rank as usize,
+            rank,
             world_size: roster.endpoints.len(),
             heartbeat_timeout: heartbeat_timeout
                 .ok_or_else(|| error!(Internal, "the roster is incomplete"))?,
@@ -144,10 +170,17 @@ impl Application {
             session: Session::watched(node, roster, settings.rank, watches)?,
             settings,
             accepted,
-            activity,
-            answers,
+            activity: watch::Sender::default(),
+            answers: None,
         })
     }
+}
+
+/// What a rank tells the others of itself where there is no coordinator: a roster of one.
+pub(super) fn card(own: &Endpoint, heartbeat_timeout: Duration) -> Vec<u8> {
+    let heartbeat_timeout = Some(duration::encode(heartbeat_timeout));
+    pool::Roster { secret: Id::random().to_string(), endpoints: vec![own.into()], heartbeat_timeout }
+        .encode_to_vec()
 }
 
 /// Repeats what fails for want of the coordinator, with back-off.
@@ -170,13 +203,15 @@ pub(super) async fn persist<T, F: Future<Output = Result<T>>>(
 impl Admission {
     /// The membership, and the monitor that must run for as long as it lasts.
     pub(super) fn into_parts(self) -> (Membership, impl Future<Output = ()> + Send) {
-        let Self { session, settings, accepted, activity, mut answers } = self;
+        let Self { session, settings, accepted, activity, answers } = self;
         let (board, (requests, asked)) = (Arc::<Board>::default(), mpsc::unbounded_channel());
         let driver = Driver::new(settings, Arc::clone(&board), Arc::clone(&session), activity);
         let monitor = async move {
             driver.run(asked, accepted).await;
             // Once the coordinator has ended the stream, this rank can join by the same name again.
-            drop(tokio::time::timeout(FAREWELL_WAIT_MAX, answers.message()).await);
+            if let Some(mut answers) = answers {
+                drop(tokio::time::timeout(FAREWELL_WAIT_MAX, answers.message()).await);
+            }
         };
         (
             Membership {

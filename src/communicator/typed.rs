@@ -6,7 +6,7 @@ use super::{Collective, Pending};
 use crate::engine::Buffers;
 use crate::error::{Result, error};
 use crate::kernel::Reduction;
-use crate::tensor::{Element, bytes_of, with_bytes_mut};
+use crate::tensor::{Element, bytes_of, with_all_bytes_mut, with_bytes_mut};
 
 /// The calls of every [`Collective`], `dyn` or not, for every [`Element`] type.
 ///
@@ -45,7 +45,7 @@ pub trait CollectiveExt: Collective {
         tensors: &mut [impl AsMut<[T]>],
         reduction: Reduction,
     ) -> Result<()> {
-        self.backend().fused(Verb::AllReduce(reduction), tensors)
+        fused(self, Verb::AllReduce(reduction), tensors)
     }
 
     /// Replaces each of the root's values by its reduction over all ranks. Other ranks keep theirs.
@@ -91,7 +91,7 @@ pub trait CollectiveExt: Collective {
 
     /// Gives the same results as a [`broadcast`](Self::broadcast) of each tensor, but small ones travel together.
     fn broadcast_fused<T: Element>(&self, tensors: &mut [impl AsMut<[T]>], root: usize) -> Result<()> {
-        self.backend().fused(Verb::Broadcast(root), tensors)
+        fused(self, Verb::Broadcast(root), tensors)
     }
 
     /// Gives this rank's own block to all, and fills in the others.
@@ -106,7 +106,7 @@ pub trait CollectiveExt: Collective {
 
     /// Returns all ranks' inputs, which may differ in length, end to end; and the length of each.
     fn all_gather_ragged<T: Element>(&self, input: &[T]) -> Result<(Vec<T>, Vec<usize>)> {
-        self.backend().gather_ragged(None, T::TYPE, bytes_of(input), collect)
+        self.backend().gather_ragged(None, T::TYPE, &[], bytes_of(input), collect)
     }
 
     /// The root passes all blocks, with its own in place, and gets the others. Other ranks pass just their own.
@@ -121,7 +121,7 @@ pub trait CollectiveExt: Collective {
 
     /// Like [`all_gather_ragged`](Self::all_gather_ragged), but ranks other than the root get only the lengths.
     fn gather_ragged<T: Element>(&self, input: &[T], root: usize) -> Result<(Vec<T>, Vec<usize>)> {
-        self.backend().gather_ragged(Some(root), T::TYPE, bytes_of(input), collect)
+        self.backend().gather_ragged(Some(root), T::TYPE, &[], bytes_of(input), collect)
     }
 
     /// The root passes all blocks, and keeps them. Other ranks pass room for just their own, and get it.
@@ -229,6 +229,17 @@ fn separate<T: Element>(
 ) -> Result<()> {
     with_bytes_mut(output, |bytes| {
         group.backend().exchange(verb, T::TYPE, None, Buffers::separate(bytes_of(input), bytes))
+    })
+}
+
+fn fused<T: Element>(
+    group: &(impl Collective + ?Sized),
+    verb: Verb<'_>,
+    tensors: &mut [impl AsMut<[T]>],
+) -> Result<()> {
+    with_all_bytes_mut(tensors, |tensors| {
+        let operands = tensors.into_iter().map(|bytes| (T::TYPE, Buffers::in_place(bytes)));
+        group.backend().fused(verb, operands.collect(), "")
     })
 }
 

@@ -5,20 +5,26 @@ use std::ops::Range;
 use super::Plan;
 use crate::collective::{Buffer, Span};
 
-pub(crate) struct Buffers<'a> {
+/// The bytes that a call reads and writes.
+pub struct Buffers<'a> {
     /// `None` if the input lies in `output`.
     pub(super) input: Option<&'a [u8]>,
     pub(super) output: &'a mut [u8],
 }
 
 impl<'a> Buffers<'a> {
-    pub(crate) fn separate(input: &'a [u8], output: &'a mut [u8]) -> Self {
+    /// An input that stays as it is, and an output.
+    pub fn separate(input: &'a [u8], output: &'a mut [u8]) -> Self {
         Self { input: Some(input), output }
     }
 
-    /// One buffer, laid out as [`crate::collective::Op::in_place_starts`] says.
-    pub(crate) fn in_place(buffer: &'a mut [u8]) -> Self {
+    /// One buffer, laid out as `Op::in_place_starts` says.
+    pub fn in_place(buffer: &'a mut [u8]) -> Self {
         Self { input: None, output: buffer }
+    }
+
+    pub(crate) fn input(&self) -> &[u8] {
+        self.input.unwrap_or(self.output)
     }
 
     pub(crate) fn input_len(&self) -> Option<usize> {

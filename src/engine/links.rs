@@ -183,6 +183,15 @@ impl Links {
         if let Slot::Open(link) = &mut self.slots[peer] { Some(link) } else { None }
     }
 
+    /// For a receiver.
+    pub(super) fn has_message(&mut self, peer: usize) -> bool {
+        if self.get_mut(peer).is_none_or(Link::is_spent) {
+            let link = self.session.accept(peer, self.channel, &self.waker);
+            self.slots[peer] = link.map_or(Slot::Accepting, Slot::Open);
+        }
+        self.get(peer).is_some_and(Link::has_message)
+    }
+
     pub(super) fn are_spent(&mut self) -> bool {
         (0..self.slots.len()).all(|peer| self.get_mut(peer).is_none_or(Link::is_spent))
     }

@@ -15,7 +15,7 @@ mod waiter;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use buffers::Buffers;
+pub use buffers::Buffers;
 pub(crate) use fault::Fault;
 pub(crate) use links::Role;
 pub(crate) use plan::Plan;
@@ -130,6 +130,11 @@ impl Engine {
                 Progress::Blocked => self.waiter.wait(&mut self.links, &self.signal, patience)?,
             }
         }
+    }
+
+    /// Whether a receive from `peer` would find the start of a message.
+    pub(crate) fn has_message(&mut self, peer: usize) -> bool {
+        self.links.has_message(peer)
     }
 
     /// Whether every link is gone or has been closed by its peer with nothing left to read.

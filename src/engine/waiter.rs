@@ -7,6 +7,7 @@ use rustix::io::Errno;
 
 use super::links::Links;
 use super::{Fault, Signal};
+use crate::system::ticks;
 use crate::transport::Sleep;
 
 /// A peer on a core of its own answers within this.
@@ -77,6 +78,8 @@ impl Waiter {
         if remaining == Some(Duration::ZERO) {
             return Err(Fault::Late(signal.waiting_for()));
         }
+
+        remaining = ticks::before_sleep(remaining);
 
         let mut sockets = vec![PollFd::new(signal.waker(), PollFlags::IN)];
         // Each link that was asked to wake this thread, with the index of its socket.

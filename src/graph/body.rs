@@ -68,6 +68,8 @@ pub(super) enum Action {
     Fused(Formula),
     /// Takes the totals to start from, and then the views that the formula takes.
     Reduce(Reducer, Formula),
+    /// Takes the totals to start from, which it changes in place, and then views with a row for each turn.
+    FoldInOrder(Formula),
     /// Copies each input, a view, to its places in the output, in order.
     Assemble(Vec<View>),
     /// Takes the view of one window, and the offsets by which to move it.
@@ -101,6 +103,16 @@ pub(super) enum Action {
 pub(super) struct Route {
     pub(super) channel: usize,
     pub(super) pairs: Arc<Pairs>,
+}
+
+impl Route {
+    /// The device's target and its source.
+    pub(super) fn peers(&self, device: usize) -> [Option<usize>; 2] {
+        let groups = self.pairs.groups();
+        let (members, rank) =
+            (groups.members(device), groups.rank_of(device).expect("the group has every id"));
+        [self.pairs.target_of(rank), self.pairs.source_of(rank)].map(|peer| Some(members[peer?]))
+    }
 }
 
 impl Action {

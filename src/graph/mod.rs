@@ -21,6 +21,7 @@ mod tiling;
 mod traffic;
 mod value;
 mod verify;
+mod whole;
 
 pub(crate) use attributes::SliceDimension;
 pub use attributes::{Convolution, Dot, Indexing, Padding, WindowDimension};

@@ -38,6 +38,7 @@ pub(crate) struct Program {
     pub(super) entry: Body,
     pub(super) parameters: Vec<Parameter>,
     pub(super) results: Vec<Piece>,
+    pub(super) gives_tuple: bool,
     /// Those of every send and receive.
     pub(super) routes: Vec<Route>,
 }

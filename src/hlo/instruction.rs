@@ -9,6 +9,8 @@ use crate::tensor::{ElementType, Shape, Tensor};
 
 /// Of tuples, and of whatever else the text can nest.
 pub(super) const NESTING_MAX: usize = 32;
+/// Of a mesh of devices.
+pub(super) const AXES_MAX: usize = 32;
 
 #[derive(Default)]
 pub(super) struct Instruction {

@@ -11,20 +11,20 @@ use crate::error::Result;
 pub(crate) const BLOCK_LEN: usize = 1024;
 const BLOCKS_PER_CHECK: usize = 1024;
 
-#[derive(Clone, Copy, Pod, Zeroable)]
+#[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
 #[repr(C, align(64))]
 struct Line([u8; 64]);
 
 /// Room for a block of any type.
-#[derive(Default)]
-pub(super) struct Register(Vec<Line>);
+#[derive(Default, PartialEq)]
+pub(crate) struct Register(Vec<Line>);
 
 impl Register {
-    pub(super) fn get(&self, bytes: usize) -> &[u8] {
+    pub(crate) fn get(&self, bytes: usize) -> &[u8] {
         &cast_slice(&self.0)[..bytes]
     }
 
-    pub(super) fn get_mut(&mut self, bytes: usize) -> &mut [u8] {
+    pub(crate) fn get_mut(&mut self, bytes: usize) -> &mut [u8] {
         if bytes > size_of_val(&*self.0) {
             self.0.resize(bytes.div_ceil(size_of::<Line>()), Line::zeroed());
         }
@@ -197,4 +197,36 @@ pub(crate) fn evaluate(
     in_blocks(sources, count, &mut workspace.loads, interrupt, |start, len, inputs| {
         formula.apply(inputs, len, &mut workspace.terms, &mut [&mut output[start * size..][..len * size]]);
     })
+}
+
+/// Folds each row of the sources, in turn, into totals as long as a row. `formula` takes the totals and then a row.
+pub(crate) fn fold(
+    formula: &Formula,
+    rows: &[Source<'_>],
+    totals: &mut [&mut [u8]],
+    workspace: &mut Workspace,
+    interrupt: Interrupt<'_>,
+) -> Result<()> {
+    let (width, count) = (totals[0].len() / rows[0].size, rows[0].view.count());
+    let (loads, mut start) = (workspace.loads.first(2 * rows.len()), 0);
+    while start < count {
+        interrupt()?;
+        let (column, mut inputs) = (start % width, Vec::new());
+        let len = BLOCK_LEN.min(width - column);
+        let blocks =
+            totals.iter_mut().zip(rows).map(|(total, row)| &mut total[column * row.size..][..len * row.size]);
+        let mut outputs = Vec::from_iter(blocks);
+        for (place, register) in loads.iter_mut().enumerate() {
+            let row = rows[place % rows.len()];
+            let values = register.get_mut(len * row.size);
+            match outputs.get(place) {
+                Some(total) => values.copy_from_slice(total),
+                None => row.read(start, values),
+            }
+            inputs.push(&*values);
+        }
+        formula.apply(&inputs, len, &mut workspace.terms, &mut outputs);
+        start += len;
+    }
+    Ok(())
 }

@@ -23,7 +23,7 @@ pub use reduction::Reduction;
 pub(crate) use view::{Axis, View};
 
 /// A kernel that may run for long calls this now and then, and stops if it fails.
-pub(crate) type Interrupt<'a> = &'a dyn Fn() -> crate::Result<()>;
+pub(crate) type Interrupt<'a> = &'a dyn Fn() -> crate::error::Result<()>;
 
 /// Runs `work`, which must be inlined, compiled for the widest vectors that this CPU has.
 #[inline(always)]

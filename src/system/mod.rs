@@ -1,10 +1,12 @@
 //! What the operating system offers and limits.
 
 pub(crate) mod cpu;
+pub(crate) mod fork;
 pub(crate) mod id;
 pub(crate) mod limits;
 pub(crate) mod net;
 pub(crate) mod readiness;
 pub(crate) mod region;
 pub(crate) mod shared_memory;
+pub(crate) mod ticks;
 pub(crate) mod waker;

@@ -12,6 +12,7 @@ pub(crate) fn listen(address: SocketAddr) -> Result<TcpListener> {
     const BACKLOG: u32 = 4096;
     let bind = || {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        super::fork::close_in_children(&socket);
         socket.set_reuseaddr(true)?;
         socket.bind(address)?;
         socket.listen(BACKLOG)

@@ -156,20 +156,39 @@ pub(super) fn normalize(element_type: ElementType, bytes: &mut [u8]) {
     }
 }
 
+/// The bytes of some elements, to which anything may be written until this is dropped.
+struct RawBytes<'a>(ElementType, &'a mut [u8]);
+
+impl<'a> RawBytes<'a> {
+    /// The caller must not leak it.
+    #[allow(unsafe_code)]
+    #[inline]
+    fn of<T: Element>(values: &'a mut [T]) -> Self {
+        // SAFETY: elements have no padding, and only `bool` has invalid bit patterns. Dropping repairs those
+        // before the borrow of `values` ends, even on a panic.
+        Self(T::TYPE, unsafe {
+            std::slice::from_raw_parts_mut(values.as_mut_ptr().cast(), size_of_val(values))
+        })
+    }
+}
+
+impl Drop for RawBytes<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        normalize(self.0, self.1);
+    }
+}
+
 /// Lets `write` put any bytes into `values`, a peer's included.
-#[allow(unsafe_code)]
 #[inline]
 pub(crate) fn with_bytes_mut<T: Element, R>(values: &mut [T], write: impl FnOnce(&mut [u8]) -> R) -> R {
-    struct NormalizeOnDrop<'a>(ElementType, &'a mut [u8]);
-    impl Drop for NormalizeOnDrop<'_> {
-        #[inline]
-        fn drop(&mut self) {
-            normalize(self.0, self.1);
-        }
-    }
-    // SAFETY: elements have no padding, and only `bool` has invalid bit patterns. The guard repairs those
-    // before the borrow of `values` ends, even on a panic.
-    let bytes = unsafe { std::slice::from_raw_parts_mut(values.as_mut_ptr().cast(), size_of_val(values)) };
-    let guard = NormalizeOnDrop(T::TYPE, bytes);
-    write(guard.1)
+    write(RawBytes::of(values).1)
+}
+
+pub(crate) fn with_all_bytes_mut<T: Element, R>(
+    slices: &mut [impl AsMut<[T]>],
+    write: impl FnOnce(Vec<&mut [u8]>) -> R,
+) -> R {
+    let mut raw = Vec::from_iter(slices.iter_mut().map(|values| RawBytes::of(values.as_mut())));
+    write(raw.iter_mut().map(|raw| &mut *raw.1).collect())
 }

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 pub use element::{Element, ElementType};
-pub(crate) use element::{bytes_of, with_bytes_mut};
+pub(crate) use element::{bytes_of, with_all_bytes_mut, with_bytes_mut};
 pub(crate) use number::{Exact, Number, with_number};
 pub use shape::Shape;
 pub use shared::SharedBuffer;

@@ -17,8 +17,8 @@ use super::pool::IDLE_TIME_MAX;
 use super::ring;
 use super::tcp_link::TcpLink;
 use crate::system::id::Id;
-use crate::system::readiness;
 use crate::system::shared_memory::send_descriptor;
+use crate::system::{fork, readiness};
 
 /// How long a new connection may take to say hello, and then how long it may wait for its rank.
 const HANDSHAKE_TIME_MAX: Duration = Duration::from_secs(10);
@@ -74,6 +74,7 @@ async fn identify(
 
 async fn welcome(node: Id, directory: Arc<Directory>, connection: Connection) -> io::Result<()> {
     let (Connection::Tcp(socket) | Connection::Unix(socket)) = &connection;
+    fork::close_in_children(socket);
     let (hello, mailbox) = identify(node, &directory, socket.as_fd()).await?;
     fn socket_of(link: &Link) -> BorrowedFd<'_> {
         link.socket().expect("the link was made from a socket")

@@ -15,8 +15,8 @@ use super::node::{Endpoint, Transport, socket_path};
 use super::ring;
 use super::tcp_link::TcpLink;
 use crate::system::net::authority;
-use crate::system::readiness;
 use crate::system::shared_memory::receive_descriptor;
+use crate::system::{fork, readiness};
 
 const CONNECT_TIME_MAX: Duration = Duration::from_secs(10);
 
@@ -81,6 +81,7 @@ pub(super) async fn tcp(endpoint: &Endpoint, hello: &Hello) -> io::Result<OwnedF
 
 /// `None` if it is worth trying again; otherwise the descriptor that came with the welcome, if any.
 async fn greet(socket: &OwnedFd, hello: &Hello) -> io::Result<Option<Option<OwnedFd>>> {
+    fork::close_in_children(socket);
     hello.send(socket.as_fd())?;
     let socket = readiness::readable(socket.as_fd())?;
     let mut byte = [0];

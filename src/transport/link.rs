@@ -150,6 +150,13 @@ impl Link {
         }
     }
 
+    pub(crate) fn has_message(&self) -> bool {
+        match self {
+            Self::Memory(link) => link.has_message(),
+            Self::Tcp(link) => link.has_message(),
+        }
+    }
+
     /// A link within a process has none.
     pub(super) fn socket(&self) -> Option<BorrowedFd<'_>> {
         match self {

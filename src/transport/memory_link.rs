@@ -248,6 +248,10 @@ impl MemoryLink {
         }
     }
 
+    pub(super) fn has_message(&self) -> bool {
+        self.reader.has_message()
+    }
+
     pub(super) fn is_spent(&mut self) -> bool {
         self.finish_sleep(true);
         self.is_closed() && !self.reader.has_message()

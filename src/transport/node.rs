@@ -14,7 +14,7 @@ use super::pool::{IDLE_TIME_MAX, Pool};
 use super::session::{Roster, Session};
 use crate::error::{Error, Result, error};
 use crate::system::id::Id;
-use crate::system::{limits, net};
+use crate::system::{fork, limits, net};
 
 /// The kinds of link that a process may use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -112,6 +112,7 @@ impl Node {
         });
         if transport != Transport::Tcp {
             let (unix, directory) = (UnixListener::bind(socket_path(id))?, Arc::clone(&node.directory));
+            fork::close_in_children(&unix);
             node.spawn(async move {
                 let accept = || async { Ok(Connection::Unix(unix.accept().await?.0.into_std()?.into())) };
                 acceptor::serve(id, directory, accept).await;

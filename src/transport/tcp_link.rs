@@ -151,6 +151,10 @@ impl TcpLink {
         self.incoming.received = 0;
     }
 
+    pub(super) fn has_message(&self) -> bool {
+        matches!(rustix::net::recv(&self.socket, &mut [0], RecvFlags::PEEK), Ok((1.., _)))
+    }
+
     pub(super) fn is_spent(&self) -> bool {
         !matches!(
             rustix::net::recv(&self.socket, &mut [0], RecvFlags::PEEK),

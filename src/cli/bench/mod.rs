@@ -69,7 +69,8 @@ pub(super) fn run(args: Args) -> Result<()> {
 
 async fn supervise(args: Args) -> Result<()> {
     let coordinator = Coordinator::start(Options { workers: Vec::new(), ..Options::local(0) }).await?;
-    let program = std::env::current_exe()?;
+    // The Python package's command runs under an interpreter, whose own path would lose its environment.
+    let program = std::env::args_os().next().unwrap_or_default();
     let command = || {
         let mut command = Command::new(&program);
         command.args(std::env::args_os().skip(1)).arg("--as-rank");

@@ -22,22 +22,18 @@ fn sources<'a>(tensors: &'a [Tensor], arrays: &'a [Array]) -> Vec<Source<'a>> {
 #[inline(never)]
 pub(super) fn run(
     step: &Step,
-    mut inputs: Vec<Tensor>,
+    inputs: Vec<Tensor>,
     shape: &Shape,
     workspace: &mut Workspace,
     interrupt: Interrupt<'_>,
 ) -> Result<Vec<Tensor>> {
     match &step.action {
         Action::Constant(tensor) => Ok(vec![tensor.clone()]),
-        Action::Scatter(scatter) => {
-            let rest = inputs.split_off(step.outputs.len());
-            let (offsets, updates) =
-                (cast_slice(rest[0].as_bytes()), sources(&rest[1..], &step.inputs[inputs.len() + 1..]));
-            let shaped = |(tensor, array): (Tensor, &Array)| tensor.with_shape(array.shape.clone());
-            let mut inputs: Vec<Tensor> = inputs.into_iter().zip(&step.inputs).map(shaped).collect();
-            let mut targets = inputs.iter_mut().map(Tensor::make_mut).collect::<Result<Vec<_>>>()?;
-            scatter.run(&mut targets, offsets, &updates, workspace, interrupt)?;
-            Ok(inputs)
+        Action::Scatter(scatter) => in_place(step, inputs, |targets, rest| {
+            scatter.run(targets, cast_slice(rest[0].bytes), &rest[1..], workspace, interrupt)
+        }),
+        Action::FoldInOrder(formula) => {
+            in_place(step, inputs, |totals, rows| formula::fold(formula, rows, totals, workspace, interrupt))
         }
         _ => {
             let fill = |output: &mut [u8]| {
@@ -46,6 +42,20 @@ pub(super) fn run(
             Ok(vec![Tensor::overwrite(shape.clone(), fill)?])
         }
     }
+}
+
+/// For a step whose first inputs become its results.
+fn in_place(
+    step: &Step,
+    mut inputs: Vec<Tensor>,
+    change: impl FnOnce(&mut [&mut [u8]], &[Source<'_>]) -> Result<()>,
+) -> Result<Vec<Tensor>> {
+    let rest = inputs.split_off(step.outputs.len());
+    let shaped = |(tensor, array): (Tensor, &Array)| tensor.with_shape(array.shape.clone());
+    let mut results: Vec<Tensor> = inputs.into_iter().zip(&step.inputs).map(shaped).collect();
+    let mut targets = results.iter_mut().map(Tensor::make_mut).collect::<Result<Vec<_>>>()?;
+    change(&mut targets, &sources(&rest, &step.inputs[step.outputs.len()..]))?;
+    Ok(results)
 }
 
 /// Writes every byte of `output`.

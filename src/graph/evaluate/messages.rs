@@ -50,16 +50,6 @@ pub(super) struct Messages {
     own: BTreeMap<usize, VecDeque<Tensor>>,
 }
 
-impl Route {
-    /// The device's target and its source.
-    fn peers(&self, device: usize) -> [Option<usize>; 2] {
-        let groups = self.pairs.groups();
-        let (members, rank) =
-            (groups.members(device), groups.rank_of(device).expect("the group has every id"));
-        [self.pairs.target_of(rank), self.pairs.source_of(rank)].map(|peer| Some(members[peer?]))
-    }
-}
-
 /// A link's channel. Collectives have channel 0, and each direction has its own.
 fn link_channel(channel: usize, source: usize, target: usize) -> u64 {
     xxhash_rust::xxh3::xxh3_64(bytemuck::bytes_of(&[channel, source, target])) >> 1 | 1

@@ -47,9 +47,30 @@ impl Emitter {
         if let Some(op) = reducer.builtin {
             return Ok(vec![self.reduce_with(op, &operands[0], &initials[0], &kept)?]);
         }
+        if !reducer.seems_associative() {
+            return self.fold_in_order(operands, initials, &kept, reducer);
+        }
         let combine = |emitter: &mut Self, arguments: &[Array]| emitter.call_on_arrays(reducer, arguments);
         let totals = self.reduce_in_pairs(operands, &kept, &combine)?;
         combine(self, &[initials, &totals].concat())
+    }
+
+    /// XLA leaves the result of a reducer that is not associative open, but its CPU backend gives this one.
+    fn fold_in_order(
+        &mut self,
+        operands: &[Array],
+        initials: &[Array],
+        kept: &[usize],
+        reducer: &ScalarFunction,
+    ) -> Result<Vec<Array>> {
+        let order = [&other_dimensions("the dimensions", kept, operands[0].rank())?, kept].concat();
+        let sizes = operands[0].view.picked(kept.iter().copied()).dimensions();
+        let starts = initials.iter().map(|initial| filled(initial, &sizes)).collect::<Result<Vec<_>>>()?;
+        let rows = operands.iter().map(|operand| operand.transpose(&order)).collect::<Result<_>>()?;
+        let inputs = [self.all_dense(&starts), rows].concat();
+        let totals = Vec::from_iter(starts.iter().map(|start| self.slot(&start.shape)));
+        self.push(Action::FoldInOrder(reducer.formula()), inputs, &totals);
+        Ok(totals)
     }
 
     /// One typed pass over an array that has elements.

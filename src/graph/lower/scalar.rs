@@ -1,5 +1,6 @@
 //! Computations on scalars: reducers, comparators and the like. They are applied to whole arrays, an op at a time.
 
+use std::cell::OnceCell;
 use std::collections::HashMap;
 
 use super::{Emitter, check_same_dimensions, filled};
@@ -7,9 +8,9 @@ use crate::error::{Quoted, Result, error, listed, require};
 use crate::graph::body::{Action, Array, Body, Slot};
 use crate::kernel::accumulate;
 use crate::kernel::elementwise::{Binary, Comparison, Operation};
-use crate::kernel::formula::{Formula, Term};
+use crate::kernel::formula::{Formula, Register, Registers, Term};
 use crate::kernel::indexing::Combiner;
-use crate::tensor::{ElementType, Shape};
+use crate::tensor::{ElementType, Exact, Shape};
 
 /// Bounds the registers of its formula.
 const STEPS_MAX: usize = 4096;
@@ -21,6 +22,7 @@ pub(in crate::graph) struct ScalarFunction {
     body: Body,
     /// Set if it is just an associative op on its two parameters.
     pub(in crate::graph) builtin: Option<Binary>,
+    is_associative: OnceCell<bool>,
 }
 
 /// A comparator that applies one function to both elements of one array, and compares the results.
@@ -48,7 +50,7 @@ impl ScalarFunction {
                 Quoted(&step.node)
             );
         }
-        Ok(Self { name, body, builtin })
+        Ok(Self { name, body, builtin, is_associative: OnceCell::new() })
     }
 
     fn parameters(&self) -> &[Shape] {
@@ -92,6 +94,31 @@ impl ScalarFunction {
             });
         }
         Formula::new(terms, self.body.results.iter().map(|result| term_of[result.slot]).collect())
+    }
+
+    /// For one that has been checked to be a reducer. It is tried on small integers, whose arithmetic is exact.
+    pub(super) fn seems_associative(&self) -> bool {
+        const TRIALS: usize = 64;
+        *self.is_associative.get_or_init(|| {
+            let (formula, mut random) = (self.formula(), fastrand::Rng::with_seed(0));
+            let mut draw = |result: &Array| {
+                let (element_type, size) = (result.element_type(), result.element_type().size());
+                let mut values = Register::default();
+                for bytes in values.get_mut(TRIALS * size).chunks_mut(size) {
+                    Exact::Signed(random.i64(0..5)).write(element_type, bytes);
+                }
+                (values, TRIALS * size)
+            };
+            let [a, b, c] = [(); 3].map(|()| Vec::from_iter(self.body.results.iter().map(&mut draw)));
+            let combine = |left: &[(Register, usize)], right: &[(Register, usize)]| {
+                let inputs = Vec::from_iter(left.iter().chain(right).map(|(values, len)| values.get(*len)));
+                let mut totals = Vec::from_iter(left.iter().map(|&(_, len)| (Register::default(), len)));
+                let mut outputs = Vec::from_iter(totals.iter_mut().map(|(values, len)| values.get_mut(*len)));
+                formula.apply(&inputs, TRIALS, &mut Registers::default(), &mut outputs);
+                totals
+            };
+            combine(&combine(&a, &b), &c) == combine(&a, &combine(&b, &c))
+        })
     }
 
     /// For one that has been checked to take old elements and then updates.

@@ -69,7 +69,9 @@ impl Emitter {
         let Some(op) = reducer.builtin else {
             let combine =
                 |emitter: &mut Self, arguments: &[Array]| emitter.call_on_arrays(reducer, arguments);
-            if let Some((axis, is_backwards)) = prefix(&operands[0], window) {
+            if let Some((axis, is_backwards)) =
+                prefix(&operands[0], window).filter(|_| reducer.seems_associative())
+            {
                 let totals = self.scan(operands, axis, is_backwards, &combine)?;
                 return combine(self, &[initials, &totals].concat());
             }

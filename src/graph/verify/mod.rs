@@ -3,6 +3,7 @@
 mod between_devices;
 mod calls;
 mod control;
+mod deadlock;
 mod node;
 mod order;
 mod signature;
@@ -60,7 +61,8 @@ impl Program {
             numbered: 0,
         };
 
-        let (mut emitter, _) = verifier.emit(entry)?;
+        let (mut emitter, result) = verifier.emit(entry)?;
+        let gives_tuple = matches!(result, ValueShape::Tuple(_));
         let (parameters, results) = match nodes().any(|node| matches!(node.op, Op::Split(_) | Op::Join(_))) {
             true => emitter.keep_tiles()?,
             false => (
@@ -77,12 +79,26 @@ impl Program {
             names.into_iter().zip(parameters).map(|(name, piece)| Parameter { name, piece }).collect();
         optimize::finish(&mut emitter.body, &mut verifier.numbered);
         let routes = std::mem::take(&mut verifier.communication.routes);
+        if !routes.is_empty() {
+            deadlock::check(&emitter.body, grid).map_err(|error| {
+                let node = nodes().rfind(|node| error.node() == Some(&node.name));
+                node.map_or(error.clone(), |node| graph.listing.locate(error, node.offset))
+            })?;
+        }
         for computation in graph.computations.iter().rev() {
             if !verifier.outlines.contains_key(computation.name.as_str()) {
                 verifier.emit(&computation.name)?;
             }
         }
-        Ok(Self { name: graph.name.clone(), grid, entry: emitter.body, parameters, results, routes })
+        Ok(Self {
+            name: graph.name.clone(),
+            grid,
+            entry: emitter.body,
+            parameters,
+            results,
+            gives_tuple,
+            routes,
+        })
     }
 }
 

@@ -1,7 +1,7 @@
 //! Ops in two halves. A start does all the work, and its done picks out the result. Only a receive is the other way
 //! round, since a program may start one before the send that it waits for.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::collectives::pairs;
 use super::{Application, Site};
@@ -13,6 +13,22 @@ use crate::hlo::instruction::natural;
 
 const PAIRS_ATTRIBUTE: &str = "_xla_send_recv_source_target_pairs";
 
+/// The ops that have a start and a done, besides `send` and `recv`.
+const IN_HALVES: [&str; 12] = [
+    "all-gather",
+    "all-reduce",
+    "all-to-all",
+    "async",
+    "call",
+    "collective-broadcast",
+    "collective-permute",
+    "copy",
+    "custom-call",
+    "fusion",
+    "ragged-all-to-all",
+    "reduce-scatter",
+];
+
 type Pairs = Vec<(usize, usize)>;
 
 /// For a `recv-done` whose `recv` is in another computation, or in an earlier turn of its loop.
@@ -20,11 +36,24 @@ type Pairs = Vec<(usize, usize)>;
 pub(super) struct Channels {
     /// None for a channel whose receives differ in their pairs.
     pairs: HashMap<usize, Option<Pairs>>,
-    /// Those of each `recv`, by its name.
-    started: HashMap<String, Pairs>,
+    /// By its name, the number of each `recv` and its pairs.
+    started: HashMap<String, (usize, Pairs)>,
+    start_count: usize,
+    /// For each channel and pairs, the number of the `recv` that was last done.
+    done: HashMap<(usize, Pairs), usize>,
+    /// Whether the computation that is being read ends with a `recv` that is not done.
+    is_receiving: bool,
+    /// The computations that do.
+    unfinished: HashSet<String>,
 }
 
 impl Channels {
+    pub(super) fn close(&mut self, computation: &str) {
+        if std::mem::take(&mut self.is_receiving) {
+            self.unfinished.insert(computation.to_owned());
+        }
+    }
+
     /// Gives pairs to the receives that have none yet.
     pub(super) fn connect(&self, graph: &mut Graph) -> Result<()> {
         for node in graph.computations.iter_mut().flat_map(|computation| &mut computation.nodes) {
@@ -51,13 +80,18 @@ impl<'a> Site<'a> {
     pub(super) fn asynchronous(&mut self) -> Result<Option<Application>> {
         let (it, element) = (self.it, |index| Op::GetTupleElement { index });
         let opcode = it.fields.opcode.as_str();
-        let op = match (opcode, opcode.rsplit_once('-')) {
+        let op = match (opcode, opcode.rsplit_once('-').filter(|(inner, _)| IN_HALVES.contains(inner))) {
             _ if it.fields.is_host_transfer => return Ok(None),
             ("send" | "send-done" | "recv" | "recv-done", _) => return self.message().map(Some),
             ("all-reduce-start", _) => return self.synchronous("all-reduce", it.shape.as_ref()),
             ("all-reduce-done", _) | (_, Some((_, "update"))) => Op::Identity,
             ("copy-done", _) => element(0),
             (_, Some((_, "done"))) => element(1),
+            (_, Some((_, "start")))
+                if it.callees.iter().any(|name| self.module.channels.unfinished.contains(name)) =>
+            {
+                return Ok(None);
+            }
             (_, Some((inner, "start"))) => return self.start(inner),
             _ => return self.synchronous(opcode, it.shape.as_ref()),
         };
@@ -126,14 +160,22 @@ impl<'a> Site<'a> {
                 let (pairs, channels) = (written.ok_or_else(missing)?, &mut self.module.channels);
                 let known = channels.pairs.entry(channel).or_insert_with(|| Some(pairs.clone()));
                 known.take_if(|known| *known != pairs);
-                channels.started.insert(fields.name.clone(), pairs);
+                (channels.start_count, channels.is_receiving) = (channels.start_count + 1, true);
+                channels.started.insert(fields.name.clone(), (channels.start_count, pairs));
                 self.with_context(Vec::new())
             }
             "recv-done" => {
                 let [start] = self.operands()?;
-                let channels = &self.module.channels;
-                let source_target_pairs =
-                    written.or_else(|| channels.started.get(&start).cloned()).unwrap_or_default();
+                let channels = &mut self.module.channels;
+                let started = channels.started.remove(&start);
+                channels.is_receiving = false;
+                if let Some((number, pairs)) = started.clone() {
+                    require!(
+                        channels.done.insert((channel, pairs), number) < Some(number),
+                        "a later recv on its channel is done first; finish them in order, or give each a channel"
+                    );
+                }
+                let source_target_pairs = written.or(started.map(|(_, pairs)| pairs)).unwrap_or_default();
                 // Those that are found later may be as many as there are devices.
                 self.module.count_ids(
                     2 * if source_target_pairs.is_empty() { DEVICES_MAX } else { source_target_pairs.len() },

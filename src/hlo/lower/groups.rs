@@ -2,11 +2,9 @@
 
 use crate::collective::groups::{DEVICES_MAX, ReplicaGroup};
 use crate::error::{Result, error, listed, require};
-use crate::hlo::instruction::{naturals, permutation};
+use crate::hlo::instruction::{AXES_MAX, naturals, permutation};
 use crate::hlo::xla;
 use crate::kernel::{Axis, View};
-
-const AXES_MAX: usize = 32;
 
 pub(super) fn of(fields: &xla::HloInstructionProto) -> Result<Vec<ReplicaGroup>> {
     let list = fields.collective_device_list.as_ref();

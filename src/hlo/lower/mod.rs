@@ -90,6 +90,7 @@ impl Lowering {
     pub(super) fn close(&mut self, name: String, scope: Scope, root: Option<String>) -> Result<()> {
         check_name("a computation's name", &name)?;
         require!(!scope.nodes.is_empty(), "computation {} has no instructions", Quoted(&name));
+        self.channels.close(&name);
         self.graph.computations.push(Computation { name, nodes: scope.nodes, root });
         Ok(())
     }

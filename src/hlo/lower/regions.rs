@@ -6,10 +6,8 @@ use super::{Application, Site};
 use crate::error::{Quoted, Result, counted, error, require};
 use crate::graph::{Op, Tiling, ValueShape};
 use crate::hlo::cursor::Cursor;
-use crate::hlo::instruction::{Instruction, natural};
+use crate::hlo::instruction::{AXES_MAX, Instruction, natural};
 use crate::hlo::xla;
-
-const AXES_MAX: usize = 32;
 
 /// The name and the size of each axis.
 #[derive(Clone, Default)]
@@ -81,8 +79,11 @@ impl Meshes {
             };
             names.into_iter().flatten().filter(|name| manual.contains(name)).map(place).collect()
         })?;
-        // An array that is `unreduced` along an axis would be a sum that is still to be made.
         while cursor.eat(",") {
+            require!(
+                !cursor.is_at("unreduced"),
+                "an unreduced array needs XLA's partitioner; export the module after jax.jit(f).lower(...).compile()"
+            );
             ["replicated", "="].into_iter().try_for_each(|symbol| cursor.expect(symbol))?;
             cursor.raw()?;
         }

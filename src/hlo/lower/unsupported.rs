@@ -38,6 +38,7 @@ impl Unsupported {
             _ if !target.is_empty() => format!("custom call {}", Quoted(target)),
             _ if fields.is_host_transfer => format!("op {opcode} with the host"),
             _ if fields.has_dynamic_root => format!("op {opcode} with a dynamic root"),
+            "async-start" => format!("op {opcode} around a recv"),
             name if name.starts_with("collective-permute") => format!("op {opcode} in place"),
             _ => format!("op {opcode}"),
         };

@@ -103,6 +103,18 @@ fn any_reducer_folds_from_the_left() {
     check(2, digits, scatter, "[120] | [10]");
 }
 
+#[test]
+fn a_local_reducer_that_is_not_associative_folds_from_the_left() {
+    let squares =
+        "squares { a = s32[] parameter(0)  b = s32[] parameter(1)  ROOT c = add(a, multiply(b, b)) }";
+    let body = "m = s32[2,3] constant({{1,2,3},{4,5,6}})  one = s32[] constant(1)
+        rows = reduce(m, one), dimensions={1}, to_apply=squares
+        whole = reduce(m, one), dimensions={0,1}, to_apply=squares
+        pairs = reduce-window(m, one), window={size=1x2}, to_apply=squares
+        all = tuple(rows, whole, pairs)";
+    check(1, squares, body, "[15, 78] 92 [[6, 14], [42, 62]]");
+}
+
 const LOOP: &str = "
     small { v = s32[] parameter(0)  limit = s32[] constant(20)  ROOT c = pred[] compare(v, limit), direction=LT }
     sum { v = s32[] parameter(0)  ROOT s = s32[] all-reduce(v), to_apply=add }

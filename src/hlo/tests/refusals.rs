@@ -76,3 +76,29 @@ fn each_limit_is_named() {
         assert!(message.contains(limit) && message.len() < 1000, "{message}");
     }
 }
+
+#[test]
+fn receives_that_could_never_end_or_would_swap_are_refused() {
+    let step = |word: &str| match word.split_at(1) {
+        ("r", name) => format!("r{name} = (s32[2], u32[], token[]) recv(t), PAIRS\n"),
+        ("d", name) => format!("d{name} = (s32[2], token[]) recv-done(r{name})\n"),
+        ("s", name) => format!("s{name} = (s32[2], u32[], token[]) send(x, t), PAIRS\n"),
+        _ => "sum = all-reduce(x), to_apply=add\n".to_owned(),
+    };
+    let text = |steps: &str, pairs: &str| {
+        let attribute = format!("frontend_attributes={{_xla_send_recv_source_target_pairs=\"{{{pairs}}}\"}}");
+        let body = String::from_iter(steps.split(' ').map(step)).replace("PAIRS", &attribute);
+        module(2, "", &format!("t = token[] after-all()  {body}"))
+    };
+    assert!(verify(&text("r1 d1 s1 all", "{0,1}")).is_ok());
+    for (steps, pairs, cause) in [
+        ("r1 d1", "{0,1}", "nothing is sent on its channel"),
+        ("r1 d1 s1", "{0,1},{1,0}", "devices would wait here for each other in a ring"),
+        ("r1 d1 all s1", "{0,1}", "its sender first waits for it in node \"sum\""),
+        ("r1 r2 s1 s2 d2 d1", "{0,1}", "a later recv on its channel is done first"),
+    ] {
+        let message = refusal(&text(steps, pairs));
+        assert!(message.starts_with("line 1") && message.contains(cause), "{message}");
+    }
+    assert!(refusal(&module(1, "", "y = s32[2] banana-update(x)")).contains("cannot run"));
+}

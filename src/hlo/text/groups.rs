@@ -2,11 +2,9 @@
 
 use crate::error::{Quoted, Result, error};
 use crate::hlo::cursor::Cursor;
+use crate::hlo::instruction::AXES_MAX;
 use crate::hlo::xla::mesh_proto::{IotaTransform, MeshAxis};
 use crate::hlo::xla::{self, axis_ref_proto::SubAxis};
-
-/// A mesh's axes are looked up by name.
-const AXES_MAX: usize = 32;
 
 pub(super) fn read(cursor: &mut Cursor<'_>, fields: &mut xla::HloInstructionProto) -> Result<()> {
     if cursor.is_at("{") {

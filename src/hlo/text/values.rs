@@ -76,7 +76,8 @@ fn elements(cursor: &mut Cursor<'_>, shape: &Shape, dimension: usize, bytes: &mu
     require!(
         !cursor.is_at("{...") && !cursor.is_at("..."),
         "the text leaves out this constant's values; export the module as a .pb file, which has them: \
-         lowered.compiler_ir(\"hlo\").as_serialized_hlo_module_proto()"
+         lowered.compiler_ir(\"hlo\").as_serialized_hlo_module_proto(), or \
+         compiled.runtime_executable().hlo_modules()[0].as_serialized_hlo_module_proto()"
     );
     let Some(&size) = shape.dimensions().get(dimension) else {
         return element(cursor, shape.element_type(), bytes);

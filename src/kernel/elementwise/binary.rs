@@ -35,7 +35,8 @@ pub(super) fn kernel(op: Binary, operand: ElementType) -> Option<(Kernel, Elemen
                 (true, _) if y.re > 0.0 && y.im == 0.0 => T::ZERO,
                 _ => x.powc(y).canonical(),
             })),
-        Binary::Atan2 => each!(real operand, T, |y, x| y.atan2(x).canonical()),
+        Binary::Atan2 => each!(real operand, T, |y, x| y.atan2(x).canonical())
+.or(each!(complex operand, T, |y, x| (-T::I * (x + T::I * y).divide((x * x + y * y).sqrt()).ln()).canonical())),
         Binary::ShiftLeft => shift!(operand, |x, by| x.unbounded_shl(by)),
         Binary::ShiftRightLogical => shift!(operand, |x, by| x.unbounded_shr(by)),
         Binary::ShiftRightArithmetic => shift!(operand, |x, by| x.cast_signed().unbounded_shr(by)),

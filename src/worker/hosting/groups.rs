@@ -28,7 +28,7 @@ impl Groups {
     }
 
     pub(super) fn breaker(&self) -> Option<Breaker> {
-        self.0.lock().get(&None)?.breaker()
+        Some(self.0.lock().get(&None)?.breaker())
     }
 
     pub(super) fn check_room(&self) -> Result<()> {

@@ -189,7 +189,7 @@ fn exchange(
             _ => backend.pass(route, element_type, Some(shape), Buffers::separate(values, &mut []))?,
         },
         &TensorOp::GatherRagged(root) => {
-            let (block, counts) = backend.gather_ragged(root, element_type, values, |count, fill| {
+            let (block, counts) = backend.gather_ragged(root, element_type, &[], values, |count, fill| {
                 let mut block = Block::new(shared, shape.with_dimension(0, count)?)?;
                 fill(&mut block.storage).map(|()| block)
             })?;

@@ -1,0 +1,60 @@
+"""Trains a small model with DDP or `fully_shard`. On Gloo it differs only in the backend's name.
+
+    torchrun --standalone --nproc-per-node 2 examples/torch/train.py [--backend gloo] [--shard]
+
+With `--checkpoint FOLDER` and torchrun's `--max-restarts`, a job that loses a rank resumes from its last step.
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as checkpoints
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+
+def restore(folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> int:
+    """Returns the steps that are done. A checkpoint's metadata is written last."""
+    done = max((int(found.parent.name) for found in folder.glob("*/.metadata")), default=0)
+    if done:
+        state = dict(zip(["model", "optimizer"], get_state_dict(model, optimizer)))
+        checkpoints.load(state, checkpoint_id=folder / str(done))
+        set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+    return done
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backend", default="crossrep")
+    parser.add_argument("--shard", action="store_true", help="use fully_shard in place of DDP")
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--checkpoint", type=Path)
+    options = parser.parse_args()
+    dist.init_process_group(options.backend)
+
+    torch.manual_seed(0)
+    teacher, layers = torch.randn(32, 10), nn.Sequential(nn.Linear(32, 100), nn.GELU(), nn.Linear(100, 10))
+    model = fully_shard(layers) if options.shard else DistributedDataParallel(layers)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.2, momentum=0.9)
+    done = restore(options.checkpoint, model, optimizer) if options.checkpoint else 0
+    for step in range(done + 1, options.steps + 1):
+        x = torch.randn(64, 32, generator=torch.Generator().manual_seed(1000 * step + dist.get_rank()))
+        loss = nn.functional.cross_entropy(model(x), (x @ teacher).argmax(1))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        dist.all_reduce(total := loss.detach())
+        if dist.get_rank() == 0:
+            print(f"step {step}: loss {total / dist.get_world_size():.7f}", flush=True)
+        if options.checkpoint:
+            state = dict(zip(["model", "optimizer"], get_state_dict(model, optimizer)))
+            checkpoints.save(state, checkpoint_id=options.checkpoint / str(step))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,24 @@
+"""Collectives between Python processes, and JAX programs on a pool of workers."""
+
+import pkgutil
+
+from ._client import Buffer, Client, Program
+from ._errors import Error, InvalidArgumentError, MismatchError, PeerLostError, TimeoutError
+from ._group import Group, Pending, join
+
+__all__ = [
+    "Buffer",
+    "Client",
+    "Error",
+    "Group",
+    "InvalidArgumentError",
+    "MismatchError",
+    "PeerLostError",
+    "Pending",
+    "Program",
+    "TimeoutError",
+    "join",
+]
+
+# Code generated from the gRPC API is `crossrep.v1`, and lies elsewhere on the path.
+__path__ = pkgutil.extend_path(__path__, __name__)

@@ -1,0 +1,108 @@
+"""Users' arrays as the dense NumPy arrays that the native part takes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from . import _native
+from ._errors import InvalidArgumentError
+
+Array: TypeAlias = NDArray[Any]
+
+_NUMPY_NAMES = {"pred": "bool", "c64": "complex64", "c128": "complex128"} | {
+    f"{ours}{bits}": f"{theirs}{bits}"
+    for ours, theirs in [("s", "int"), ("u", "uint"), ("f", "float")]
+    for bits in (8, 16, 32, 64)
+}
+_ML_DTYPES_NAMES = {"bf16": "bfloat16", "f8e5m2": "float8_e5m2", "f8e4m3fn": "float8_e4m3fn"}
+
+
+def dtype_of(name: str) -> np.dtype[Any]:
+    """Takes crossrep's name for a type."""
+    if name in _NUMPY_NAMES:
+        return np.dtype(_NUMPY_NAMES[name])
+    try:
+        import ml_dtypes
+    except ImportError:
+        raise InvalidArgumentError(f"NumPy needs the package ml_dtypes for {name}") from None
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, _ML_DTYPES_NAMES[name]))
+    return dtype
+
+
+def empty(name: str, dimensions: Sequence[int]) -> Array:
+    return np.empty(dimensions, dtype_of(name))
+
+
+class _Relabelled:
+    """A DLPack producer whose bfloat16 passes for uint16."""
+
+    def __init__(self, producer: Any) -> None:
+        self.producer, self.is_bfloat16 = producer, False
+
+    def __dlpack__(self, **options: Any) -> Any:
+        capsule = self.producer.__dlpack__(**options)
+        self.is_bfloat16 = _native.relabel_bfloat16(capsule)
+        return capsule
+
+    def __dlpack_device__(self) -> Any:
+        return self.producer.__dlpack_device__()
+
+
+def view(value: Any) -> Array:
+    """The same memory as a plain array. A number becomes a new one."""
+    if isinstance(value, np.ma.MaskedArray):
+        raise InvalidArgumentError("a masked array would lose its mask; pass its filled() values")
+    if isinstance(value, np.ndarray | np.generic | int | float | complex):
+        return np.asarray(value)
+    if not hasattr(value, "__dlpack__"):
+        raise InvalidArgumentError(f"a {type(value).__name__} is no array or number, and has no DLPack")
+    producer = _Relabelled(value)
+    try:
+        array = np.from_dlpack(producer)
+    except (BufferError, RuntimeError, TypeError) as cause:
+        raise InvalidArgumentError(f"cannot read a {type(value).__name__} through DLPack: {cause}") from cause
+    return array.view(dtype_of("bf16")) if producer.is_bfloat16 else array
+
+
+def is_dense(array: Array) -> bool:
+    flags = array.flags
+    return flags.c_contiguous and flags.aligned and array.dtype.isnative
+
+
+def readable(value: Any) -> Array:
+    """Copies only what is not dense."""
+    array = value if type(value) is np.ndarray else view(value)
+    return array if is_dense(array) else array.astype(array.dtype.newbyteorder("="), order="C")
+
+
+def writable(out: Any) -> Array:
+    if isinstance(out, np.generic | int | float | complex):
+        raise InvalidArgumentError("a number cannot be an output; pass an array")
+    array = out if type(out) is np.ndarray else view(out)
+    if not array.flags.writeable:
+        raise InvalidArgumentError("the output is read-only")
+    return array
+
+
+def staged(target: Array) -> Array:
+    """The target itself if it is dense, or else an array to copy to it."""
+    return target if is_dense(target) else np.empty(target.shape, target.dtype.newbyteorder("="))
+
+
+class _Shared:
+    def __init__(self, size: int) -> None:
+        self.memory = _native.SharedMemory(size)
+        data = (self.memory.address, False)
+        self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": data}
+
+
+def shared(shape: int | Sequence[int], dtype: DTypeLike) -> Array:
+    # An array without memory checks the shape and the type.
+    like = np.broadcast_to(np.empty((), dtype), shape)
+    if like.dtype.hasobject:
+        raise InvalidArgumentError("Python objects cannot be shared")
+    size = math.prod(like.shape) * like.itemsize
+    return np.asarray(_Shared(max(size, 1)))[:size].view(like.dtype).reshape(like.shape)

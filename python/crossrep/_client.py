@@ -1,0 +1,134 @@
+"""Programs on a pool of workers."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from . import _arrays, _native
+from ._arrays import Array
+from ._errors import InvalidArgumentError
+
+
+class Buffer:
+    """A value that stays on the workers, and never changes. It is released when it is dropped."""
+
+    def __init__(self, native: _native.Buffer) -> None:
+        self._native = native
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the whole array; in a program that is not on whole arrays, that of one device's."""
+        return tuple(self._native.describe()[1])
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return _arrays.dtype_of(self._native.describe()[0])
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        """`np.asarray(buffer)` downloads it."""
+        if copy is False:
+            raise ValueError("a buffer is on the workers, so reading it makes a copy")
+        return np.asarray(self._native.download(), dtype)
+
+    def __repr__(self) -> str:
+        return f"<crossrep.Buffer of {self.dtype}{list(self.shape)}>"
+
+
+class Convention(Protocol):
+    """How a program's arguments and results are written."""
+
+    def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
+        """A value for each parameter."""
+
+    def nest_arguments(self, values: Sequence[Any]) -> Any: ...
+
+    def nest_results(self, values: Sequence[Any]) -> Any: ...
+
+
+class _Flat:
+    """Arguments by position or by their parameters' names, and a list of results."""
+
+    def __init__(self, names: list[str]) -> None:
+        self.names = names
+
+    def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
+        named = self.names[len(args) :]
+        if len(args) > len(self.names) or kwargs.keys() != set(named):
+            given = f"{len(args)} by position and {list(kwargs)} by name"
+            raise InvalidArgumentError(f"the program takes {self.names}, but got {given}")
+        return [*args, *(kwargs[name] for name in named)]
+
+    def nest_arguments(self, values: Sequence[Any]) -> Any:
+        return tuple(values)
+
+    def nest_results(self, values: Sequence[Any]) -> Any:
+        return list(values)
+
+
+class Program:
+    """A program that a cluster keeps, from `Client.compile`. Any argument may be a `Buffer`."""
+
+    def __init__(self, native: _native.Program, convention: Convention) -> None:
+        self._native, self._convention = native, convention
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs it, and returns NumPy arrays."""
+        return self._convention.nest_results(self._native.run(self._arguments(args, kwargs)))
+
+    def resident(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs it, and leaves each result on the workers as a `Buffer`."""
+        results = self._native.run_resident(self._arguments(args, kwargs))
+        return self._convention.nest_results([Buffer(result) for result in results])
+
+    def upload(self, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Returns a call's arguments as `Buffer`s, in order. Each worker receives only its share."""
+        buffers = [
+            Buffer(
+                argument if isinstance(argument, _native.Buffer) else self._native.upload(number, argument)
+            )
+            for number, argument in enumerate(self._arguments(args, kwargs))
+        ]
+        return tuple(self._convention.nest_arguments(buffers))
+
+    def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Array | _native.Buffer]:
+        values = self._convention.flatten(args, kwargs)
+        return [value._native if isinstance(value, Buffer) else _arrays.readable(value) for value in values]
+
+
+class Client:
+    """Runs programs on the cluster at `server`, or else on one inside this process.
+
+    `timeout` limits each call, in seconds. Any number of threads may share a client.
+    """
+
+    def __init__(self, server: str | None = None, *, timeout: float | None = None) -> None:
+        self._native = _native.Client(server, timeout)
+
+    def compile(self, function: Any, /, *args: Any, **kwargs: Any) -> Program:
+        """Takes a JAX function, jitted or not, and example arguments. Calls leave out the static ones."""
+        if not callable(function):
+            raise InvalidArgumentError("compile takes a JAX function; load takes a graph or an HLO module")
+        from . import _jax
+
+        graph, convention = _jax.export(function, args, kwargs)
+        return Program(self._native.compile(graph), convention)
+
+    def load(
+        self,
+        source: str | bytes | os.PathLike[str],
+        *,
+        replicas: int | None = None,
+        partitions: int | None = None,
+    ) -> Program:
+        """Takes the path of a graph or of an HLO module, HLO text, or the bytes of an `HloModuleProto`."""
+        if isinstance(source, bytes):
+            graph = _native.Graph.from_hlo_proto(source)
+        elif isinstance(source, str) and "{" in source and not os.path.exists(source):
+            graph = _native.Graph.from_hlo_text(source)
+        else:
+            graph = _native.Graph.load(source)
+        program = self._native.compile(graph.with_counts(replicas, partitions))
+        return Program(program, _Flat([name for name, _ in program.parameters()]))

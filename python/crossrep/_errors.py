@@ -1,0 +1,50 @@
+"""The exceptions."""
+
+import builtins
+
+
+class Error(RuntimeError):
+    """Any failure of crossrep. `ranks` lists the ranks at fault, as ranks of the whole group."""
+
+    __module__ = "crossrep"
+    ranks: list[int]
+
+    def __init__(self, message: str, ranks: list[int] | None = None) -> None:
+        super().__init__(message)
+        self.ranks = ranks or []
+
+
+class InvalidArgumentError(Error, ValueError):
+    """The arguments are wrong. It breaks no group, if all ranks were refused."""
+
+    __module__ = "crossrep"
+
+
+class MismatchError(Error):
+    """Ranks made calls that do not match."""
+
+    __module__ = "crossrep"
+
+
+class PeerLostError(Error):
+    """A rank died, left, gave up or cannot be reached."""
+
+    __module__ = "crossrep"
+
+
+class TimeoutError(Error, builtins.TimeoutError):
+    """A deadline passed."""
+
+    __module__ = "crossrep"
+
+
+_CLASSES = {
+    "InvalidArgument": InvalidArgumentError,
+    "Mismatch": MismatchError,
+    "PeerLost": PeerLostError,
+    "Timeout": TimeoutError,
+}
+
+
+def of_kind(kind: str, message: str, ranks: list[int]) -> Error:
+    return _CLASSES.get(kind, Error)(message, ranks)

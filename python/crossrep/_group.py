@@ -1,0 +1,327 @@
+"""A process as one rank of a group."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from types import TracebackType
+from typing import Any, Generic, Literal, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from . import _arrays, _background, _lifetime, _native, _trees
+from ._arrays import Array
+from ._errors import Error, InvalidArgumentError, TimeoutError
+
+T = TypeVar("T")
+Op: TypeAlias = Literal[
+    "sum", "mean", "product", "min", "max", "and", "or", "xor", "sum_any_order", "mean_any_order", "product_any_order"
+]  # fmt: skip
+Shape: TypeAlias = tuple[int, ...]
+
+
+def join(
+    name: str | None = None,
+    world_size: int | None = None,
+    rank: int | None = None,
+    *,
+    server: str | None = None,
+    timeout: float | None = None,
+    transport: Literal["auto", "shm", "tcp"] | None = None,
+    bind: str | None = None,
+    advertise: str | None = None,
+) -> "Group":
+    """Blocks until every rank of the group has joined.
+
+    Without a name, the group is the one that `crossrep launch` or the environment describes, or else a world of one.
+    `timeout` is in seconds, for the group to form and for each call to wait with nothing moving.
+    """
+    group = None if name is None or world_size is None else (name, world_size)
+    if group is None and (name, world_size) != (None, None):
+        raise InvalidArgumentError("give both the group's name and its world_size, or neither")
+    if min(rank or 0, world_size or 0) < 0:
+        raise InvalidArgumentError("neither the rank nor the world_size may be negative")
+    return Group(_native.Builder(group, rank, timeout, server, transport, bind, advertise).join())
+
+
+class Pending(Generic[T]):
+    """Work in the background. Dropping it does not stop the work."""
+
+    def __init__(self, task: _native.Task | None, result: Callable[[], T]) -> None:
+        assert task is not None
+        self._task, self._result = task, result
+
+    def is_finished(self) -> bool:
+        return self._task.is_finished()
+
+    def wait(self, timeout: float | None = None) -> T:
+        """Returns the result, or raises the work's exception. After a timeout the work goes on."""
+        if not self._task.wait(timeout):
+            raise TimeoutError(f"the work has not finished after {timeout} s")
+        return self._result()
+
+
+def _same(shape: Shape, _size: int) -> Shape:
+    return shape
+
+
+def _joined(shape: Shape, size: int) -> Shape:
+    return (size * shape[0], *shape[1:]) if shape else (size,)
+
+
+def _block(shape: Shape, size: int) -> Shape:
+    if not shape or shape[0] % size:
+        raise InvalidArgumentError(f"the first axis of {shape} cannot be cut into {size} equal blocks")
+    return (shape[0] // size, *shape[1:])
+
+
+def _swapped(shape: Shape, size: int) -> Shape:
+    return _joined(_block(shape, size), size)
+
+
+def _describe(array: Array) -> str:
+    return f"{array.dtype.type.__name__}{list(array.shape)}"
+
+
+class Group:
+    """One rank of a group, from `join`. All ranks make the same collective calls in the same order.
+
+    A value is a NumPy array, a number, anything with DLPack, or lists, tuples and dicts of those, which travel as one
+    call. The result is new NumPy arrays in the same nesting, or else is written to `out`, which may be the value.
+    Calls cut and join arrays along their first axis. A block is one of `world_size` equal parts.
+    """
+
+    def __init__(self, native: _native.Rank) -> None:
+        self._native, self._close = native, _lifetime.end_with(self, native)
+        self._rank, self._size = native.rank, native.size
+
+    @property
+    def rank(self) -> int:
+        return self._rank
+
+    @property
+    def world_size(self) -> int:
+        return self._size
+
+    def all_reduce(self, value: Any, op: Op = "sum", *, out: Any = None) -> Any:
+        """The left fold of all ranks' values, in rank order."""
+        return self._exchange(("all_reduce", op), value, out, _same)
+
+    def reduce(self, value: Any, op: Op = "sum", root: int = 0, *, out: Any = None) -> Any:
+        """The same on the root, and `None` elsewhere."""
+        return self._exchange(("reduce", op, root), value, out, _same, writes=root == self._rank)
+
+    def reduce_scatter(self, value: Any, op: Op = "sum", *, out: Any = None) -> Any:
+        """This rank's block of the reduction."""
+        return self._exchange(("reduce_scatter", op), value, out, _block)
+
+    def broadcast(self, value: Any, root: int = 0, *, out: Any = None) -> Any:
+        """The root's value. That of another rank only gives the shapes and types."""
+        return self._exchange(("broadcast", root), value, out, _same, reads=root == self._rank)
+
+    def all_gather(self, value: Any, *, out: Any = None) -> Any:
+        """All ranks' values, joined. Scalars make a vector."""
+        return self._exchange(("all_gather",), value, out, _joined)
+
+    def gather(self, value: Any, root: int = 0, *, out: Any = None) -> Any:
+        """The same on the root, and `None` elsewhere."""
+        return self._exchange(("gather", root), value, out, _joined, writes=root == self._rank)
+
+    def scatter(self, value: Any, root: int = 0, *, out: Any = None) -> Any:
+        """This rank's block of the root's value. That of another rank only gives the shapes and types."""
+        return self._exchange(("scatter", root), value, out, _block, reads=root == self._rank)
+
+    def all_to_all(self, value: Any, *, out: Any = None) -> Any:
+        """This rank's block of each rank's value, joined."""
+        return self._exchange(("all_to_all",), value, out, _swapped)
+
+    def permute(self, value: Any, pairs: Sequence[tuple[int, int]], *, out: Any = None) -> Any:
+        """The value of this rank's source among the `(source, target)` pairs, or else zeros."""
+        return self._exchange(("permute", [tuple(pair) for pair in pairs]), value, out, _same)
+
+    def all_gather_ragged(self, array: Any) -> tuple[Array, list[int]]:
+        """All ranks' arrays, whose first axes may differ, joined; and the rows of each."""
+        return self._gather_ragged(array, None)
+
+    def gather_ragged(self, array: Any, root: int = 0) -> tuple[Array | None, list[int]]:
+        """The same on the root. Other ranks get only the counts."""
+        joined, counts = self._gather_ragged(array, root)
+        return joined if root == self._rank else None, counts
+
+    def all_to_all_ragged(
+        self, array: Any, send_counts: Sequence[int], receive_counts: Sequence[int], *, out: Any = None
+    ) -> Any:
+        """Sends the next `send_counts[j]` rows to each rank `j`, and joins `receive_counts[j]` rows from each."""
+        array = self._rows(array)
+        row = array.shape[1:]
+        sent, received = ([count * math.prod(row) for count in it] for it in (send_counts, receive_counts))
+        return self._exchange(
+            ("all_to_all_ragged", sent, received), array, out, lambda *_: (sum(receive_counts), *row)
+        )
+
+    def barrier(self) -> None:
+        """Returns once every rank has called it."""
+        self._native.barrier(False)
+
+    def send(self, array: Any, to: int, tag: int = 0) -> None:
+        """Messages with one tag arrive in order. One of over 16 KiB waits for its receiver."""
+        self._native.send(_arrays.readable(array), *self._route(to, tag), False)
+
+    def receive(self, out: Any, source: int | None = None, tag: int = 0) -> int:
+        """Fills `out` with the next message that has this tag, from one rank or from any. Returns its sender."""
+        target, (peer, tag) = _arrays.writable(out), self._route(source or 0, tag)
+        peer, dense = self._native.probe(tag) if source is None else peer, _arrays.staged(target)
+        self._native.receive(dense, peer, tag, False)
+        if dense is not target:
+            target[...] = dense
+        return peer
+
+    def start_send(self, array: Any, to: int, tag: int = 0) -> Pending[None]:
+        """A `send` in the background. Leave the array as it is until that has finished."""
+        return Pending(self._native.send(_arrays.readable(array), *self._route(to, tag), True), lambda: None)
+
+    def start_receive(self, out: T, source: int, tag: int = 0) -> Pending[T]:
+        """A `receive` in the background. `out` is filled once `wait` has returned it."""
+        target = _arrays.writable(out)
+        dense = _arrays.staged(target)
+
+        def result() -> T:
+            if dense is not target:
+                target[...] = dense
+            return out
+
+        return Pending(self._native.receive(dense, *self._route(source, tag), True), result)
+
+    def spawn(self, calls: Callable[["Group"], T]) -> Pending[T]:
+        """Runs `calls(group)` on another thread, after what was spawned before it and before any later collective."""
+        return Pending(*_background.spawn(self._native, lambda: calls(self)))
+
+    def split(self, color: int, key: int = 0) -> "Group":
+        """The sub-group of the ranks that give this color, ordered by key and then by rank."""
+        if not (0 <= color < 1 << 64 and abs(key) < 1 << 63):
+            self._native.refuse(
+                "the color and the key must fit in 64 bits, and the color may not be negative"
+            )
+        return Group(self._native.split(color, key))
+
+    def sub_group(self, groups: Sequence[Sequence[int]]) -> "Group":
+        """The one of these sub-groups that lists this rank. All ranks give the same list, with each rank once."""
+        if not all(0 <= rank < self._size for ranks in groups for rank in ranks):
+            self._native.refuse(f"a sub-group lists a rank that is not one of the {self._size}")
+        return Group(self._native.sub_group(groups))
+
+    def empty(self, shape: int | Sequence[int], dtype: DTypeLike = np.float64) -> Array:
+        """An array that peers on this host read where it lies, which saves a copy in each large call."""
+        return _arrays.shared(shape, dtype)
+
+    def abort(self, reason: str = "no reason was given") -> None:
+        """Breaks the whole group, from any thread. Blocked calls fail, and the peers learn the reason."""
+        self._native.abort(reason)
+
+    def close(self) -> None:
+        """Waits until the peers have finished this rank's calls, and leaves. Raises if the group is broken."""
+        self._close()
+
+    def __enter__(self) -> "Group":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        exception: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        """Closes the group. If an exception leaves the block, the peers are told of it."""
+        if exception is None or isinstance(exception, SystemExit) and not exception.code:
+            return self.close()
+        self.abort(_lifetime.reason_of(exception))
+        with contextlib.suppress(Error):
+            self.close()
+
+    def __repr__(self) -> str:
+        return f"<crossrep.Group: rank {self._rank} of {self._size}>"
+
+    def _route(self, peer: int, tag: int) -> tuple[int, int]:
+        if not (0 <= peer < self._size and 0 <= tag < 1 << 64):
+            raise InvalidArgumentError(f"there is no rank {peer} with tag {tag} in a group of {self._size}")
+        return peer, tag
+
+    def _rows(self, value: Any) -> Array:
+        try:
+            array = np.atleast_1d(_arrays.readable(value))
+        except Exception as cause:
+            self._native.refuse(str(cause))
+        if 0 in array.shape[1:]:
+            self._native.refuse(f"the rows of {array.shape} are empty")
+        return array
+
+    def _gather_ragged(self, value: Any, root: int | None) -> tuple[Array, list[int]]:
+        array = self._rows(value)
+        if root is not None and not 0 <= root < self._size:
+            self._native.refuse(f"the root is rank {root}, but the group has {self._size}")
+        joined, counts = self._native.gather_ragged(array, root, lambda count: np.empty(count, array.dtype))
+        return joined.reshape(-1, *array.shape[1:]), [count // math.prod(array.shape[1:]) for count in counts]
+
+    def _exchange(
+        self,
+        action: tuple[Any, ...],
+        value: Any,
+        out: Any,
+        result_shape: Callable[[Shape, int], Shape],
+        reads: bool = True,
+        writes: bool = True,
+    ) -> Any:
+        if isinstance(value, _trees.CONTAINERS):
+            return self._exchange_fused(action, value, out if writes else None, result_shape, reads, writes)
+        try:
+            array = _arrays.readable(value) if reads else _arrays.view(value)
+            target, dense = self._output(array, out, result_shape) if writes else (None, None)
+        except Exception as cause:
+            # The call counts even so, or this rank's next one could pass for it.
+            self._native.refuse(str(cause))
+        self._native.exchange(action, array if reads else None, dense)
+        if dense is not target and target is not None:
+            target[...] = dense
+        return target if out is None or not writes else out
+
+    def _exchange_fused(
+        self,
+        action: tuple[Any, ...],
+        tree: Any,
+        out: Any,
+        result_shape: Callable[[Shape, int], Shape],
+        reads: bool,
+        writes: bool,
+    ) -> Any:
+        try:
+            arrays = list(map(_arrays.readable if reads else _arrays.view, _trees.leaves(tree)))
+            layout, unused = _trees.describe(tree, map(_describe, arrays).__next__), [None] * len(arrays)
+            if out is not None:
+                _trees.check_alike(tree, out)
+            outs = unused if out is None else _trees.leaves(out)
+            pairs = [self._output(array, one, result_shape) for array, one in zip(arrays, outs) if writes]
+        except Exception as cause:
+            self._native.refuse(str(cause))
+        self._native.exchange(
+            action, arrays if reads else unused, [dense for _, dense in pairs] or unused, layout
+        )
+        for target, dense in pairs:
+            if dense is not target:
+                target[...] = dense
+        return _trees.rebuild(tree, (target for target, _ in pairs)) if writes and out is None else out
+
+    def _output(
+        self, array: Array, out: Any, result_shape: Callable[[Shape, int], Shape]
+    ) -> tuple[Array, Array]:
+        """Where the result goes in the end, and the dense array that the call writes."""
+        shape, dtype = result_shape(array.shape, self._size), array.dtype
+        if out is None:
+            result = np.empty(shape, dtype if dtype.isnative else dtype.newbyteorder("="))
+            return result, result
+        target = _arrays.writable(out)
+        dense = _arrays.staged(target)
+        if dense.shape != shape or dense.dtype != dtype and dense.dtype != dtype.newbyteorder("="):
+            raise InvalidArgumentError(
+                f"out is {_describe(target)}, but must be {dtype.type.__name__}{list(shape)}"
+            )
+        return target, dense

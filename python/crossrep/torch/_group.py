@@ -1,0 +1,350 @@
+"""The process group. Its methods have the names and arguments that `torch.distributed` calls."""
+
+import contextlib
+import functools
+import math
+import types
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from datetime import timedelta
+from typing import Any, ParamSpec, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import _lifetime, _native
+from .._errors import Error, InvalidArgumentError, TimeoutError
+from . import _meeting, _sparse
+from ._tensors import Finish, Span, packed, source, target, unpacked
+from ._work import Finisher, Work
+
+P = ParamSpec("P")
+
+_OPS = {"SUM": "sum", "AVG": "mean", "PRODUCT": "product", "MIN": "min", "MAX": "max"}
+_OPS |= {"BAND": "and", "BOR": "or", "BXOR": "xor"}
+_OPS_BY_TYPE = {getattr(dist.ReduceOp, name): op for name, op in _OPS.items()}
+# For callers that give no options.
+_DEFAULTS = types.SimpleNamespace(
+    asyncOp=True, reduceOp=dist.ReduceOp(dist.ReduceOp.SUM), timeout=timedelta(0)
+)
+
+# What PyTorch asks of the backend that it expects behind a group.
+_BACKEND = types.SimpleNamespace(supports_coalescing=False, supports_splitting=False)
+
+
+def _op(options: Any) -> str:
+    kind = options.reduceOp.op
+    return _OPS_BY_TYPE.get(kind) or str(kind.name)
+
+
+def _collective(method: Callable[P, Work]) -> Callable[P, Work]:
+    """A call that fails before it is made still counts, or this rank's next one could pass for it."""
+
+    @functools.wraps(method)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> Work:
+        group = cast("ProcessGroup", args[0])
+        try:
+            try:
+                return method(*args, **kwargs)
+            except Error:
+                raise
+            except Exception as cause:
+                group.native.refuse(str(cause))
+        except Error as error:
+            raise group.explain(error) from error.__context__
+
+    return guarded
+
+
+def _check(tensors: Sequence[Tensor], size: int, like: Tensor, is_even: bool) -> list[int]:
+    """Returns the count of each rank's tensor."""
+    counts = [tensor.numel() for tensor in tensors]
+    if len(tensors) != size or any(tensor.dtype != like.dtype for tensor in tensors):
+        raise ValueError(f"the list must have a tensor of {like.dtype} for each of the {size} ranks")
+    if is_even and set(counts) != {like.numel()}:
+        raise ValueError(f"each tensor of the list must have {like.numel()} elements, but they have {counts}")
+    return counts
+
+
+def _all(finishes: Sequence[Finish]) -> Finish:
+    return (lambda: [finish() for finish in finishes if finish]) if any(finishes) else None
+
+
+class _Receiving:
+    """Stands in for a native task, while a thread waits for any sender."""
+
+    def __init__(self, future: Future[None]) -> None:
+        self.future = future
+
+    def wait(self, timeout: float | None) -> bool:
+        return bool(wait([self.future], timeout).done) and self.future.result() is None
+
+
+class ProcessGroup(dist.ProcessGroup):
+    def __init__(self, options: Any) -> None:
+        super().__init__(options.group_rank, options.group_size)
+        self.own_rank, self.count = options.group_rank, options.group_size
+        self.global_ranks = list(options.global_ranks_in_group) or list(range(self.count))
+        self.names = {"name": options.group_id, "description": ""}
+        self.finisher, self.any_source, self.has_failed = Finisher(), dict[int, ThreadPoolExecutor](), False
+        try:
+            self.native = _meeting.join(
+                options.store, self.own_rank, self.count, options.timeout.total_seconds()
+            )
+        except Error as error:
+            raise self.explain(error) from None
+        self.close = _lifetime.end_with(self, self.native)
+
+    def explain(self, error: Error) -> Error:
+        """A sub-group's errors count its own ranks."""
+        self.has_failed |= not isinstance(error, InvalidArgumentError)
+        if not error.ranks or self.global_ranks == list(range(self.count)):
+            return error
+        blamed = [self.global_ranks[rank] for rank in error.ranks]
+        notes = ", ".join(f"rank {own} is global rank {rank}" for own, rank in zip(error.ranks, blamed))
+        return type(error)(f"{error} (in this process group, {notes})", blamed)
+
+    def exchange(
+        self,
+        options: Any,
+        action: tuple[Any, ...],
+        read: Span | None,
+        written: tuple[Span | None, Finish],
+        results: list[Tensor],
+    ) -> Work:
+        task = self.native.exchange(action, read, written[0], None, options.asyncOp)
+        return Work(task, results, written[1], self.explain, self.finisher)
+
+    def fused(
+        self, options: Any, action: tuple[Any, ...], inputs: list[Tensor] | None, outputs: list[Tensor]
+    ) -> Work:
+        """Without inputs, it is in place."""
+        written = [target(tensor, inputs is None) for tensor in outputs]
+        spans = [span for span, _ in written]
+        read = (
+            spans if inputs is None else [source(tensor) for tensor, _ in zip(inputs, outputs, strict=True)]
+        )
+        task = self.native.exchange(action, read, spans, "", options.asyncOp)
+        return Work(task, outputs, _all([finish for _, finish in written]), self.explain, self.finisher)
+
+    @_collective
+    def allreduce(self, tensors: list[Tensor], opts: Any = _DEFAULTS) -> Work:
+        (tensor,), op = tensors, _op(opts)
+        if tensor.is_sparse:
+            task, finish = _sparse.all_reduce(self.native, tensor, op, opts.asyncOp)
+            return Work(task, tensors, finish, self.explain, self.finisher)
+        if op == "PREMUL_SUM":
+            tensor.data.mul_(opts.reduceOp.__getstate__()[1])
+            op = "sum"
+        written = target(tensor, True)
+        return self.exchange(opts, ("all_reduce", op), written[0], written, tensors)
+
+    @_collective
+    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = _DEFAULTS) -> Work:
+        return self.fused(opts, ("all_reduce", _op(opts)), None, tensors)
+
+    @_collective
+    def reduce(self, tensors: list[Tensor], opts: Any) -> Work:
+        (tensor,) = tensors
+        written = target(tensor, True)
+        return self.exchange(opts, ("reduce", _op(opts), opts.rootRank), written[0], written, tensors)
+
+    @_collective
+    def broadcast(self, tensors: list[Tensor], opts: Any) -> Work:
+        (tensor,) = tensors
+        is_root = opts.rootRank == self.own_rank
+        dense, finish = target(tensor, is_root)
+        return self.exchange(
+            opts, ("broadcast", opts.rootRank), dense, (dense, None if is_root else finish), tensors
+        )
+
+    @_collective
+    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = _DEFAULTS) -> Work:
+        (blocks,), (tensor,) = outputs, inputs
+        counts = _check(blocks, self.count, tensor, is_even=False)
+        if len(set(counts)) == 1:
+            return self.exchange(opts, ("all_gather",), source(tensor), unpacked(blocks), blocks)
+        action = ("all_to_all_ragged", [tensor.numel()] * self.count, counts)
+        return self.exchange(opts, action, packed([tensor] * self.count), unpacked(blocks), blocks)
+
+    @_collective
+    def allgather_coalesced(
+        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = _DEFAULTS
+    ) -> Work:
+        for index, tensor in enumerate(inputs):
+            _check(
+                [of_rank[index] for of_rank in outputs],
+                self.count,
+                inputs[0].new_empty(tensor.shape),
+                is_even=True,
+            )
+        blocks = [tensor for of_rank in outputs for tensor in of_rank]
+        return self.exchange(opts, ("all_gather",), packed(inputs), unpacked(blocks), blocks)
+
+    @_collective
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = _DEFAULTS) -> Work:
+        return self.exchange(opts, ("all_gather",), source(input), target(output), [output])
+
+    @_collective
+    def all_gather_single_coalesced(
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = _DEFAULTS
+    ) -> Work:
+        return self.fused(opts, ("all_gather",), inputs, outputs)
+
+    @_collective
+    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Work:
+        (tensor,), action = inputs, ("gather", opts.rootRank)
+        if opts.rootRank != self.own_rank:
+            return self.exchange(opts, action, source(tensor), (None, None), [])
+        _check(outputs[0], self.count, tensor, is_even=True)
+        return self.exchange(opts, action, source(tensor), unpacked(outputs[0]), outputs[0])
+
+    @_collective
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Work:
+        return self.exchange(opts, ("gather", opts.rootRank), source(input), target(output), [output])
+
+    @_collective
+    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Work:
+        (tensor,), read = outputs, None
+        if opts.rootRank == self.own_rank:
+            _check(inputs[0], self.count, tensor, is_even=True)
+            read = packed(inputs[0])
+        return self.exchange(opts, ("scatter", opts.rootRank), read, target(tensor), outputs)
+
+    @_collective
+    def reduce_scatter(
+        self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = _DEFAULTS
+    ) -> Work:
+        (tensor,), (blocks,), action = outputs, inputs, ("reduce_scatter", _op(opts))
+        counts = _check(blocks, self.count, tensor, is_even=False)
+        if len(set(counts)) == 1:
+            return self.exchange(opts, action, packed(blocks), target(tensor), outputs)
+        _check([blocks[self.own_rank]], 1, tensor, is_even=True)
+        # Uneven blocks are filled up to the longest, and all ranks must agree on their lengths.
+        fillers = [tensor.new_zeros(max(counts) - count) for count in counts]
+        read = packed([part for pair in zip(blocks, fillers) for part in pair])
+        written, finish = unpacked([tensor, fillers[self.own_rank]])
+        task = self.native.exchange(action, [read], [written], f"blocks of {counts}", opts.asyncOp)
+        return Work(task, outputs, finish, self.explain, self.finisher)
+
+    @_collective
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = _DEFAULTS) -> Work:
+        return self.exchange(opts, ("reduce_scatter", _op(opts)), source(input), target(output), [output])
+
+    @_collective
+    def reduce_scatter_single_coalesced(
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = _DEFAULTS
+    ) -> Work:
+        return self.fused(opts, ("reduce_scatter", _op(opts)), inputs, outputs)
+
+    @_collective
+    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = _DEFAULTS) -> Work:
+        sent, received = (
+            _check(tensors, self.count, inputs[0], is_even=False) for tensors in (inputs, outputs)
+        )
+        return self.exchange(
+            opts, ("all_to_all_ragged", sent, received), packed(inputs), unpacked(outputs), outputs
+        )
+
+    @_collective
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        input: Tensor,
+        output_splits: list[int],
+        input_splits: list[int],
+        opts: Any = _DEFAULTS,
+    ) -> Work:
+        def counts(tensor: Tensor, splits: list[int]) -> list[int]:
+            rows = splits or [len(tensor) // self.count] * self.count
+            return [count * math.prod(tensor.shape[1:]) for count in rows]
+
+        # One rank's splits may be even, and so left out, while another's are not.
+        action = ("all_to_all_ragged", counts(input, input_splits), counts(output, output_splits))
+        return self.exchange(opts, action, source(input), target(output), [output])
+
+    @_collective
+    def barrier(self, opts: Any = _DEFAULTS) -> Work:
+        has_limit = opts.timeout > timedelta(0) and not opts.asyncOp
+        work = Work(self.native.barrier(opts.asyncOp or has_limit), [], None, self.explain, self.finisher)
+        if has_limit:
+            work.settle(opts.timeout.total_seconds())
+            if not work.is_completed():
+                self.native.abort(f"its barrier timed out after {opts.timeout}")
+                raise TimeoutError(f"the barrier has not finished after {opts.timeout}")
+        if not opts.asyncOp:
+            self.finisher.drain()
+        return work
+
+    def send(self, tensors: list[Tensor], destination: int, tag: int) -> Work:
+        (tensor,) = tensors
+        return Work(
+            self.native.send(source(tensor), destination, tag, True), tensors, None, self.explain, None
+        )
+
+    def recv(self, tensors: list[Tensor], sender: int, tag: int) -> Work:
+        dense, finish = target(*tensors)
+        work = Work(self.native.receive(dense, sender, tag, True), tensors, finish, self.explain, None)
+        work.sender = sender
+        return work
+
+    def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
+        (dense, finish), senders = target(*tensors), list[int]()
+
+        def receive() -> None:
+            senders.append(self.native.probe(tag))
+            self.native.receive(dense, senders[0], tag, False)
+
+        def note_sender() -> None:
+            work.sender = senders[0]
+
+        # Those with one tag take turns, so that no two wait for the same message.
+        turns = self.any_source.setdefault(tag, ThreadPoolExecutor(1, "crossrep-receive"))
+        task = cast("_native.Task", _Receiving(turns.submit(receive)))
+        work = Work(task, tensors, _all([finish, note_sender]), self.explain, None)
+        return work
+
+    # Their names before PyTorch 2.13.
+    _allgather_base, _reduce_scatter_base, alltoall_base = (
+        all_gather_single,
+        reduce_scatter_single,
+        all_to_all_single,
+    )
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+
+    def shutdown(self) -> None:
+        """A group that has failed already does not raise again, since this is called while cleaning up."""
+        with contextlib.suppress(Error) if self.has_failed else contextlib.nullcontext():
+            self.close()
+
+    def abort(self) -> None:
+        self.native.abort("its process group was aborted")
+        with contextlib.suppress(Error):
+            self.close()
+
+    def getBackendName(self) -> str:
+        return "crossrep"
+
+    def _get_backend_name(self) -> str:
+        return "crossrep"
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return _BACKEND
+
+    def getGroupName(self) -> str:
+        return str(self.names["name"])
+
+    def _set_group_name(self, name: str) -> None:
+        self.names["name"] = name
+
+    def _set_group_desc(self, description: str) -> None:
+        self.names["description"] = description
+
+    group_name = property(getGroupName)
+    group_desc = property(lambda self: self.names["description"])
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("cpu")]

@@ -1,0 +1,125 @@
+"""Calls that may still be going on."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import _native
+from .._errors import Error, TimeoutError
+from ._tensors import Finish
+
+
+class Finisher:
+    """A thread that completes futures and copies results back, in order, once the native part has them."""
+
+    def __init__(self) -> None:
+        self.thread: int | None = None
+        self.executor = ThreadPoolExecutor(1, "crossrep-futures", self._note_thread)
+        self.latest: Any = None
+
+    def _note_thread(self) -> None:
+        self.thread = threading.get_ident()
+
+    def submit(self, job: Callable[[], None]) -> None:
+        # A future's callback may start a call and wait for that.
+        if self.thread == threading.get_ident():
+            job()
+        else:
+            self.latest = self.executor.submit(job)
+
+    def drain(self) -> None:
+        if self.latest is not None and self.thread != threading.get_ident():
+            self.latest.result()
+
+
+class Work(dist.Work):
+    def __init__(
+        self,
+        task: _native.Task | None,
+        results: list[Tensor],
+        finish: Finish,
+        explain: Callable[[Error], Error],
+        finisher: Finisher | None,
+    ) -> None:
+        """Without a task the call has ended. Without a finisher, which is for messages, a future gets a thread."""
+        super().__init__()
+        self.task, self.results, self.finish, self.explain = task, results, finish, explain
+        self.finisher, self.lock = finisher, threading.Lock()
+        self.failure: BaseException | None = None
+        self.future: torch.futures.Future[list[Tensor]] | None = None
+        self.sender: int | None = None
+        if finish and task and finisher:
+            finisher.submit(self.settle)
+        elif finish and not task:
+            self.wait()
+
+    def settle(self, timeout: float | None = None) -> None:
+        """Ends the call once, whichever thread comes first. Its failure is kept."""
+        try:
+            if self.task and not self.task.wait(timeout):
+                return
+        except Error as error:
+            self.failure = self.explain(error)
+        with self.lock:
+            try:
+                if self.finish and not self.failure:
+                    self.finish()
+            except Exception as error:
+                self.failure = self.explain(error) if isinstance(error, Error) else error
+            self.task, self.finish = None, None
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if self.task or self.finish:
+            self.settle(timeout.total_seconds() if timeout else None)
+        if self.task:
+            raise TimeoutError(f"the call has not finished after {timeout}")
+        if self.failure:
+            raise self.failure
+        return True
+
+    def get_future(self) -> torch.futures.Future[list[Tensor]]:
+        if self.future is None:
+            ended: torch.futures.Future[None] = torch.futures.Future()
+            # DDP crashes on a future that is given an exception, but not on one whose callback raises it.
+            self.future = ended.then(lambda _: self.result())
+
+            def complete() -> None:
+                self.settle()
+                ended.set_result(None)
+
+            if self.task is None:
+                complete()
+            else:
+                (self.finisher or Finisher()).submit(complete)
+        return self.future
+
+    def is_completed(self) -> bool:
+        self.settle(0)
+        return self.task is None
+
+    def is_success(self) -> bool:
+        return self.is_completed() and self.failure is None
+
+    def exception(self) -> BaseException | None:
+        return self.failure if self.is_completed() else None
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self.results
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def _source_rank(self) -> int:
+        self.wait()
+        if self.sender is None:
+            raise RuntimeError("only a receive has a source rank")
+        return self.sender
+
+    source_rank = _source_rank

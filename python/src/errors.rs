@@ -1,0 +1,16 @@
+//! Errors as exceptions, whose classes are in `crossrep/_errors.py`.
+
+use crossrep::{Error, ErrorKind, bindings};
+use pyo3::prelude::*;
+
+pub(crate) fn invalid(message: impl std::fmt::Display) -> Error {
+    bindings::error(ErrorKind::InvalidArgument, message)
+}
+
+pub(crate) fn exception(error: Error) -> PyErr {
+    Python::attach(|py| {
+        let facts = (format!("{:?}", error.kind()), error.to_string(), error.ranks().to_vec());
+        let made = py.import("crossrep._errors").and_then(|errors| errors.call_method1("of_kind", facts));
+        made.map_or_else(|failure| failure, PyErr::from_value)
+    })
+}

@@ -1,0 +1,28 @@
+//! `crossrep._native`, on which the Python package is built. `crossrep/_native.pyi` describes it.
+
+mod call;
+mod client;
+mod dlpack;
+mod errors;
+mod process;
+mod rank;
+mod span;
+
+#[pyo3::pymodule]
+mod _native {
+    use std::ffi::OsString;
+
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::client::{Buffer, Client, Graph, Program};
+    #[pymodule_export]
+    use crate::dlpack::relabel_bfloat16;
+    #[pymodule_export]
+    use crate::rank::{Builder, Rank, SharedMemory, Task};
+
+    #[pyfunction]
+    fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
+        py.detach(|| crossrep::cli::main(arguments))
+    }
+}

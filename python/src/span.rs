@@ -1,0 +1,98 @@
+//! The memory of an array that Python owns.
+
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+
+use crossrep::{ElementType, Result, Shape, bindings};
+use numpy::npyffi::NPY_ARRAY_WRITEABLE;
+use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
+use pyo3::prelude::*;
+
+use crate::errors::invalid;
+
+/// Dense, aligned elements, which stay where they are for as long as this lives.
+pub(crate) struct Span {
+    pub(crate) shape: Shape,
+    address: usize,
+    is_writable: bool,
+    _owner: Py<PyAny>,
+}
+
+fn element_type(dtype: &Bound<'_, PyArrayDescr>) -> Option<ElementType> {
+    use ElementType::*;
+    const FIRST_USER_TYPE: i32 = 256;
+    if dtype.num() >= FIRST_USER_TYPE {
+        return match dtype.typeobj().name().ok()?.to_str().ok()? {
+            "bfloat16" => Some(Bf16),
+            "float8_e5m2" => Some(F8E5M2),
+            "float8_e4m3fn" => Some(F8E4M3Fn),
+            _ => None,
+        };
+    }
+    let candidates: &[ElementType] = match dtype.kind() {
+        b'b' => &[Pred],
+        b'i' => &[S8, S16, S32, S64],
+        b'u' => &[U8, U16, U32, U64],
+        b'f' => &[F16, F32, F64],
+        b'c' => &[C64, C128],
+        _ => &[],
+    };
+    candidates.iter().copied().find(|candidate| candidate.size() == dtype.itemsize())
+}
+
+impl Span {
+    /// Takes a dense NumPy array, or a tuple of an owner, an address, the name of a type and a count. Whoever makes
+    /// such a tuple vouches for it.
+    pub(crate) fn of(value: &Bound<'_, PyAny>) -> Result<Self> {
+        let (shape, address, is_writable) = if let Ok(array) = value.cast::<PyUntypedArray>() {
+            let dtype = array.dtype();
+            let known = element_type(&dtype)
+                .ok_or_else(|| invalid(format_args!("arrays of {dtype} are not supported")))?;
+            if !array.is_c_contiguous() || dtype.is_native_byteorder() == Some(false) {
+                return Err(invalid("the array is not dense and in this machine's byte order"));
+            }
+            // SAFETY: the object is a NumPy array, and this thread holds the GIL.
+            let raw = unsafe { &(*array.as_array_ptr()).fields };
+            (Shape::new(known, array.shape())?, raw.data as usize, raw.flags & NPY_ARRAY_WRITEABLE != 0)
+        } else {
+            let (_, address, name, count): (Bound<'_, PyAny>, usize, String, usize) =
+                value.extract().map_err(invalid)?;
+            let known = bindings::element_type(&name);
+            let known = known.ok_or_else(|| invalid(format_args!("tensors of {name} are not supported")))?;
+            (Shape::new(known, &[count])?, address, true)
+        };
+        let alignment = match shape.element_type() {
+            ElementType::C64 | ElementType::C128 => shape.element_type().size() / 2,
+            other => other.size(),
+        };
+        // An empty slice needs an aligned address too.
+        let address = if shape.byte_count() == 0 { size_of::<u128>() } else { address };
+        if address == 0 || !address.is_multiple_of(alignment) {
+            return Err(invalid("the array has no memory, or is not aligned"));
+        }
+        Ok(Self { shape, address, is_writable, _owner: value.clone().unbind() })
+    }
+
+    pub(crate) fn writable(value: &Bound<'_, PyAny>) -> Result<Self> {
+        Some(Self::of(value)?)
+            .filter(|span| span.is_writable)
+            .ok_or_else(|| invalid("the output is read-only"))
+    }
+
+    pub(crate) fn addresses(&self) -> Range<usize> {
+        self.address..self.address + self.shape.byte_count()
+    }
+
+    pub(crate) fn bytes(&self) -> &[u8] {
+        // SAFETY: the owner keeps the memory alive. As with NumPy's own calls, the user must not write to it meanwhile.
+        unsafe { std::slice::from_raw_parts(self.address as *const u8, self.shape.byte_count()) }
+    }
+
+    /// For one from [`writable`](Self::writable), which no other span in use overlaps.
+    pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
+        assert!(self.is_writable, "an output is checked when it is taken");
+        // SAFETY: as in `bytes`, and the user must not read it meanwhile either.
+        unsafe { std::slice::from_raw_parts_mut(self.address as *mut u8, self.shape.byte_count()) }
+    }
+}

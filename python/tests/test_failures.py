@@ -1,0 +1,132 @@
+"""Ranks that differ, die, are interrupted or fork. Each function that is no test runs in every rank."""
+
+import os
+import signal
+import threading
+
+import crossrep
+import numpy as np
+import pytest
+from harness import CROSSREP, all_succeed, hold, output_of, ranks, wait_for
+
+
+def wait_until_blocked(server, rank):
+    wait_for(lambda: f"waits for rank {rank}" in output_of([CROSSREP, "status", "--server", server]))
+
+
+def one_is_transposed():
+    group = crossrep.join()
+    with pytest.raises(crossrep.MismatchError, match=r"f64\[2,3\].*f64\[3,2\]") as raised:
+        group.all_reduce(np.ones((2, 3)).T if group.rank else np.ones((2, 3)))
+    assert raised.value.ranks == [0, 1]
+
+
+def one_is_refused():
+    group = crossrep.join()
+    with pytest.raises(crossrep.MismatchError, match="a str is no array"):
+        try:
+            group.all_reduce("text" if group.rank else 1)
+        except crossrep.InvalidArgumentError:
+            group.all_reduce(1)
+
+
+@pytest.mark.parametrize("function", [one_is_transposed, one_is_refused])
+def test_calls_that_differ_are_an_error(server, function):
+    all_succeed(ranks(server, function, 2))
+
+
+def one_is_late():
+    group = crossrep.join(timeout=None if os.environ["CROSSREP_RANK"] == "1" else 3)
+    if group.rank:
+        return hold()
+    with pytest.raises(crossrep.TimeoutError, match="rank 1 did not make the call") as raised:
+        group.barrier()
+    assert raised.value.ranks == [1] and isinstance(raised.value, TimeoutError)
+
+
+def test_a_timeout_names_the_late_rank(server):
+    with ranks(server, one_is_late, 2) as (waiting, _):
+        waiting.finish()
+
+
+def one_raises():
+    group = crossrep.join()
+    if group.rank:
+        raise KeyError("no such shard")
+    with pytest.raises(crossrep.PeerLostError, match="rank 1 gave up.*no such shard"):
+        group.barrier()
+
+
+def test_peers_learn_the_exception_that_ends_a_rank(server):
+    with ranks(server, one_raises, 2) as (survivor, failing):
+        failing.finish(1)
+        survivor.finish()
+
+
+def one_blocks():
+    group = crossrep.join()
+    if group.rank:
+        hold()
+        with pytest.raises(
+            crossrep.PeerLostError, match="rank 0 gave up: it was interrupted by KeyboardInterrupt"
+        ):
+            group.barrier()
+        return
+    # It prints only if the blocked call has let go of the GIL.
+    threading.Thread(target=lambda: (hold(), print("another thread ran"))).start()
+    with pytest.raises(KeyboardInterrupt):
+        group.spawn(crossrep.Group.barrier).wait() if os.environ["WAY"] == "background" else group.all_reduce(
+            1
+        )
+
+
+@pytest.mark.parametrize("way", ["inline", "background"])
+def test_ctrl_c_ends_a_blocked_call_and_tells_the_peers(server, way):
+    with ranks(server, one_blocks, 2, WAY=way) as (blocked, absent):
+        wait_until_blocked(server, 1)
+        blocked.go_on()
+        blocked.expect("another thread ran")
+        blocked.child.send_signal(signal.SIGINT)
+        blocked.finish()
+        absent.go_on()
+        absent.finish()
+
+
+def joins_in_vain():
+    with pytest.raises(KeyboardInterrupt):
+        crossrep.join("lonely", world_size=2)
+
+
+def test_ctrl_c_ends_a_join(server):
+    with ranks(server, joins_in_vain, 1) as (joining,):
+        wait_for(lambda: "lonely" in output_of([CROSSREP, "status", "--server", server]))
+        joining.child.send_signal(signal.SIGINT)
+        joining.finish()
+
+
+def one_forks():
+    group = crossrep.join()
+    assert group.all_reduce(1) == 2
+    if os.fork() == 0:
+        with pytest.raises(crossrep.Error, match="forked"):
+            group.barrier()
+        with crossrep.join(os.environ["CROSSREP_GROUP"] + " children", world_size=2) as children:
+            print("the children sum to", children.all_reduce(2))
+        return
+    assert os.wait()[1] == 0 and group.all_reduce(1) == 2
+    if group.rank == 0:
+        with pytest.raises(crossrep.PeerLostError) as raised:
+            group.barrier()
+        assert raised.value.ranks == [1]
+    elif os.fork() == 0:
+        hold()
+    else:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_a_fork_harms_nobody_and_hides_no_death(server, transport):
+    """Heartbeats would take five minutes, and the last child outlives its parent."""
+    with ranks(server, one_forks, 2, CROSSREP_TRANSPORT=transport) as (survivor, killed):
+        assert "the children sum to 4" in survivor.finish()
+        killed.go_on()

@@ -1,0 +1,125 @@
+"""The client, with JAX itself as the oracle."""
+
+import functools
+
+import crossrep
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from harness import ROOT
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from numpy.testing import assert_allclose, assert_array_equal
+
+jax.config.update("jax_num_cpu_devices", 4)
+GRID = Mesh(np.array(jax.devices())[[3, 1, 0, 2]].reshape(2, 2), ("data", "model"))
+X, W = np.arange(32, dtype=np.float32).reshape(8, 4) / 9, np.arange(24, dtype=np.float32).reshape(4, 6) / 7
+
+
+def on_grid(*spec):
+    return NamedSharding(GRID, P(*spec))
+
+
+@pytest.fixture(scope="module", params=["embedded", "remote"])
+def client(request, server):
+    return crossrep.Client(server if request.param == "remote" else None, timeout=120)
+
+
+def assert_same(ours, theirs):
+    assert jax.tree.structure(ours) == jax.tree.structure(theirs)
+    for one, other in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs)):
+        assert_allclose(np.asarray(one), np.asarray(other), rtol=1e-5, strict=True)
+
+
+def step(state, unused, batch):
+    loss, gradient = jax.value_and_grad(lambda w: jnp.log1p(batch @ w).mean())(state["w"])
+    return {"w": state["w"] - gradient, "steps": state["steps"] + 1}, loss
+
+
+def parallel_step(*args):
+    return jax.lax.pmean(step(*args)[0]["w"], "data")
+
+
+FUNCTIONS = {
+    "plain": step,
+    "shard_map": jax.shard_map(
+        parallel_step, mesh=GRID, in_specs=(P(), P(), P("data")), out_specs=P(), check_vma=False
+    ),
+    "shardings": jax.jit(
+        step, in_shardings=({"w": on_grid(None, "model"), "steps": on_grid()}, None, on_grid("data"))
+    ),
+    "transposed mesh": jax.jit(
+        lambda state, _, x: (x * 2, x.T),
+        in_shardings=(None, None, on_grid(("model", "data"))),
+        out_shardings=on_grid("model", "data"),
+    ),
+    "no arguments": lambda *_: jnp.arange(3),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_function_gives_jaxs_answer_in_its_own_nesting(client, name):
+    arguments = {"w": W, "steps": 0}, 1.5, X.astype(np.float64)
+    program, expected = client.compile(FUNCTIONS[name], *arguments), jax.jit(FUNCTIONS[name])(*arguments)
+    assert_same(program(*arguments), expected)
+    assert_same(program.resident(*program.upload(*arguments)), expected)
+
+
+@pytest.mark.parametrize("name", ["plain", "shardings"])
+def test_results_stay_on_the_workers_between_steps(client, name):
+    ours = theirs = {"w": W, "steps": np.int32(0)}
+    program = client.compile(FUNCTIONS[name], ours, 0.0, X)
+    for _ in range(3):
+        ours, theirs = program.resident(ours, 0.0, X)[0], step(theirs, 0.0, X)[0]
+    assert isinstance(ours["w"], crossrep.Buffer) and (ours["w"].shape, ours["w"].dtype) == (W.shape, W.dtype)
+    assert_same(ours, theirs)
+    total = jax.jit(jnp.sum, **({"in_shardings": on_grid("data")} if name == "shardings" else {}))
+    assert_same(client.compile(total, ours["w"])(ours["w"]), theirs["w"].sum())
+
+
+def test_arguments_that_are_sharded_already_give_the_mesh(client):
+    x = jax.device_put(X, on_grid("data", "model"))
+    assert_same(client.compile(lambda x: x.T @ x, x)(x), X.T @ X)
+
+
+@pytest.mark.parametrize("options", [{}, {"out_shardings": (on_grid(), on_grid("data"))}])
+def test_typed_keys_and_static_arguments(client, options):
+    @functools.partial(jax.jit, static_argnums=1, **options)
+    def draw(key, count):
+        key, used = jax.random.split(key)
+        return key, jax.random.normal(used, (count,), jnp.bfloat16)
+
+    program, (key, expected) = client.compile(draw, jax.random.key(0), 4), draw(jax.random.key(5), 4)
+    our_key, values = program(jax.random.key(5))
+    assert (
+        our_key.dtype == key.dtype
+        and (jax.random.key_data(our_key) == np.asarray(jax.random.key_data(key))).all()
+    )
+    assert_array_equal(values, np.asarray(expected), strict=True)
+    assert_array_equal(program(program.resident(jax.random.key(5))[0])[1], np.asarray(draw(key, 4)[1]))
+
+
+def test_keyword_arguments(client):
+    program = client.compile(lambda x, *, scale: x * scale, X, scale=2.0)
+    assert_same(program(X, scale=3.0), 3 * X)
+
+
+def test_graphs_and_modules_load_with_a_leading_axis_of_devices(client):
+    descent = client.load(ROOT / "examples/sgd_step.txtpb")
+    weights, _ = descent(np.float32([10, 20, 30]), gradient=np.float32([[1, 2, 3], [3, 6, 9]]))
+    assert weights.tolist() == [[9, 18, 27]] * 2
+    assert client.load("ENTRY e { id = u32[] replica-id() }", replicas=3)()[0].tolist() == [0, 1, 2]
+
+
+def test_mistakes_name_their_cause(client):
+    program = client.compile(jnp.negative, X)
+    for call, cause in [
+        (lambda: program(W), r"takes f32\[8,4\], but got f32\[4,6\]"),
+        (lambda: program(X.astype(np.int32)), r"but got s32\[8,4\]"),
+        (lambda: program([X]), "the program takes"),
+        (lambda: client.compile(jnp.linalg.inv, X[:4]), "linear algebra"),
+        (lambda: client.load("ENTRY e {\n x = f32[] replica-id() }"), "line 2"),
+    ]:
+        with pytest.raises(crossrep.InvalidArgumentError, match=cause):
+            call()
