@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -88,7 +89,7 @@ def row(*cells: str) -> None:
 
 def as_torch_rank(rank: int, folder: str, is_quick: bool) -> None:
     dist.init_process_group("crossrep", f"file://{folder}/store", rank=rank, world_size=RANKS)
-    groups = [dist.new_group(backend="gloo"), dist.new_group()]
+    groups: list[Any] = [dist.new_group(backend="gloo"), dist.new_group()]
     os.environ["CROSSREP_TRANSPORT"] = "tcp"
     groups.append(dist.new_group())
     sizes, rounds = ({"16 B": 16}, 1) if is_quick else (SIZES, 9)

@@ -7,6 +7,7 @@ With `--checkpoint FOLDER` and torchrun's `--max-restarts`, a job that loses a r
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,11 +18,15 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 
+def state_of(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    return dict(zip(["model", "optimizer"], get_state_dict(model, optimizer)))
+
+
 def restore(folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> int:
     """Returns the steps that are done. A checkpoint's metadata is written last."""
     done = max((int(found.parent.name) for found in folder.glob("*/.metadata")), default=0)
     if done:
-        state = dict(zip(["model", "optimizer"], get_state_dict(model, optimizer)))
+        state = state_of(model, optimizer)
         checkpoints.load(state, checkpoint_id=folder / str(done))
         set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
     return done
@@ -38,7 +43,7 @@ def main() -> None:
 
     torch.manual_seed(0)
     teacher, layers = torch.randn(32, 10), nn.Sequential(nn.Linear(32, 100), nn.GELU(), nn.Linear(100, 10))
-    model = fully_shard(layers) if options.shard else DistributedDataParallel(layers)
+    model: Any = fully_shard(layers) if options.shard else DistributedDataParallel(layers)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.2, momentum=0.9)
     done = restore(options.checkpoint, model, optimizer) if options.checkpoint else 0
     for step in range(done + 1, options.steps + 1):
@@ -51,8 +56,7 @@ def main() -> None:
         if dist.get_rank() == 0:
             print(f"step {step}: loss {total / dist.get_world_size():.7f}", flush=True)
         if options.checkpoint:
-            state = dict(zip(["model", "optimizer"], get_state_dict(model, optimizer)))
-            checkpoints.save(state, checkpoint_id=options.checkpoint / str(step))
+            checkpoints.save(state_of(model, optimizer), checkpoint_id=options.checkpoint / str(step))
     dist.destroy_process_group()
 
 

@@ -42,13 +42,14 @@ class _Nested:
     """The function's own arguments and results."""
 
     def __init__(self, lowered: Any, kept: list[int]) -> None:
+        self.argument_tree: Any
         self.arguments, self.argument_tree = jax.tree.flatten(lowered.args_info)
         self.results, self.result_tree = jax.tree.flatten(lowered.out_info)
         self.kept = kept
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
         leaves, tree = jax.tree.flatten((args, kwargs))
-        if tree != self.argument_tree:
+        if self.argument_tree != tree:
             message = f"the program takes {self.argument_tree}, without static arguments, but got {tree}"
             raise InvalidArgumentError(message)
         return [self._physical(leaves[place], self.arguments[place].dtype) for place in self.kept]

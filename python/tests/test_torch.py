@@ -92,6 +92,8 @@ def every_call():
         blocks := [torch.empty(rank, 4) for _ in range(size)], [of_rank(rank, it) for it in range(size)]
     )
     assert_close(blocks, [of_rank(it, rank) for it in range(size)])
+    dist.group.WORLD.allreduce(x := torch.ones(2)).wait()
+    assert x.tolist() == [size] * 2
     future = dist.all_reduce(torch.ones(2), async_op=True).get_future()
     nested = future.then(lambda done: dist.all_reduce(done.value()[0], async_op=True).get_future().wait())
     assert nested.wait()[0].tolist() == [size * size] * 2
@@ -106,7 +108,8 @@ def every_call():
         dist.send(torch.tensor([rank]), 0, tag=3)
         dist.send_object_list([{"from": rank}], 0)
     for source in range(1, 1 if rank else size):
-        assert dist.recv(x := torch.tensor([0]), tag=3) == x
+        sender = dist.recv(x := torch.tensor([0]), tag=3)
+        assert sender == x
         dist.recv_object_list(objects := [None], source)
         assert objects == [{"from": source}]
     dist.all_gather_object(objects := [None] * size, "x" * rank)

@@ -24,6 +24,8 @@ P = ParamSpec("P")
 _OPS = {"SUM": "sum", "AVG": "mean", "PRODUCT": "product", "MIN": "min", "MAX": "max"}
 _OPS |= {"BAND": "and", "BOR": "or", "BXOR": "xor"}
 _OPS_BY_TYPE = {getattr(dist.ReduceOp, name): op for name, op in _OPS.items()}
+# PyTorch turns their short forms, such as `group.allreduce(tensor)`, into calls with options.
+_OVERLOADED = {"allreduce", "broadcast", "reduce", "allgather", "gather", "scatter", "reduce_scatter"}
 # For callers that give no options.
 _DEFAULTS = types.SimpleNamespace(
     asyncOp=True, reduceOp=dist.ReduceOp(dist.ReduceOp.SUM), timeout=timedelta(0)
@@ -41,8 +43,12 @@ def _op(options: Any) -> str:
 def _collective(method: Callable[P, Work]) -> Callable[P, Work]:
     """A call that fails before it is made still counts, or this rank's next one could pass for it."""
 
+    short_forms = getattr(dist.ProcessGroup, method.__name__) if method.__name__ in _OVERLOADED else None
+
     @functools.wraps(method)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> Work:
+        if short_forms and not type(args[-1]).__name__.endswith("Options"):
+            return cast("Work", short_forms(*args, **kwargs))
         group = cast("ProcessGroup", args[0])
         try:
             try:
@@ -129,7 +135,7 @@ class ProcessGroup(dist.ProcessGroup):
         return Work(task, outputs, _all([finish for _, finish in written]), self.explain, self.finisher)
 
     @_collective
-    def allreduce(self, tensors: list[Tensor], opts: Any = _DEFAULTS) -> Work:
+    def allreduce(self, tensors: list[Tensor], opts: Any) -> Work:
         (tensor,), op = tensors, _op(opts)
         if tensor.is_sparse:
             task, finish = _sparse.all_reduce(self.native, tensor, op, opts.asyncOp)
@@ -160,7 +166,7 @@ class ProcessGroup(dist.ProcessGroup):
         )
 
     @_collective
-    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = _DEFAULTS) -> Work:
+    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Work:
         (blocks,), (tensor,) = outputs, inputs
         counts = _check(blocks, self.count, tensor, is_even=False)
         if len(set(counts)) == 1:
@@ -213,9 +219,7 @@ class ProcessGroup(dist.ProcessGroup):
         return self.exchange(opts, ("scatter", opts.rootRank), read, target(tensor), outputs)
 
     @_collective
-    def reduce_scatter(
-        self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = _DEFAULTS
-    ) -> Work:
+    def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Work:
         (tensor,), (blocks,), action = outputs, inputs, ("reduce_scatter", _op(opts))
         counts = _check(blocks, self.count, tensor, is_even=False)
         if len(set(counts)) == 1:
@@ -284,13 +288,13 @@ class ProcessGroup(dist.ProcessGroup):
         )
 
     def recv(self, tensors: list[Tensor], sender: int, tag: int) -> Work:
-        dense, finish = target(*tensors)
+        dense, finish = target(tensors[0])
         work = Work(self.native.receive(dense, sender, tag, True), tensors, finish, self.explain, None)
         work.sender = sender
         return work
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
-        (dense, finish), senders = target(*tensors), list[int]()
+        (dense, finish), senders = target(tensors[0]), list[int]()
 
         def receive() -> None:
             senders.append(self.native.probe(tag))
