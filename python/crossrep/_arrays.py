@@ -12,6 +12,7 @@ from ._errors import InvalidArgumentError
 
 Array: TypeAlias = NDArray[Any]
 
+_NUMBERS = (np.generic, int, float, complex)
 _NUMPY_NAMES = {"pred": "bool", "c64": "complex64", "c128": "complex128"} | {
     f"{ours}{bits}": f"{theirs}{bits}"
     for ours, theirs in [("s", "int"), ("u", "uint"), ("f", "float")]
@@ -55,7 +56,7 @@ def view(value: Any) -> Array:
     """The same memory as a plain array. A number becomes a new one."""
     if isinstance(value, np.ma.MaskedArray):
         raise InvalidArgumentError("a masked array would lose its mask; pass its filled() values")
-    if isinstance(value, np.ndarray | np.generic | int | float | complex):
+    if isinstance(value, (np.ndarray, *_NUMBERS)):
         return np.asarray(value)
     if not hasattr(value, "__dlpack__"):
         raise InvalidArgumentError(f"a {type(value).__name__} is no array or number, and has no DLPack")
@@ -79,7 +80,7 @@ def readable(value: Any) -> Array:
 
 
 def writable(out: Any) -> Array:
-    if isinstance(out, np.generic | int | float | complex):
+    if isinstance(out, _NUMBERS):
         raise InvalidArgumentError("a number cannot be an output; pass an array")
     array = out if type(out) is np.ndarray else view(out)
     if not array.flags.writeable:

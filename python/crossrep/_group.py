@@ -105,7 +105,8 @@ class Group:
 
     def all_reduce(self, value: Any, op: Op = "sum", *, out: Any = None) -> Any:
         """The left fold of all ranks' values, in rank order."""
-        return self._exchange(("all_reduce", op), value, out, _same)
+        result = self._native.exchange_plain(action := ("all_reduce", op), value, out)
+        return self._exchange(action, value, out, _same) if result is None else result
 
     def reduce(self, value: Any, op: Op = "sum", root: int = 0, *, out: Any = None) -> Any:
         """The same on the root, and `None` elsewhere."""

@@ -14,7 +14,7 @@ use pyo3::prelude::*;
 use crate::call::Call;
 use crate::errors::{exception, invalid};
 use crate::process::{Unforked, blocking, is_in_handler, is_interrupted};
-use crate::span::Span;
+use crate::span::{Span, plain_output};
 
 const INTERRUPT_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -163,6 +163,17 @@ impl Rank {
     ) -> PyResult<Option<Task>> {
         let call = self.refused(action.py(), Call::new(&*self.group()?, action, input, output, layout))?;
         self.call_or_start(action.py(), (None, background), call, Call::make)
+    }
+
+    /// Spares a small call the work in Python. None, with no call made, if the arrays need that work.
+    fn exchange_plain<'py>(
+        &self,
+        action: &Bound<'py, PyAny>,
+        input: &Bound<'py, PyAny>,
+        out: Option<Bound<'py, PyAny>>,
+    ) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let Ok(Some(output)) = plain_output(input, out) else { return Ok(None) };
+        self.exchange(action, input, &output, None, false).map(|_| Some(output))
     }
 
     fn barrier(&self, py: Python<'_>, background: bool) -> PyResult<Option<Task>> {

@@ -5,7 +5,7 @@
 use std::ops::Range;
 
 use crossrep::{ElementType, Result, Shape, bindings};
-use numpy::npyffi::NPY_ARRAY_WRITEABLE;
+use numpy::npyffi::{NPY_ARRAY_WRITEABLE, NPY_ORDER, PY_ARRAY_API};
 use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 
@@ -94,5 +94,31 @@ impl Span {
         assert!(self.is_writable, "an output is checked when it is taken");
         // SAFETY: as in `bytes`, and the user must not read it meanwhile either.
         unsafe { std::slice::from_raw_parts_mut(self.address as *mut u8, self.shape.byte_count()) }
+    }
+}
+
+/// The output for a call that keeps its input's shape: `out`, or else a new array. None unless they are plain, dense
+/// NumPy arrays that agree.
+pub(crate) fn plain_output<'py>(
+    input: &Bound<'py, PyAny>,
+    out: Option<Bound<'py, PyAny>>,
+) -> PyResult<Option<Bound<'py, PyAny>>> {
+    let (py, Ok(array)) = (input.py(), input.cast_exact::<PyUntypedArray>()) else { return Ok(None) };
+    let Ok(read) = Span::of(input) else { return Ok(None) };
+    if let Some(out) = out {
+        let fits = out.is_exact_instance_of::<PyUntypedArray>()
+            && Span::writable(&out).is_ok_and(|it| it.shape == read.shape);
+        return Ok(fits.then_some(out));
+    }
+    // SAFETY: the prototype is an array, a null type means its own, and the result is a new reference or null.
+    unsafe {
+        let made = PY_ARRAY_API.PyArray_NewLikeArray(
+            py,
+            array.as_array_ptr(),
+            NPY_ORDER::NPY_CORDER,
+            std::ptr::null_mut(),
+            0,
+        );
+        Bound::from_owned_ptr_or_err(py, made).map(Some)
     }
 }

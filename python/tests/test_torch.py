@@ -46,18 +46,14 @@ def tensor_calls(group, is_async, lay_out):
     call(dist.all_reduce_coalesced, xs := [own(), own(2)], xs)
     call(dist.broadcast, x := own(), x, 1)
     call(dist.reduce, (x := own(), None)[rank != 1], x, 1)
-    call(dist.all_gather, xs := [own() for _ in range(size)], xs, own())
     call(dist.all_gather_into_tensor, x := own(6 * size), x, own())
-    call(dist.gather, xs := [own() for _ in range(size)] if rank == 1 else None, own(), xs, 1)
-    call(
-        dist.scatter,
-        x := own(),
-        x,
-        [lay_out(of_rank(it + 5)) for it in range(size)] if rank == 1 else None,
-        1,
-    )
     call(dist.reduce_scatter_tensor, x := own(2), x, own(2 * size))
-    call(dist.reduce_scatter, x := own(), x, [own() * it for it in range(size)])
+    for rows in 6, 70_000:
+        blocks = [own(rows) * (it + 1) for it in range(size)]
+        call(dist.all_gather, xs := [own(rows) for _ in range(size)], xs, own(rows))
+        call(dist.gather, xs := [own(rows) for _ in range(size)] if rank == 1 else None, -own(rows), xs, 1)
+        call(dist.scatter, x := own(rows), x, blocks if rank == 1 else None, 1)
+        call(dist.reduce_scatter, x := own(rows), x, blocks)
     call(dist.all_to_all_single, x := own(2 * size), x, own(2 * size))
     call(
         dist.all_to_all_single,

@@ -5,7 +5,7 @@ import functools
 import math
 import types
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any, ParamSpec, cast
 
@@ -13,11 +13,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import _lifetime, _native
+from .. import _lifetime
 from .._errors import Error, InvalidArgumentError, TimeoutError
 from . import _meeting, _sparse
-from ._tensors import Finish, Span, packed, source, target, unpacked
-from ._work import Finisher, Work
+from ._tensors import Finish, Span, copy, packed, source, target, unpacked
+from ._work import Finisher, OnThread, Task, Work, all_of
 
 P = ParamSpec("P")
 
@@ -31,6 +31,10 @@ _DEFAULTS = types.SimpleNamespace(
     asyncOp=True, reduceOp=dist.ReduceOp(dist.ReduceOp.SUM), timeout=timedelta(0)
 )
 
+# A list of tensors this large goes a tensor at a time, which spares packing it.
+_UNPACKED_BYTES_MIN = 1 << 20
+# PyTorch's own tags have 32 bits.
+_BLOCK_TAG = 1 << 63
 # What PyTorch asks of the backend that it expects behind a group.
 _BACKEND = types.SimpleNamespace(supports_coalescing=False, supports_splitting=False)
 
@@ -73,18 +77,12 @@ def _check(tensors: Sequence[Tensor], size: int, like: Tensor, is_even: bool) ->
     return counts
 
 
+def _is_packed(tensors: Sequence[Tensor]) -> bool:
+    return len({tensor.numel() for tensor in tensors}) == 1 and tensors[0].nbytes < _UNPACKED_BYTES_MIN
+
+
 def _all(finishes: Sequence[Finish]) -> Finish:
     return (lambda: [finish() for finish in finishes if finish]) if any(finishes) else None
-
-
-class _Receiving:
-    """Stands in for a native task, while a thread waits for any sender."""
-
-    def __init__(self, future: Future[None]) -> None:
-        self.future = future
-
-    def wait(self, timeout: float | None) -> bool:
-        return bool(wait([self.future], timeout).done) and self.future.result() is None
 
 
 class ProcessGroup(dist.ProcessGroup):
@@ -111,6 +109,31 @@ class ProcessGroup(dist.ProcessGroup):
         notes = ", ".join(f"rank {own} is global rank {rank}" for own, rank in zip(error.ranks, blamed))
         return type(error)(f"{error} (in this process group, {notes})", blamed)
 
+    def work(self, task: Task | None, results: list[Tensor], finish: Finish) -> Work:
+        return Work(task, results, finish, self.explain, self.finisher)
+
+    def pass_blocks(
+        self, options: Any, name: str, sent: dict[int, Tensor], received: dict[int, Tensor]
+    ) -> Work:
+        """A gather or a scatter as messages, with tensors by peer. A barrier checks that all ranks mean the same."""
+        own, like, is_async = self.own_rank, [*sent.values(), *received.values()][0], options.asyncOp
+        if own in sent:
+            copy([received[own]], [sent[own]])
+        reads = {peer: source(tensor) for peer, tensor in sent.items() if peer != own}
+        writes = {peer: target(tensor) for peer, tensor in received.items() if peer != own}
+        layout = f"blocks of {like.dtype}[{like.numel()}]"
+        tasks = [
+            self.native.exchange((name, options.rootRank), [], [], layout, is_async),
+            self.native.barrier(is_async),
+        ]
+        tasks += [self.native.send(read, peer, _BLOCK_TAG, is_async) for peer, read in reads.items()]
+        tasks += [
+            self.native.receive(dense, peer, _BLOCK_TAG, is_async) for peer, (dense, _) in writes.items()
+        ]
+        return self.work(
+            all_of(tasks), list(received.values()), _all([finish for _, finish in writes.values()])
+        )
+
     def exchange(
         self,
         options: Any,
@@ -120,7 +143,7 @@ class ProcessGroup(dist.ProcessGroup):
         results: list[Tensor],
     ) -> Work:
         task = self.native.exchange(action, read, written[0], None, options.asyncOp)
-        return Work(task, results, written[1], self.explain, self.finisher)
+        return self.work(task, results, written[1])
 
     def fused(
         self, options: Any, action: tuple[Any, ...], inputs: list[Tensor] | None, outputs: list[Tensor]
@@ -132,14 +155,14 @@ class ProcessGroup(dist.ProcessGroup):
             spans if inputs is None else [source(tensor) for tensor, _ in zip(inputs, outputs, strict=True)]
         )
         task = self.native.exchange(action, read, spans, "", options.asyncOp)
-        return Work(task, outputs, _all([finish for _, finish in written]), self.explain, self.finisher)
+        return self.work(task, outputs, _all([finish for _, finish in written]))
 
     @_collective
     def allreduce(self, tensors: list[Tensor], opts: Any) -> Work:
         (tensor,), op = tensors, _op(opts)
         if tensor.is_sparse:
             task, finish = _sparse.all_reduce(self.native, tensor, op, opts.asyncOp)
-            return Work(task, tensors, finish, self.explain, self.finisher)
+            return self.work(task, tensors, finish)
         if op == "PREMUL_SUM":
             tensor.data.mul_(opts.reduceOp.__getstate__()[1])
             op = "sum"
@@ -168,11 +191,18 @@ class ProcessGroup(dist.ProcessGroup):
     @_collective
     def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Work:
         (blocks,), (tensor,) = outputs, inputs
-        counts = _check(blocks, self.count, tensor, is_even=False)
-        if len(set(counts)) == 1:
+        _check(blocks, self.count, tensor, is_even=False)
+        if _is_packed(blocks):
             return self.exchange(opts, ("all_gather",), source(tensor), unpacked(blocks), blocks)
-        action = ("all_to_all_ragged", [tensor.numel()] * self.count, counts)
-        return self.exchange(opts, action, packed([tensor] * self.count), unpacked(blocks), blocks)
+        _check([blocks[self.own_rank]], 1, tensor, is_even=True)
+        read, written = source(tensor), [target(block) for block in blocks]
+        tasks = [
+            self.native.exchange(
+                ("broadcast", rank), read if rank == self.own_rank else None, dense, None, opts.asyncOp
+            )
+            for rank, (dense, _) in enumerate(written)
+        ]
+        return self.work(all_of(tasks), blocks, _all([finish for _, finish in written]))
 
     @_collective
     def allgather_coalesced(
@@ -200,11 +230,14 @@ class ProcessGroup(dist.ProcessGroup):
 
     @_collective
     def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Work:
-        (tensor,), action = inputs, ("gather", opts.rootRank)
-        if opts.rootRank != self.own_rank:
-            return self.exchange(opts, action, source(tensor), (None, None), [])
-        _check(outputs[0], self.count, tensor, is_even=True)
-        return self.exchange(opts, action, source(tensor), unpacked(outputs[0]), outputs[0])
+        (tensor,), root = inputs, opts.rootRank
+        blocks = outputs[0] if root == self.own_rank else []
+        if root == self.own_rank:
+            _check(blocks, self.count, tensor, is_even=True)
+        if _is_packed(inputs):
+            written = unpacked(blocks) if blocks else (None, None)
+            return self.exchange(opts, ("gather", root), source(tensor), written, blocks)
+        return self.pass_blocks(opts, "gather", {root: tensor}, dict(enumerate(blocks)))
 
     @_collective
     def gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Work:
@@ -212,25 +245,30 @@ class ProcessGroup(dist.ProcessGroup):
 
     @_collective
     def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Work:
-        (tensor,), read = outputs, None
-        if opts.rootRank == self.own_rank:
-            _check(inputs[0], self.count, tensor, is_even=True)
-            read = packed(inputs[0])
-        return self.exchange(opts, ("scatter", opts.rootRank), read, target(tensor), outputs)
+        (tensor,), root = outputs, opts.rootRank
+        blocks = inputs[0] if root == self.own_rank else []
+        if root == self.own_rank:
+            _check(blocks, self.count, tensor, is_even=True)
+        if _is_packed(outputs):
+            read = packed(blocks) if blocks else None
+            return self.exchange(opts, ("scatter", root), read, target(tensor), outputs)
+        return self.pass_blocks(opts, "scatter", dict(enumerate(blocks)), {root: tensor})
 
     @_collective
     def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Work:
-        (tensor,), (blocks,), action = outputs, inputs, ("reduce_scatter", _op(opts))
-        counts = _check(blocks, self.count, tensor, is_even=False)
-        if len(set(counts)) == 1:
-            return self.exchange(opts, action, packed(blocks), target(tensor), outputs)
+        (tensor,), (blocks,), op = outputs, inputs, _op(opts)
+        _check(blocks, self.count, tensor, is_even=False)
+        if _is_packed(blocks):
+            return self.exchange(opts, ("reduce_scatter", op), packed(blocks), target(tensor), outputs)
         _check([blocks[self.own_rank]], 1, tensor, is_even=True)
-        # Uneven blocks are filled up to the longest, and all ranks must agree on their lengths.
-        fillers = [tensor.new_zeros(max(counts) - count) for count in counts]
-        read = packed([part for pair in zip(blocks, fillers) for part in pair])
-        written, finish = unpacked([tensor, fillers[self.own_rank]])
-        task = self.native.exchange(action, [read], [written], f"blocks of {counts}", opts.asyncOp)
-        return Work(task, outputs, finish, self.explain, self.finisher)
+        (dense, finish), sources = target(tensor), [source(block) for block in blocks]
+        tasks = [
+            self.native.exchange(
+                ("reduce", op, rank), read, dense if rank == self.own_rank else None, None, opts.asyncOp
+            )
+            for rank, read in enumerate(sources)
+        ]
+        return self.work(all_of(tasks), outputs, finish)
 
     @_collective
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = _DEFAULTS) -> Work:
@@ -271,7 +309,7 @@ class ProcessGroup(dist.ProcessGroup):
     @_collective
     def barrier(self, opts: Any = _DEFAULTS) -> Work:
         has_limit = opts.timeout > timedelta(0) and not opts.asyncOp
-        work = Work(self.native.barrier(opts.asyncOp or has_limit), [], None, self.explain, self.finisher)
+        work = self.work(self.native.barrier(opts.asyncOp or has_limit), [], None)
         if has_limit:
             work.settle(opts.timeout.total_seconds())
             if not work.is_completed():
@@ -305,7 +343,7 @@ class ProcessGroup(dist.ProcessGroup):
 
         # Those with one tag take turns, so that no two wait for the same message.
         turns = self.any_source.setdefault(tag, ThreadPoolExecutor(1, "crossrep-receive"))
-        task = cast("_native.Task", _Receiving(turns.submit(receive)))
+        task = OnThread(turns.submit(receive))
         work = Work(task, tensors, _all([finish, note_sender]), self.explain, None)
         return work
 

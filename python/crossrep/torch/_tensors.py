@@ -42,7 +42,7 @@ def target(tensor: Tensor, is_read: bool = False) -> tuple[Span, Finish]:
     if _is_dense(tensor):
         return span(tensor), None
     staged = _host_like(tensor)
-    return span(staged.copy_(tensor.detach()) if is_read else staged), lambda: _copy([tensor], [staged])
+    return span(staged.copy_(tensor.detach()) if is_read else staged), lambda: copy([tensor], [staged])
 
 
 def packed(tensors: Sequence[Tensor]) -> Span:
@@ -54,11 +54,11 @@ def unpacked(tensors: Sequence[Tensor]) -> tuple[Span, Finish]:
     """Room for the tensors end to end."""
     counts = [tensor.numel() for tensor in tensors]
     staged = torch.empty(sum(counts), dtype=tensors[0].dtype, device="cpu")
-    return span(staged), lambda: _copy(tensors, staged.split(counts))
+    return span(staged), lambda: copy(tensors, staged.split(counts))
 
 
-def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+def copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     for tensor, staged in zip(targets, sources):
         # Another thread may do this, which is not in its caller's mode.
         with torch.inference_mode(tensor.is_inference()):
-            tensor.data.copy_(staged.view(tensor.shape))
+            tensor.data.copy_(staged.detach().reshape(tensor.shape))

@@ -1,18 +1,43 @@
 """Calls that may still be going on."""
 
 import threading
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from datetime import timedelta
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import _native
 from .._errors import Error, TimeoutError
 from ._tensors import Finish
+
+
+class Task(Protocol):
+    def wait(self, timeout: float | None) -> bool:
+        """Returns whether it has finished, or raises its failure."""
+
+
+class OnThread:
+    def __init__(self, future: Future[None]) -> None:
+        self.future = future
+
+    def wait(self, timeout: float | None) -> bool:
+        return bool(wait([self.future], timeout).done) and self.future.result() is None
+
+
+class _Several:
+    def __init__(self, tasks: list[Task]) -> None:
+        self.tasks = tasks
+
+    def wait(self, timeout: float | None) -> bool:
+        return all(task.wait(timeout) for task in reversed(self.tasks))
+
+
+def all_of(tasks: Sequence[Task | None]) -> Task | None:
+    started = [task for task in tasks if task]
+    return _Several(started) if started else None
 
 
 class Finisher:
@@ -41,7 +66,7 @@ class Finisher:
 class Work(dist.Work):
     def __init__(
         self,
-        task: _native.Task | None,
+        task: Task | None,
         results: list[Tensor],
         finish: Finish,
         explain: Callable[[Error], Error],
