@@ -12,7 +12,8 @@ use crate::graph::{Graph, Tiling};
 pub use crate::system::fork::generation;
 pub use crate::system::ticks::with_ticks;
 use crate::{
-    Collective, Communicator, CommunicatorBuilder, ElementType, Error, ErrorKind, Pending, Result, Shape,
+    Collective, Communicator, CommunicatorBuilder, ElementType, Error, ErrorKind, Pending, Reform, Result,
+    Shape,
 };
 
 pub fn error(kind: ErrorKind, message: impl std::fmt::Display) -> Error {
@@ -55,6 +56,27 @@ pub fn breaker(group: &Communicator) -> Breaker {
 /// Closes a group that other threads may still hold.
 pub fn close(group: &Communicator) -> Result<()> {
     group.settle()
+}
+
+/// Gives up once `is_interrupted`, which it asks about 20 times a second.
+pub fn reform(
+    group: &Communicator,
+    conditions: Reform,
+    is_interrupted: fn() -> bool,
+) -> Result<Communicator> {
+    let reforming = group.start_reform(conditions)?;
+    await_unless(&reforming.pending, is_interrupted)?;
+    reforming.finish()
+}
+
+/// For work that no broken group would end.
+pub fn await_unless<T>(pending: &Pending<T>, is_interrupted: fn() -> bool) -> Result<()> {
+    while !wait(pending, Some(Duration::from_millis(50))) {
+        if is_interrupted() {
+            return Err(error(ErrorKind::Cancelled, "interrupted"));
+        }
+    }
+    Ok(())
 }
 
 /// Counts a call that had bad arguments, so that the next cannot pass for it.

@@ -21,6 +21,8 @@ pub enum ErrorKind {
     Mismatch,
     /// A peer died, left or cannot be reached. [`Error::ranks`] says which.
     PeerLost,
+    /// The group has re-formed without this rank, which can join again as a newcomer.
+    Expelled,
     /// A deadline passed. [`Error::ranks`] says who was late.
     Timeout,
     /// The work was cancelled.

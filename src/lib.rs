@@ -90,7 +90,7 @@ mod worker;
 
 pub use collective::groups::ReplicaGroup;
 pub use communicator::{
-    Collective, CollectiveExt, Communicator, CommunicatorBuilder, LocalCollective, Pending,
+    Collective, CollectiveExt, Communicator, CommunicatorBuilder, Epoch, LocalCollective, Pending, Reform,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};

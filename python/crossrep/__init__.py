@@ -3,13 +3,15 @@
 import pkgutil
 
 from ._client import Buffer, Client, Program
-from ._errors import Error, InvalidArgumentError, MismatchError, PeerLostError, TimeoutError
-from ._group import Group, Pending, join
+from ._errors import Error, ExpelledError, InvalidArgumentError, MismatchError, PeerLostError, TimeoutError
+from ._group import Epoch, Group, Pending, join
 
 __all__ = [
     "Buffer",
     "Client",
+    "Epoch",
     "Error",
+    "ExpelledError",
     "Group",
     "InvalidArgumentError",
     "MismatchError",

@@ -60,6 +60,8 @@ def view(value: Any) -> Array:
         return np.asarray(value)
     if not hasattr(value, "__dlpack__"):
         raise InvalidArgumentError(f"a {type(value).__name__} is no array or number, and has no DLPack")
+    if getattr(value, "is_neg", bool)():
+        raise InvalidArgumentError("DLPack would lose this tensor's sign; pass its resolve_neg()")
     producer = _Relabelled(value)
     try:
         array = np.from_dlpack(producer)

@@ -32,6 +32,12 @@ class PeerLostError(Error):
     __module__ = "crossrep"
 
 
+class ExpelledError(Error):
+    """The group has re-formed without this rank, which can join again as a newcomer."""
+
+    __module__ = "crossrep"
+
+
 class TimeoutError(Error, builtins.TimeoutError):
     """A deadline passed."""
 
@@ -39,6 +45,7 @@ class TimeoutError(Error, builtins.TimeoutError):
 
 
 _CLASSES = {
+    "Expelled": ExpelledError,
     "InvalidArgument": InvalidArgumentError,
     "Mismatch": MismatchError,
     "PeerLost": PeerLostError,

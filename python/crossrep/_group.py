@@ -1,6 +1,7 @@
 """A process as one rank of a group."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from types import TracebackType
@@ -30,18 +31,34 @@ def join(
     transport: Literal["auto", "shm", "tcp"] | None = None,
     bind: str | None = None,
     advertise: str | None = None,
+    newcomer: bool = False,
 ) -> "Group":
     """Blocks until every rank of the group has joined.
 
     Without a name, the group is the one that `crossrep launch` or the environment describes, or else a world of one.
     `timeout` is in seconds, for the group to form and for each call to wait with nothing moving.
+    A `newcomer` waits for the next `reform` of a group that is running, and needs no `world_size` or `rank`.
     """
+    if newcomer and name is not None:
+        world_size, rank = 1, None
     group = None if name is None or world_size is None else (name, world_size)
     if group is None and (name, world_size) != (None, None):
         raise InvalidArgumentError("give both the group's name and its world_size, or neither")
     if min(rank or 0, world_size or 0) < 0:
         raise InvalidArgumentError("neither the rank nor the world_size may be negative")
-    return Group(_native.Builder(group, rank, timeout, server, transport, bind, advertise).join())
+    return Group(_native.Builder(group, rank, timeout, server, transport, bind, advertise).join(newcomer))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Epoch:
+    """One membership of a group. `Group.reform` starts the next."""
+
+    number: int
+    stayed: list[int]
+    """The survivors' ranks in the last epoch. They are now the first ranks, and all after them are newcomers."""
+    left: list[int]
+    vote: bool | None
+    """If this rank's last `agree` failed, the outcome of that vote."""
 
 
 class Pending(Generic[T]):
@@ -210,6 +227,30 @@ class Group:
         if not all(0 <= rank < self._size for ranks in groups for rank in ranks):
             self._native.refuse(f"a sub-group lists a rank that is not one of the {self._size}")
         return Group(self._native.sub_group(groups))
+
+    @property
+    def epoch(self) -> Epoch:
+        number, stayed, left, vote = self._native.epoch()
+        return Epoch(number=number, stayed=stayed, left=left, vote=vote)
+
+    def reform(self, min_size: int = 1, *, accept_minority: bool = False) -> "Group":
+        """Closes this group, broken or not, and returns one of its survivors and any newcomers.
+
+        It needs a majority of the members that have not exited, unless all who are there `accept_minority`.
+        """
+        try:
+            return Group(self._native.reform(max(min_size, 0), accept_minority))
+        finally:
+            with contextlib.suppress(Error):
+                self.close()
+
+    def agree(self, vote: bool = True) -> bool:
+        """Whether all ranks vote yes. If it raises, `reform`: the new group's `epoch.vote` has the outcome."""
+        return self._native.agree(bool(vote))
+
+    def newcomers(self) -> int:
+        """How many wait for a `reform`. All ranks call it, and get the same number."""
+        return self._native.newcomers()
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike = np.float64) -> Array:
         """An array that peers on this host read where it lies, which saves a copy in each large call."""

@@ -61,7 +61,7 @@ class _Nested:
         array = np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
         # Unless it is told otherwise, JAX narrows 64-bit types.
         is_narrowed = array.dtype != dtype and jax.dtypes.canonicalize_dtype(array.dtype) == dtype
-        return array.astype(dtype) if is_narrowed else array
+        return np.asarray(leaf, dtype) if is_narrowed else array
 
     def nest_arguments(self, values: Sequence[Any]) -> Any:
         """What the program does not use needs no upload, so its description stands in."""

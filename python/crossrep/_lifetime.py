@@ -1,10 +1,9 @@
 """Ends the ranks that their users did not close."""
 
 import sys
-import threading
 import warnings
-import weakref
 from collections.abc import Callable
+from multiprocessing import util
 
 from . import _native
 from ._errors import Error
@@ -14,24 +13,38 @@ def reason_of(exception: BaseException) -> str:
     return f"{type(exception).__name__}: {exception}".rstrip(": ")
 
 
-def _end(rank: _native.Rank) -> None:
-    # A shell or a test runner also sets this, but then goes on.
-    fatal = None if threading.main_thread().is_alive() else getattr(sys, "last_value", None)
-    if fatal is not None:
-        rank.abort(reason_of(fatal))
+def _reason_to_abort(rank: _native.Rank) -> str | None:
+    """At exit. A child of `multiprocessing` is still handling its exception, and any other process has printed it."""
+    fatal = sys.exc_info()[1] or getattr(sys, "last_value", None)
+    if fatal is not None and not isinstance(fatal, SystemExit):
+        return reason_of(fatal)
+    return "it exited with a call unfinished" if rank.is_busy() else None
+
+
+def _end(rank: _native.Rank, afterwards: Callable[[], None]) -> None:
+    reason = _reason_to_abort(rank) if util.is_exiting() else None
+    if reason:
+        rank.abort(reason)
     try:
         rank.close()
     except Error as error:
-        if fatal is None:
+        if not reason:
             warnings.warn(f"a group that was not closed had failed: {error}", RuntimeWarning, stacklevel=1)
+    afterwards()
 
 
-def end_with(owner: object, rank: _native.Rank) -> Callable[[], None]:
+def end_with(
+    owner: object, rank: _native.Rank, afterwards: Callable[[], None] = lambda: None
+) -> Callable[[], None]:
     """Closes the rank once its owner is gone, or at exit. Returns what closes it sooner, and raises its errors."""
-    finalizer = weakref.finalize(owner, _end, rank)
+    # Unlike `atexit`, this also runs in the forked children of `multiprocessing`.
+    finalizer = util.Finalize(owner, _end, (rank, afterwards), exitpriority=0)
 
     def close() -> None:
-        finalizer.detach()
-        rank.close()
+        finalizer.cancel()
+        try:
+            rank.close()
+        finally:
+            afterwards()
 
     return close

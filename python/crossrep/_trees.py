@@ -25,7 +25,8 @@ def leaves(tree: Any) -> Iterator[Any]:
 def rebuild(tree: Any, new_leaves: Iterator[Any]) -> Any:
     if isinstance(tree, dict):
         rebuilt = copy.copy(tree)
-        rebuilt.update({key: rebuild(tree[key], new_leaves) for key in _keys(tree)})
+        for key in _keys(tree):
+            rebuilt[key] = rebuild(tree[key], new_leaves)
         return rebuilt
     if isinstance(tree, list | tuple):
         branches = [rebuild(branch, new_leaves) for branch in tree]

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use crossrep::bindings::{self, Breaker, Buffers, Route};
 use crossrep::{
-    Collective, Communicator, CommunicatorBuilder, ErrorKind, Pending, ReplicaGroup, Result, SharedBuffer,
+    Collective, Communicator, CommunicatorBuilder, Epoch, ErrorKind, Pending, Reform, ReplicaGroup, Result,
+    SharedBuffer,
 };
 use parking_lot::Mutex;
 use pyo3::prelude::*;
@@ -16,7 +17,7 @@ use crate::errors::{exception, invalid};
 use crate::process::{Unforked, blocking, is_in_handler, is_interrupted};
 use crate::span::{Span, plain_output};
 
-const INTERRUPT_POLL_INTERVAL: Duration = Duration::from_millis(50);
+type EpochFields = (u64, Vec<usize>, Vec<usize>, Option<bool>);
 
 pub(crate) fn duration(seconds: f64) -> PyResult<Duration> {
     let refusal =
@@ -63,14 +64,10 @@ impl Builder {
         Ok(Self(set(builder, advertise, CommunicatorBuilder::advertise)))
     }
 
-    fn join(&self, py: Python<'_>) -> PyResult<Rank> {
+    fn join(&self, py: Python<'_>, is_newcomer: bool) -> PyResult<Rank> {
         blocking(py, None, || {
-            let joining = self.0.clone().start();
-            while !bindings::wait(&joining, Some(INTERRUPT_POLL_INTERVAL)) {
-                if is_interrupted() {
-                    return Err(bindings::error(ErrorKind::Cancelled, "interrupted"));
-                }
-            }
+            let joining = self.0.clone().newcomer(is_newcomer).start();
+            bindings::await_unless(&joining, is_interrupted)?;
             joining.wait().map(Rank::new)
         })
     }
@@ -99,6 +96,8 @@ pub(crate) struct Rank {
     /// Empty once it is closed. A call holds a clone, so that closing waits for no lock.
     group: Unforked<Mutex<Option<Arc<Communicator>>>>,
     breaker: Unforked<Arc<Breaker>>,
+    /// Each unfinished call holds a clone.
+    calls: Arc<()>,
 }
 
 impl Rank {
@@ -109,6 +108,7 @@ impl Rank {
             size,
             group: Unforked::new(Mutex::new(Some(Arc::new(group)))),
             breaker: Unforked::new(breaker),
+            calls: Arc::default(),
         }
     }
 
@@ -124,10 +124,10 @@ impl Rank {
     fn call<T: Send>(
         &self,
         py: Python<'_>,
-        work: impl FnOnce(&dyn Collective) -> Result<T> + Send,
+        work: impl FnOnce(&Communicator) -> Result<T> + Send,
     ) -> PyResult<T> {
-        let group = self.group()?;
-        blocking(py, Some(self.breaker.get()?), move || work(&*group))
+        let (group, _call) = (self.group()?, Arc::clone(&self.calls));
+        blocking(py, Some(self.breaker.get()?), move || work(&group))
     }
 
     /// `arrays` is lent to the work. Where the caller waits, it is dropped with the GIL.
@@ -141,7 +141,11 @@ impl Rank {
         if !in_background {
             return self.call(py, |group| work(&mut arrays, group)).map(|()| None);
         }
-        let pending = bindings::spawn(&*self.group()?, route, move |group| work(&mut arrays, group));
+        let call = Arc::clone(&self.calls);
+        let pending = bindings::spawn(&*self.group()?, route, move |group| {
+            let _call = call;
+            work(&mut arrays, group)
+        });
         Ok(Some(Task { pending: Unforked::new(pending), breaker: Arc::clone(self.breaker.get()?) }))
     }
 
@@ -244,8 +248,30 @@ impl Rank {
         self.call(py, |group| group.sub_group(&groups).map(Self::new))
     }
 
+    fn agree(&self, py: Python<'_>, vote: bool) -> PyResult<bool> {
+        self.call(py, |group| group.agree(vote))
+    }
+
+    fn newcomers(&self, py: Python<'_>) -> PyResult<usize> {
+        self.call(py, Communicator::newcomers)
+    }
+
+    fn epoch(&self) -> PyResult<EpochFields> {
+        let Epoch { number, stayed, left, vote, .. } = self.group()?.epoch();
+        Ok((number, stayed, left, vote))
+    }
+
+    fn reform(&self, py: Python<'_>, min_size: usize, accepts_minority: bool) -> PyResult<Self> {
+        let conditions = Reform::default().min_size(min_size).accept_minority(accepts_minority);
+        self.call(py, |group| bindings::reform(group, conditions, is_interrupted).map(Self::new))
+    }
+
     fn refuse(&self, py: Python<'_>, cause: &str) -> PyResult<()> {
         self.refused(py, Err(invalid(cause)))
+    }
+
+    fn is_busy(&self) -> bool {
+        Arc::strong_count(&self.calls) > 1
     }
 
     fn abort(&self, reason: &str) {

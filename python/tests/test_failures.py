@@ -1,13 +1,16 @@
 """Ranks that differ, die, are interrupted or fork. Each function that is no test runs in every rank."""
 
+import contextlib
+import multiprocessing
 import os
 import signal
+import sys
 import threading
 
 import crossrep
 import numpy as np
 import pytest
-from harness import CROSSREP, all_succeed, hold, output_of, ranks, wait_for
+from harness import CROSSREP, ROOT, Process, all_succeed, hold, output_of, ranks, wait_for
 
 
 def wait_until_blocked(server, rank):
@@ -61,6 +64,23 @@ def test_peers_learn_the_exception_that_ends_a_rank(server):
     with ranks(server, one_raises, 2) as (survivor, failing):
         failing.finish(1)
         survivor.finish()
+
+
+def send_and_return():
+    global kept
+    kept = crossrep.join()
+    assert kept.broadcast(kept.rank + 7) == 7
+
+
+def in_a_forked_child():
+    child = multiprocessing.get_context("fork").Process(target=send_and_return)
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+
+
+def test_a_child_of_multiprocessing_leaves_in_good_order(server):
+    assert all_succeed(ranks(server, in_a_forked_child, 3)) == [""] * 3
 
 
 def one_blocks():
@@ -130,3 +150,21 @@ def test_a_fork_harms_nobody_and_hides_no_death(server, transport):
     with ranks(server, one_forks, 2, CROSSREP_TRANSPORT=transport) as (survivor, killed):
         assert "the children sum to 4" in survivor.finish()
         killed.go_on()
+
+
+def test_training_goes_on_while_ranks_are_killed_and_added(server):
+    def start(*flags):
+        command = [sys.executable, ROOT / "examples/elastic.py", "--steps=20000", *flags]
+        return processes.enter_context(Process(command, CROSSREP_SERVER=server, OPENBLAS_NUM_THREADS=1))
+
+    with contextlib.ExitStack() as processes:
+        first = [start("--world-size=3") for _ in range(3)]
+        first.sort(key=lambda process: process.expect(r"epoch 0: rank (\d)")[1])
+        # So that the training cannot end before the newcomer is there.
+        first[0].child.send_signal(signal.SIGSTOP)
+        newcomer = start()
+        wait_for(lambda: "1 newcomer" in output_of([CROSSREP, "status", "--server", server]))
+        first[0].child.kill()
+        newcomer.expect("epoch 1: rank 2 of 3")
+        (ending,) = {process.finish().splitlines()[-1] for process in [*first[1:], newcomer]}
+    assert ending.startswith("done at step 20000, 0.0000")

@@ -122,7 +122,7 @@ def nested_values():
     same(group.all_gather(tree)["n"], np.array([1, 2]))
     many = group.all_reduce([np.full(1000, number, np.float32) for number in range(200)])
     same(np.stack(many)[:, -1], 2 * np.arange(200, dtype=np.float32))
-    assert group.all_reduce({}) == {}
+    assert group.all_reduce({}) == {} and group.all_reduce(collections.Counter(a=5)) == {"a": 10}
 
     with pytest.raises(crossrep.MismatchError, match=r"'a': float64\[\].*'b': float64\[\]"):
         group.all_reduce({"ab"[group.rank]: 1.0})
@@ -200,6 +200,8 @@ def test_other_libraries_arrays_come_through_dlpack():
             same(group.all_reduce(value), np.arange(6).astype(ml_dtypes.bfloat16).reshape(2, 3).T)
         out = torch.zeros(3)
         assert group.all_reduce(jnp.ones(3), out=out) is out and out.tolist() == [1, 1, 1]
+        with pytest.raises(crossrep.InvalidArgumentError, match="sign"):
+            group.all_reduce(torch.tensor([1j]).conj().imag)
         with pytest.raises(crossrep.InvalidArgumentError, match="detach"):
             group.all_reduce(torch.ones(1, requires_grad=True))
         with pytest.raises(crossrep.InvalidArgumentError, match="read-only"):

@@ -139,7 +139,8 @@ def meshes_and_models():
     assert_close((tiled @ tiled.T).full_tensor(), whole @ whole.T)
     assert_close(tiled.redistribute(placements=[Shard(1), Replicate()]).full_tensor(), whole)
     assert tiled.sum().placements == (Partial(), Partial())
-    assert functional.all_reduce(torch.ones(1), "sum", mesh["model"]).item() == 2
+    dist.all_reduce(wrapped := functional.all_reduce(torch.ones(1), "sum", mesh["model"]))
+    assert wrapped.item() == 8
 
     checkpoints.async_save({"w": tiled}, checkpoint_id=os.environ["FOLDER"]).result()
     state = {"w": distribute_tensor(torch.zeros(7, 4), mesh, [Replicate(), Shard(0)])}
@@ -214,6 +215,23 @@ def test_a_shape_mismatch_names_the_rank_on_every_other(function):
     with torch_ranks(function, 3) as processes:
         for process in processes[::2]:
             assert re.search(r"Error: .*rank 1 .*[\[ ]5[\],]", process.finish(1))
+
+
+def one_exits_in_mid_call():
+    dist.init_process_group("crossrep")
+    dist.barrier()
+    if dist.get_rank():
+        dist.all_reduce(torch.ones(1), async_op=True).get_future()
+        dist.irecv(torch.ones(1))
+        sys.exit(3)
+    with pytest.raises(RuntimeError, match="rank 1 gave up.*exited with a call unfinished"):
+        dist.recv(torch.ones(1), 1)
+
+
+def test_a_rank_can_exit_with_calls_unfinished():
+    with torch_ranks(one_exits_in_mid_call, 2) as (survivor, leaving):
+        leaving.finish(3)
+        survivor.finish()
 
 
 def one_is_late():

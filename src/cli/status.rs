@@ -9,7 +9,7 @@ use prost::Message;
 use prost_reflect::{DescriptorPool, DynamicMessage, SerializeOptions};
 use tabwriter::TabWriter;
 
-use crate::error::{Result, error, listed, named};
+use crate::error::{Result, counted, error, listed, named};
 use crate::rpc::connect::Address;
 use crate::rpc::proto::DESCRIPTORS;
 use crate::rpc::proto::v1::{self, cluster_service_client::ClusterServiceClient};
@@ -110,6 +110,7 @@ fn group_row(group: &v1::Group) -> [String; 4] {
     let unranked = group.members.iter().filter(|member| member.rank.is_none()).count();
     let details = match (&group.failure, group.state()) {
         (Some(failure), _) => failure.message.clone(),
+        _ if group.newcomers > 0 => format!("{} waiting", counted(group.newcomers as usize, "newcomer")),
         _ if group.missing_ranks.is_empty() => String::new(),
         (None, v1::GroupState::Forming) if unranked > 0 => {
             format!("waits for {} of {missing}", group.missing_ranks.len().saturating_sub(unranked))

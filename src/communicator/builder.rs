@@ -8,11 +8,11 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
-use super::channel::Channel;
-use super::membership::MonitorThread;
+use super::membership::{Home, MonitorThread};
 use super::pending::Promise;
-use super::rendezvous::{self, Admission, Application, persist};
+use super::rendezvous::{self, Admission, Application, Standing, persist};
 use super::{Communicator, Pending};
 use crate::error::{Quoted, Result, error, require};
 use crate::rpc::connect::{Address, check_host};
@@ -55,6 +55,7 @@ pub struct CommunicatorBuilder {
     application: Application,
     /// Set if the environment names no group.
     is_alone: bool,
+    is_newcomer: bool,
     server: String,
     transport: Transport,
     bind: Option<IpAddr>,
@@ -74,6 +75,7 @@ impl CommunicatorBuilder {
                 timeout: Duration::from_secs(600),
             },
             is_alone: false,
+            is_newcomer: false,
             server: "http://127.0.0.1:7420".to_owned(),
             transport: Transport::Auto,
             bind: None,
@@ -116,6 +118,12 @@ impl CommunicatorBuilder {
     pub fn rank(mut self, rank: usize) -> Self {
         self.application.rank = Some(rank);
         self
+    }
+
+    /// Whether to wait for the next [`reform`](Communicator::reform) of a group that is running. The world size and the
+    /// rank are then not used.
+    pub fn newcomer(self, is_newcomer: bool) -> Self {
+        Self { is_newcomer, ..self }
     }
 
     /// The coordinator's address. The default is `http://127.0.0.1:7420`.
@@ -176,7 +184,8 @@ impl CommunicatorBuilder {
             let (node, endpoint) = self.listen(routed)?;
             issue.keep(Ok(rendezvous::card(&endpoint, heartbeat_timeout)));
             let cards = cards.await.map_err(|_| error!(Cancelled, "the rank withdrew"))?;
-            self.application.admit_by_cards(&node, &cards)
+            let admission = self.application.admit_by_cards(&node, &cards)?;
+            Ok((admission, self.home(None, node, endpoint)))
         });
         // Without a card, the joining has failed, and knows why.
         if let Ok(card) = card.wait() {
@@ -193,18 +202,36 @@ impl CommunicatorBuilder {
         Ok((node, endpoint))
     }
 
-    async fn apply(self) -> Result<Admission> {
+    /// Must be called on the rank's thread, whose handle is still to be set.
+    fn home(self, server: Option<Address>, node: Node, endpoint: Endpoint) -> Home {
+        let (runtime, tasks) = (tokio::runtime::Handle::current(), TaskTracker::new());
+        Home {
+            application: self.application,
+            server,
+            node,
+            endpoint,
+            runtime,
+            tasks,
+            _thread: MonitorThread(None),
+        }
+    }
+
+    async fn apply(self) -> Result<(Admission, Home)> {
         self.application.check()?;
         self.advertise.as_deref().map_or(Ok(()), check_host)?;
         let (server, deadline) = (self.server.parse::<Address>()?, Instant::now() + self.application.timeout);
         let found = persist(deadline, || locate(&server)).await;
         let routed = net::local_ip_towards(found.map_err(|error| self.application.refused(error))?)?;
         let (node, endpoint) = self.listen(routed)?;
-        self.application.submit(&server, &node, &endpoint, deadline).await
+        let standing = if self.is_newcomer { Standing::Newcomer } else { Standing::Founder };
+        let admission = self.application.submit(&server, &node, &endpoint, &standing, deadline).await?;
+        Ok((admission, self.home(Some(server), node, endpoint)))
     }
 }
 
-fn start_rank(admission: impl Future<Output = Result<Admission>> + Send + 'static) -> Pending<Communicator> {
+fn start_rank(
+    admission: impl Future<Output = Result<(Admission, Home)>> + Send + 'static,
+) -> Pending<Communicator> {
     let ((promise, pending), (hand_over, own_handle)) = (Pending::new(), mpsc::channel());
     let withdrawal = CancellationToken::new();
     let pending = pending.cancelling(withdrawal.clone().drop_guard());
@@ -220,7 +247,7 @@ fn start_rank(admission: impl Future<Output = Result<Admission>> + Send + 'stati
 
 /// The rank's thread: it joins, and then runs the monitor.
 fn live(
-    admission: impl Future<Output = Result<Admission>>,
+    admission: impl Future<Output = Result<(Admission, Home)>>,
     promise: Promise<Communicator>,
     own_handle: &mpsc::Receiver<JoinHandle<()>>,
     withdrawal: &CancellationToken,
@@ -231,16 +258,20 @@ fn live(
         Err(error) => return promise.keep(Err(error.into())),
     };
     runtime.block_on(async {
-        let (mut membership, monitor) = match withdrawal.run_until_cancelled(admission).await {
-            Some(Ok(admission)) => admission.into_parts(),
+        let ((mut membership, monitor), mut home) = match withdrawal.run_until_cancelled(admission).await {
+            Some(Ok((admission, home))) => (admission.into_parts(), home),
             Some(Err(error)) => return promise.keep(Err(error)),
             None => return,
         };
-        membership.thread = MonitorThread(own_handle.recv().ok());
+        let tasks = home.tasks.clone();
+        home._thread = MonitorThread(own_handle.recv().ok());
+        membership.home = Some(Arc::new(home));
         // If nobody wants the communicator any more, it is closed there, which needs the monitor to run here.
-        let world = move || promise.keep(Channel::world(Arc::new(membership)).map(Communicator::joined));
+        let world = move || promise.keep(Communicator::enter(membership));
         drop(tokio::task::spawn_blocking(world));
-        monitor.await;
+        tasks.spawn(monitor);
+        tasks.close();
+        tasks.wait().await;
     });
     // A name lookup that is stuck must not hold up the rank.
     runtime.shutdown_background();

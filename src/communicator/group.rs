@@ -36,8 +36,8 @@ impl Communicator {
         Self(seat)
     }
 
-    pub(super) fn joined(channel: Arc<Channel>) -> Self {
-        Self(Seat::Joined(channel))
+    pub(super) fn channel(&self) -> Option<&Arc<Channel>> {
+        self.backend().channel()
     }
 
     pub(super) fn alone() -> Self {

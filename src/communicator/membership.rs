@@ -1,31 +1,61 @@
 //! What a rank's channels share: its place in the roster, and its monitor.
 
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::sync::mpsc;
+use tokio_util::task::TaskTracker;
 
 use super::Pending;
+use super::epoch::{Epoch, Votes};
 use super::journal::{Journal, Scope};
 use super::monitor::{Board, Request, Trouble};
 use super::pending::Promise;
+use super::rendezvous::Application;
 use crate::engine::{Engine, Role, Signal};
 use crate::error::{Error, Result, error};
-use crate::transport::Session;
+use crate::rpc::connect::Address;
+use crate::rpc::proto::pool::v1 as pool;
+use crate::transport::{Endpoint, Node, Session};
 
 /// The rank leaves the group when this is dropped.
-pub(super) struct Membership {
-    pub session: Arc<Session>,
+pub(crate) struct Membership {
+    pub(super) session: Arc<Session>,
     /// How long a call may wait with nothing moving.
-    pub timeout: Duration,
-    pub board: Arc<Board>,
-    /// The monitor ends when this closes, so it comes before the thread.
-    pub requests: mpsc::UnboundedSender<Request>,
-    pub thread: MonitorThread,
+    pub(super) timeout: Duration,
+    pub(super) heartbeat_timeout: Duration,
+    pub(super) board: Arc<Board>,
+    pub(super) history: pool::History,
+    pub(super) epoch: Epoch,
+    pub(super) votes: Mutex<Votes>,
+    /// Whether all members are known to have entered this epoch.
+    pub(super) is_confirmed: AtomicBool,
+    /// Whether it has asked for a place in the next.
+    pub(super) has_claimed: AtomicBool,
+    pub(super) newcomers: OnceLock<Arc<AtomicU32>>,
+    /// The monitor ends when this closes, so it comes before the home.
+    pub(super) requests: mpsc::UnboundedSender<Request>,
+    /// None for a rank that runs on a worker's runtime.
+    pub(super) home: Option<Arc<Home>>,
 }
 
-/// Waits for the monitor's last words, since the process may exit next. Empty if it runs on a shared runtime.
+/// What an embedded rank keeps through all the epochs of its group.
+pub(super) struct Home {
+    pub application: Application,
+    /// None if the ranks met without a coordinator.
+    pub server: Option<Address>,
+    pub node: Node,
+    pub endpoint: Endpoint,
+    pub runtime: tokio::runtime::Handle,
+    /// The thread runs until these have ended.
+    pub tasks: TaskTracker,
+    pub _thread: MonitorThread,
+}
+
+/// Waits for the monitor's last words, since the process may exit next.
 pub(super) struct MonitorThread(pub Option<JoinHandle<()>>);
 
 impl Drop for MonitorThread {

@@ -10,8 +10,8 @@ use tokio_stream::wrappers::WatchStream;
 use tonic::Streaming;
 
 use super::Communicator;
-use super::channel::Channel;
-use super::membership::{Membership, MonitorThread};
+use super::epoch::Epoch;
+use super::membership::Membership;
 use super::monitor::{Board, Driver, Settings};
 use crate::error::{Error, ErrorKind, Quoted, Result, check_name, error, require};
 use crate::rpc::connect::Address;
@@ -41,10 +41,18 @@ pub(crate) struct Application {
     pub timeout: Duration,
 }
 
+/// What an applicant is to the group.
+pub(super) enum Standing {
+    Founder,
+    Newcomer,
+    Survivor(pool::Claim, watch::Receiver<pool::Absences>),
+}
+
 /// The place of a rank in a complete group.
 pub(super) struct Admission {
     session: Arc<Session>,
     settings: Settings,
+    history: pool::History,
     accepted: mpsc::Receiver<(usize, tokio::net::TcpStream)>,
     activity: watch::Sender<pool::Activity>,
     /// The rank holds its place for as long as this is open.
@@ -77,10 +85,11 @@ impl Application {
         node: &Node,
         endpoint: &Endpoint,
     ) -> Result<(Communicator, tokio::task::JoinHandle<()>)> {
-        let admission = self.submit(server, node, endpoint, Instant::now() + self.timeout).await?;
+        let admission =
+            self.submit(server, node, endpoint, &Standing::Founder, Instant::now() + self.timeout).await?;
         let (membership, monitor) = admission.into_parts();
         let monitor = tokio::spawn(monitor);
-        Ok((Communicator::joined(Channel::world(Arc::new(membership))?), monitor))
+        Ok((Communicator::enter(membership)?, monitor))
     }
 
     /// Tries until the deadline, while the coordinator is not there or goes away.
@@ -89,11 +98,18 @@ impl Application {
         server: &Address,
         node: &Node,
         own: &Endpoint,
+        standing: &Standing,
         deadline: Instant,
     ) -> Result<Admission> {
         self.check()?;
-        let attempt = || async { self.attempt(&locate(server).await?.into(), node, own, deadline).await };
-        persist(deadline, attempt).await.map_err(|error| self.refused(error))
+        let attempt =
+            || async { self.attempt(&locate(server).await?.into(), node, own, standing, deadline).await };
+        persist(deadline, attempt).await.map_err(|error| match standing {
+            Standing::Survivor(..) => {
+                error.context(format_args!("cannot re-form group {}", Quoted(&self.group)))
+            }
+            _ => self.refused(error),
+        })
     }
 
     pub(super) fn refused(&self, cause: Error) -> Error {
@@ -105,10 +121,17 @@ impl Application {
         server: &Address,
         node: &Node,
         own: &Endpoint,
+        standing: &Standing,
         deadline: Instant,
     ) -> Result<Admission> {
         let remaining = deadline.saturating_duration_since(Instant::now()).max(Duration::from_millis(1));
+        let (claim, absences) = match standing {
+            Standing::Survivor(claim, absences) => (Some(claim.clone()), absences.clone()),
+            _ => (None, watch::channel(pool::Absences::default()).1),
+        };
         let application = pool::Application {
+            claim,
+            is_newcomer: matches!(standing, Standing::Newcomer),
             protocol_version: PROTOCOL_VERSION,
             group: self.group.clone(),
             world_size: self.world_size as u32,
@@ -118,8 +141,11 @@ impl Application {
             timeout: Some(duration::encode(remaining)),
         };
         let (activity, changes) = watch::channel(pool::Activity::default());
-        let messages = tokio_stream::once(Kind::Application(application))
-            .chain(WatchStream::from_changes(changes).map(Kind::Activity));
+        let messages = tokio_stream::once(Kind::Application(application)).chain(
+            WatchStream::new(absences)
+                .map(Kind::Absences)
+                .merge(WatchStream::from_changes(changes).map(Kind::Activity)),
+        );
         let mut client =
             GroupServiceClient::new(server.connect().await?).max_decoding_message_size(MESSAGE_BYTES_MAX);
         let mut answers =
@@ -156,7 +182,8 @@ impl Application {
     ) -> Result<Admission> {
         let endpoints =
             message.endpoints.iter().map(|message| endpoint(message, default_host)).collect::<Result<_>>()?;
-        let roster = Roster { secret: message.secret.parse()?, epoch: 0, endpoints };
+        let history = message.history.clone().unwrap_or_default();
+        let roster = Roster { secret: message.secret.parse()?, epoch: history.epoch, endpoints };
         let heartbeat_timeout = duration::decode("heartbeat_timeout", message.heartbeat_timeout)?;
         let settings = Settings {
             rank,
@@ -169,6 +196,7 @@ impl Application {
         Ok(Admission {
             session: Session::watched(node, roster, settings.rank, watches)?,
             settings,
+            history,
             accepted,
             activity: watch::Sender::default(),
             answers: None,
@@ -179,8 +207,13 @@ impl Application {
 /// What a rank tells the others of itself where there is no coordinator: a roster of one.
 pub(super) fn card(own: &Endpoint, heartbeat_timeout: Duration) -> Vec<u8> {
     let heartbeat_timeout = Some(duration::encode(heartbeat_timeout));
-    pool::Roster { secret: Id::random().to_string(), endpoints: vec![own.into()], heartbeat_timeout }
-        .encode_to_vec()
+    pool::Roster {
+        secret: Id::random().to_string(),
+        endpoints: vec![own.into()],
+        heartbeat_timeout,
+        history: None,
+    }
+    .encode_to_vec()
 }
 
 /// Repeats what fails for want of the coordinator, with back-off.
@@ -203,7 +236,7 @@ pub(super) async fn persist<T, F: Future<Output = Result<T>>>(
 impl Admission {
     /// The membership, and the monitor that must run for as long as it lasts.
     pub(super) fn into_parts(self) -> (Membership, impl Future<Output = ()> + Send) {
-        let Self { session, settings, accepted, activity, answers } = self;
+        let Self { session, settings, history, accepted, activity, answers } = self;
         let (board, (requests, asked)) = (Arc::<Board>::default(), mpsc::unbounded_channel());
         let driver = Driver::new(settings, Arc::clone(&board), Arc::clone(&session), activity);
         let monitor = async move {
@@ -217,9 +250,16 @@ impl Admission {
             Membership {
                 session,
                 timeout: settings.call_timeout,
+                heartbeat_timeout: settings.heartbeat_timeout,
                 board,
+                epoch: Epoch::new(&history, None),
+                history,
+                votes: Default::default(),
+                is_confirmed: false.into(),
+                has_claimed: false.into(),
+                newcomers: Default::default(),
                 requests,
-                thread: MonitorThread(None),
+                home: None,
             },
             monitor,
         )

@@ -31,6 +31,8 @@ pub(super) enum Kind {
     Receive,
     /// It takes a number like any other call, so that the rank's next cannot pass for it.
     Refused,
+    Agree,
+    Newcomers,
 }
 
 impl Kind {
@@ -55,6 +57,8 @@ impl Kind {
             Self::SubGroup => "sub_group",
             Self::Send => "send",
             Self::Receive => "receive",
+            Self::Agree => "agree",
+            Self::Newcomers => "newcomers",
             Self::Refused => "a call that was refused",
         }
     }

@@ -20,6 +20,8 @@ use crate::system::id::Id;
 use crate::system::limits;
 use crate::tensor::Tensor;
 
+const RETRIES_DEFAULT: u32 = 3;
+const RETRIES_MAX: u32 = 100;
 const DEFAULT_TTL: Duration = Duration::from_secs(3600);
 /// Work on more bytes than this leaves the threads that carry heartbeats.
 pub(super) const LIGHT_BYTES_MAX: usize = 64 << 10;
@@ -149,6 +151,8 @@ pub(super) async fn submission(
     let now = Instant::now();
     check_name("the run's name", &request.name)?;
     let timeout = duration::decode("timeout", request.timeout)?;
+    let retries = request.retries.unwrap_or(RETRIES_DEFAULT);
+    require!(retries <= RETRIES_MAX, "retries is {retries}, but may be at most {RETRIES_MAX}");
     let result_ttl = ttl("result_ttl", request.result_ttl)?;
     let encoding = TensorEncoding::try_from(request.result_encoding)
         .map_err(|_| error!(InvalidArgument, "result_encoding {} is unknown", request.result_encoding))?;
@@ -168,6 +172,7 @@ pub(super) async fn submission(
     Ok(Submission {
         id: Id::random(),
         secret: Id::random(),
+        retries,
         name: if request.name.is_empty() { program.name.clone() } else { request.name },
         arguments: arguments.await?,
         keeps_results: request.keep_results,

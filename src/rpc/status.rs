@@ -19,13 +19,14 @@ const RANKS_MAX: usize = 128;
 const RETRY_DELAY: Duration = Duration::from_millis(100);
 
 /// Where kinds share a code, the first is the one that the bare code means.
-const KINDS: [(ErrorKind, FailureKind, Code); 11] = [
+const KINDS: [(ErrorKind, FailureKind, Code); 12] = [
     (ErrorKind::Internal, FailureKind::Internal, Code::Internal),
     (ErrorKind::InvalidArgument, FailureKind::InvalidArgument, Code::InvalidArgument),
     (ErrorKind::NotFound, FailureKind::NotFound, Code::NotFound),
     (ErrorKind::FailedPrecondition, FailureKind::FailedPrecondition, Code::FailedPrecondition),
     (ErrorKind::ResourceExhausted, FailureKind::ResourceExhausted, Code::ResourceExhausted),
     (ErrorKind::Mismatch, FailureKind::Mismatch, Code::FailedPrecondition),
+    (ErrorKind::Expelled, FailureKind::Expelled, Code::FailedPrecondition),
     (ErrorKind::PeerLost, FailureKind::PeerLost, Code::Aborted),
     (ErrorKind::Timeout, FailureKind::Timeout, Code::DeadlineExceeded),
     (ErrorKind::Cancelled, FailureKind::Cancelled, Code::Cancelled),

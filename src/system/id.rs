@@ -18,6 +18,11 @@ impl Id {
         getrandom::fill(&mut bytes).expect("Linux always has a source of randomness");
         Self(bytes)
     }
+
+    /// Another id, which only those who know this one can guess.
+    pub(crate) fn successor(self) -> Self {
+        Self(u128::from_be_bytes(self.0).wrapping_add(1).to_be_bytes())
+    }
 }
 
 impl fmt::Display for Id {

@@ -4,8 +4,8 @@ import contextlib
 import functools
 import math
 import types
+import warnings
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any, ParamSpec, cast
 
@@ -91,14 +91,15 @@ class ProcessGroup(dist.ProcessGroup):
         self.own_rank, self.count = options.group_rank, options.group_size
         self.global_ranks = list(options.global_ranks_in_group) or list(range(self.count))
         self.names = {"name": options.group_id, "description": ""}
-        self.finisher, self.any_source, self.has_failed = Finisher(), dict[int, ThreadPoolExecutor](), False
+        self.finisher, self.any_source, self.has_failed = Finisher(), dict[int, Finisher](), False
         try:
             self.native = _meeting.join(
                 options.store, self.own_rank, self.count, options.timeout.total_seconds()
             )
         except Error as error:
             raise self.explain(error) from None
-        self.close = _lifetime.end_with(self, self.native)
+        self.close = _lifetime.end_with(self, self.native, self.finisher.drain)
+        self.store = options.store
 
     def explain(self, error: Error) -> Error:
         """A sub-group's errors count its own ranks."""
@@ -342,8 +343,7 @@ class ProcessGroup(dist.ProcessGroup):
             work.sender = senders[0]
 
         # Those with one tag take turns, so that no two wait for the same message.
-        turns = self.any_source.setdefault(tag, ThreadPoolExecutor(1, "crossrep-receive"))
-        task = OnThread(turns.submit(receive))
+        task = OnThread(self.any_source.setdefault(tag, Finisher()), receive)
         work = Work(task, tensors, _all([finish, note_sender]), self.explain, None)
         return work
 
@@ -365,6 +365,12 @@ class ProcessGroup(dist.ProcessGroup):
         self.native.abort("its process group was aborted")
         with contextlib.suppress(Error):
             self.close()
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        warnings.warn("a crossrep process group keeps the timeout that it was made with", stacklevel=2)
+
+    def get_group_store(self) -> Any:
+        return self.store
 
     def getBackendName(self) -> str:
         return "crossrep"

@@ -94,7 +94,7 @@ def join(store: Any, rank: int, size: int, timeout: float) -> _native.Rank:
     if len({bool(address) for address in addresses}) > 1:
         raise InvalidArgumentError("CROSSREP_SERVER is set on some ranks, but not on all")
     if has_server:
-        return builder.join()
+        return builder.join(False)
 
     # On the store's own machine its name may stand for loopback, which ranks elsewhere cannot reach.
     own, remote = addresses[rank], [it for it in addresses if not ipaddress.ip_address(it).is_loopback]

@@ -34,12 +34,19 @@ def span(dense: Tensor) -> Span:
     return dense, dense.data_ptr(), _NAMES.get(dense.dtype) or str(dense.dtype), dense.numel()
 
 
+def _arrived(tensor: Tensor) -> Tensor:
+    """A functional collective's result only wraps its tensor."""
+    wrapped: Tensor = tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
+    return wrapped
+
+
 def source(tensor: Tensor) -> Span:
+    tensor = _arrived(tensor)
     return span(tensor if _is_dense(tensor) else _host_like(tensor).copy_(tensor.detach()))
 
 
 def target(tensor: Tensor, is_read: bool = False) -> tuple[Span, Finish]:
-    if _is_dense(tensor):
+    if _is_dense(tensor := _arrived(tensor)):
         return span(tensor), None
     staged = _host_like(tensor)
     return span(staged.copy_(tensor.detach()) if is_read else staged), lambda: copy([tensor], [staged])

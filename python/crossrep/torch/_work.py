@@ -1,10 +1,11 @@
 """Calls that may still be going on."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from datetime import timedelta
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 import torch.distributed as dist
@@ -20,8 +21,16 @@ class Task(Protocol):
 
 
 class OnThread:
-    def __init__(self, future: Future[None]) -> None:
-        self.future = future
+    def __init__(self, finisher: "Finisher", job: Callable[[], None]) -> None:
+        self.future: Future[None] = Future()
+
+        def run() -> None:
+            try:
+                self.future.set_result(job())
+            except Exception as error:
+                self.future.set_exception(error)
+
+        finisher.submit(run)
 
     def wait(self, timeout: float | None) -> bool:
         return bool(wait([self.future], timeout).done) and self.future.result() is None
@@ -41,26 +50,40 @@ def all_of(tasks: Sequence[Task | None]) -> Task | None:
 
 
 class Finisher:
-    """A thread that completes futures and copies results back, in order, once the native part has them."""
+    """Runs jobs in order, on a thread that exists while there are some.
+
+    It is a daemon, since Python would wait for any other before the exit can end the call that it waits for.
+    """
 
     def __init__(self) -> None:
-        self.thread: int | None = None
-        self.executor = ThreadPoolExecutor(1, "crossrep-futures", self._note_thread)
-        self.latest: Any = None
-
-    def _note_thread(self) -> None:
-        self.thread = threading.get_ident()
+        self.jobs: deque[Callable[[], None]] = deque()
+        self.lock = threading.Lock()
+        self.thread: threading.Thread | None = None
 
     def submit(self, job: Callable[[], None]) -> None:
         # A future's callback may start a call and wait for that.
-        if self.thread == threading.get_ident():
+        if self.thread is threading.current_thread():
+            return job()
+        with self.lock:
+            self.jobs.append(job)
+            if self.thread is None:
+                self.thread = threading.Thread(target=self._work, name="crossrep-futures", daemon=True)
+                self.thread.start()
+
+    def _work(self) -> None:
+        while True:
+            with self.lock:
+                if not self.jobs:
+                    self.thread = None
+                    return
+                job = self.jobs.popleft()
             job()
-        else:
-            self.latest = self.executor.submit(job)
 
     def drain(self) -> None:
-        if self.latest is not None and self.thread != threading.get_ident():
-            self.latest.result()
+        with self.lock:
+            thread = self.thread
+        if thread and thread is not threading.current_thread():
+            thread.join()
 
 
 class Work(dist.Work):

@@ -2,6 +2,7 @@
 
 mod registry;
 mod service;
+mod succession;
 #[cfg(test)]
 mod tests;
 

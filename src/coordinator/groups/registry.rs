@@ -29,6 +29,7 @@ struct Member {
     activity: pool::Activity,
 }
 
+#[derive(Default)]
 struct Group {
     world_size: usize,
     members: BTreeMap<Ticket, Member>,
@@ -93,20 +94,42 @@ impl Group {
 }
 
 impl Registry {
-    /// Takes a checked application.
-    pub(super) fn join(
-        &mut self,
-        application: Application,
-        endpoint: pool::Endpoint,
-    ) -> Result<(Ticket, Option<Formation>)> {
-        if self.places.len() >= MEMBERS_MAX {
+    /// `waiting` are those who have tickets, but no place here yet.
+    pub(super) fn issue_ticket(&mut self, waiting: usize) -> Result<Ticket> {
+        if self.places.len() + waiting >= MEMBERS_MAX {
             return Err(error!(
                 ResourceExhausted,
                 "the coordinator has reached its limit of {MEMBERS_MAX} ranks"
             ));
         }
         self.tickets += 1;
-        let (ticket, name) = (self.tickets, &application.group);
+        Ok(self.tickets)
+    }
+
+    /// Adds a later epoch of a group, with each rank's ticket, process and endpoint.
+    pub(super) fn install(
+        &mut self,
+        name: String,
+        ranks: Vec<(Ticket, (String, pool::Endpoint))>,
+    ) -> Formation {
+        self.tickets += 1;
+        let (key, mut group) = ((name, self.tickets), Group { world_size: ranks.len(), ..Group::default() });
+        for (rank, (ticket, (process, endpoint))) in ranks.into_iter().enumerate() {
+            let activity = pool::Activity::default();
+            group.members.insert(ticket, Member { rank: Some(rank), process, endpoint, activity });
+            group.holders.insert(rank, ticket);
+            self.places.insert(ticket, key.clone());
+        }
+        self.groups.entry(key).or_insert(group).complete()
+    }
+
+    /// Takes a checked application.
+    pub(super) fn join(
+        &mut self,
+        application: Application,
+        endpoint: pool::Endpoint,
+    ) -> Result<(Ticket, Option<Formation>)> {
+        let (ticket, name) = (self.issue_ticket(0)?, &application.group);
         let mut key = (name.clone(), ticket);
         for (other, group) in self.groups.range((name.clone(), 0)..key.clone()) {
             group.admit(&application)?;
@@ -115,10 +138,8 @@ impl Registry {
             }
         }
         let Application { world_size, rank, process, .. } = application;
-        let group = self.groups.entry(key.clone()).or_insert_with(|| {
-            let (members, holders, withdrawn) = Default::default();
-            Group { world_size, members, holders, is_complete: false, withdrawn, failure: None }
-        });
+        let group =
+            self.groups.entry(key.clone()).or_insert_with(|| Group { world_size, ..Group::default() });
         group.members.insert(ticket, Member { rank, process, endpoint, activity: pool::Activity::default() });
         group.holders.extend(rank.map(|rank| (rank, ticket)));
         self.places.insert(ticket, key);
@@ -200,6 +221,7 @@ impl Registry {
                     members: Vec::new(),
                     missing_ranks: group.missing().map(|rank| rank as u32).collect(),
                     failure: group.failure.clone(),
+                    newcomers: 0,
                 }
             })
             .take_while(|group| fits(group.encoded_len()))

@@ -11,7 +11,8 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::registry::{Registry, Ticket};
+use super::registry::{Formation, Registry, Ticket};
+use super::succession::{Successions, Successor};
 use crate::communicator::Application;
 use crate::error::{Quoted, Result, check_name, error};
 use crate::rpc::duration;
@@ -32,6 +33,9 @@ pub(crate) struct Groups {
 #[derive(Default)]
 struct Inner {
     registry: Registry,
+    successions: Successions,
+    /// The process and the endpoint of each that waits for a later epoch.
+    candidates: HashMap<Ticket, (String, pool::Endpoint)>,
     applicants: HashMap<Ticket, oneshot::Sender<pool::Formation>>,
     first_failure: Option<v1::Failure>,
 }
@@ -46,6 +50,8 @@ impl Drop for Place {
     fn drop(&mut self) {
         let mut inner = self.groups.inner.lock();
         inner.applicants.remove(&self.ticket);
+        inner.candidates.remove(&self.ticket);
+        inner.successions.leave(self.ticket);
         inner.registry.leave(self.ticket);
     }
 }
@@ -65,34 +71,88 @@ impl Groups {
     }
 
     pub(crate) fn describe(&self) -> Vec<v1::Group> {
-        self.inner.lock().registry.describe()
+        let inner = self.inner.lock();
+        let with_newcomers = |group: v1::Group| v1::Group {
+            newcomers: inner.successions.newcomers(&group.name).count() as u32,
+            ..group
+        };
+        inner.registry.describe().into_iter().map(with_newcomers).collect()
     }
 
     fn apply(
         &self,
-        application: Application,
-        endpoint: pool::Endpoint,
-    ) -> Result<(Place, oneshot::Receiver<pool::Formation>)> {
-        let (mut inner, name) = (self.inner.lock(), application.group.clone());
-        let (ticket, formation) = inner.registry.join(application, endpoint)?;
-        let (admit, admitted) = oneshot::channel();
-        inner.applicants.insert(ticket, admit);
-        if let Some(formation) = formation {
-            tracing::info!(world_size = formation.len(), "group {} has formed", Quoted(&name));
-            let (tickets, endpoints): (Vec<_>, _) = formation.into_iter().unzip();
-            let heartbeat_timeout = Some(duration::encode(self.heartbeat_timeout));
-            let roster = Bytes::from(
-                pool::Roster { secret: Id::random().to_string(), endpoints, heartbeat_timeout }
-                    .encode_to_vec(),
-            );
-            for (rank, ticket) in (0..).zip(tickets) {
-                inner
-                    .applicants
-                    .remove(&ticket)
-                    .map(|admit| admit.send(pool::Formation { rank, roster: roster.clone() }));
+        mut message: pool::Application,
+    ) -> Result<(Place, Duration, oneshot::Receiver<pool::Formation>)> {
+        let (claim, is_newcomer) = (message.claim.take(), message.is_newcomer);
+        let (application, endpoint) = checked(message)?;
+        let (name, timeout) = (application.group.clone(), application.timeout);
+        let ((admit, admitted), mut inner) = (oneshot::channel(), self.inner.lock());
+        let inner = &mut *inner;
+        let ticket = if claim.is_some() || is_newcomer {
+            let ticket = inner.registry.issue_ticket(inner.candidates.len())?;
+            let successor = match claim {
+                Some(claim) => inner.successions.claim(ticket, &name, claim)?,
+                None => inner.successions.add_newcomer(ticket, &name),
+            };
+            inner.candidates.insert(ticket, (application.process, endpoint));
+            inner.applicants.insert(ticket, admit);
+            self.install(inner, successor);
+            ticket
+        } else {
+            let (ticket, formation) = inner.registry.join(application, endpoint)?;
+            inner.applicants.insert(ticket, admit);
+            if let Some(formation) = formation {
+                let history = pool::History { lineage: Id::random().to_string(), ..Default::default() };
+                self.announce(inner, &name, formation, history);
             }
+            ticket
+        };
+        Ok((Place { groups: self.clone(), ticket }, timeout, admitted))
+    }
+
+    fn install(&self, inner: &mut Inner, successor: Option<Successor>) {
+        let Some(Successor { name, tickets, history }) = successor else { return };
+        let ranks =
+            tickets.into_iter().map(|ticket| (ticket, inner.candidates.remove(&ticket).unwrap_or_default()));
+        let formation = inner.registry.install(name.clone(), ranks.collect());
+        self.announce(inner, &name, formation, history);
+    }
+
+    fn announce(&self, inner: &mut Inner, name: &str, formation: Formation, history: pool::History) {
+        tracing::info!(
+            world_size = formation.len(),
+            epoch = history.epoch,
+            "group {} has formed",
+            Quoted(name)
+        );
+        let (tickets, endpoints): (Vec<_>, _) = formation.into_iter().unzip();
+        let (secret, heartbeat_timeout) =
+            (Id::random().to_string(), Some(duration::encode(self.heartbeat_timeout)));
+        let roster = pool::Roster { secret, endpoints, heartbeat_timeout, history: Some(history) };
+        let roster = Bytes::from(roster.encode_to_vec());
+        for (rank, ticket) in (0..).zip(tickets) {
+            inner
+                .applicants
+                .remove(&ticket)
+                .map(|admit| admit.send(pool::Formation { rank, roster: roster.clone() }));
         }
-        Ok((Place { groups: self.clone(), ticket }, admitted))
+    }
+
+    fn report_absences(&self, ticket: Ticket, absences: pool::Absences) {
+        let mut inner = self.inner.lock();
+        let successor = inner.successions.report(ticket, absences);
+        self.install(&mut inner, successor);
+    }
+
+    /// Fails unless the rank has its place by now.
+    fn time_out(&self, ticket: Ticket) -> Result<()> {
+        let mut inner = self.inner.lock();
+        let successor = inner.successions.time_out(ticket).transpose()?;
+        self.install(&mut inner, successor);
+        inner.registry.time_out(ticket).map_or(Ok(()), Err)?;
+        // A claim that a later one has replaced gets no answer.
+        inner.applicants.remove(&ticket);
+        Ok(())
     }
 }
 
@@ -110,23 +170,27 @@ impl GroupService for Groups {
         let Some(Kind::Application(message)) = first.and_then(|message| message.kind) else {
             return Err(error!(InvalidArgument, "the first message must be an application").into());
         };
-        let (application, endpoint) = checked(message)?;
-        let timeout = application.timeout;
-        let (place, mut admitted) = self.apply(application, endpoint)?;
-        let formation = match tokio::time::timeout(timeout, &mut admitted).await {
-            Ok(formation) => formation,
-            Err(_) => {
-                let absence = self.inner.lock().registry.time_out(place.ticket);
-                absence.map_or(Ok(()), Err)?;
-                admitted.await
+        let (place, timeout, mut admitted) = self.apply(message)?;
+        let mut expiry = std::pin::pin!(tokio::time::sleep(timeout));
+        let formation = loop {
+            tokio::select! {
+                biased;
+                formation = &mut admitted => break formation,
+                () = &mut expiry => {
+                    self.time_out(place.ticket)?;
+                    break admitted.await;
+                }
+                message = messages.message() => match message?.and_then(|message| message.kind) {
+                    Some(Kind::Absences(absences)) => self.report_absences(place.ticket, absences),
+                    _ => return Err(error!(Cancelled, "the rank has withdrawn").into()),
+                },
             }
         };
         let (answer, answers) = mpsc::channel(1);
         drop(answer.try_send(Ok(pool::JoinResponse { formation: formation.ok() })));
         tokio::spawn(async move {
-            while let Ok(Some(pool::JoinRequest { kind: Some(Kind::Activity(activity)) })) =
-                messages.message().await
-            {
+            while let Ok(Some(message)) = messages.message().await {
+                let Some(Kind::Activity(activity)) = message.kind else { continue };
                 let mut inner = place.groups.inner.lock();
                 inner.first_failure = inner.first_failure.take().or_else(|| activity.failure.clone());
                 inner.registry.report(place.ticket, activity);
@@ -135,6 +199,14 @@ impl GroupService for Groups {
             drop((place, answer));
         });
         Ok(Response::new(ReceiverStream::new(answers)))
+    }
+
+    async fn count_newcomers(
+        &self,
+        request: Request<pool::CountNewcomersRequest>,
+    ) -> Result<Response<pool::CountNewcomersResponse>, Status> {
+        let count = self.inner.lock().successions.newcomers(&request.get_ref().group).count() as u32;
+        Ok(Response::new(pool::CountNewcomersResponse { count }))
     }
 }
 

@@ -165,6 +165,7 @@ fn outline(now: Instant, run: &Run, state: RunState) -> v1::Run {
         replicas: run.submission.program.replicas as u32,
         partitions: run.submission.program.partitions as u32,
         placements,
+        retries: run.retried,
         queued_for: Some(duration::encode(queued_for)),
         ran_for: ran_for.map(duration::encode),
         ..Default::default()

@@ -16,6 +16,8 @@ use crate::worker::ledger::{Resources, Tenant};
 
 /// How long a stopping run waits for reports, one of which may show the root cause.
 pub(super) const REPORT_WAIT_MAX: Duration = Duration::from_secs(1);
+/// It doubles with each retry, up to 64 times this.
+const RETRY_PAUSE: Duration = Duration::from_millis(50);
 pub(super) const FINISHED_MAX: usize = 1000;
 
 impl Part {
@@ -113,6 +115,7 @@ impl State {
 
     /// Stops a run for a reason from outside. Does nothing if it has finished.
     pub(crate) fn cancel_run(&mut self, now: Instant, id: Id, cause: Error) {
+        self.runs.active.entry(id).and_modify(|run| run.submission.retries = 0);
         if self.runs.active.get(&id).is_some_and(|run| run.failure.is_none()) {
             self.stop(now, id, Certainty::Decided, cause);
             self.schedule(now);
@@ -175,14 +178,47 @@ impl State {
         }
     }
 
+    fn retry(&mut self, now: Instant, mut run: Run) {
+        let id = run.submission.id;
+        self.timers.set(Timer::Retry(id), now + RETRY_PAUSE * (1 << run.retried.min(6)));
+        run.submission.deadline.into_iter().for_each(|deadline| self.timers.set(Timer::Run(id), deadline));
+        // Nothing that the last attempt left on a link may pass for this one's.
+        run.submission.secret = run.submission.secret.successor();
+        (run.retried, run.placed, run.failure, run.shortfall) = (run.retried + 1, None, None, None);
+        run.parts.clear();
+        self.runs.active.insert(id, run);
+        self.effects.push_back(Effect::RunChanged { run: id });
+    }
+
     fn finish(&mut self, now: Instant, id: Id) {
         let Some(mut run) = self.runs.active.remove(&id) else { return };
         self.runs.dequeue(&run);
         self.timers.clear(Timer::Run(id));
-        self.buffers.shard_count -= run.submission.kept_shard_count();
+        self.timers.clear(Timer::Retry(id));
         for (&worker, _) in run.parts.iter().filter(|(_, part)| part.reported.is_some()) {
             self.workers.entry(worker).and_modify(|member| member.ledger.release(Tenant::Run(id)));
         }
+        if run.failure.is_some() {
+            for &worker in run.parts.keys() {
+                self.forget_buffers(worker, run.submission.kept().map(|spec| spec.id));
+            }
+        }
+        // A worker that has not answered may still be running it.
+        if let Some((Certainty::LostWorker, cause)) = run.failure.clone()
+            && run.retried < run.submission.retries
+            && run.silent().next().is_none()
+        {
+            match self.check_could_run(&run) {
+                Ok(()) => return self.retry(now, run),
+                Err(why) => {
+                    run.failure = Some((
+                        Certainty::LostWorker,
+                        cause.followed_by(format_args!("; it cannot run again: {why}")),
+                    ))
+                }
+            }
+        }
+        self.buffers.shard_count -= run.submission.kept_shard_count();
         let outcome = match run.failure.take() {
             None => {
                 for spec in run.submission.kept() {
@@ -194,12 +230,7 @@ impl State {
                 }
                 Ok(run.outputs())
             }
-            Some((_, cause)) => {
-                for &worker in run.parts.keys() {
-                    self.forget_buffers(worker, run.submission.kept().map(|spec| spec.id));
-                }
-                Err(with_silent_workers(cause, &run))
-            }
+            Some((_, cause)) => Err(with_silent_workers(cause, &run)),
         };
         run.submission.buffers().for_each(|buffer| self.unpin_buffer(now, buffer));
         let description = self.describe_finished(now, &run, outcome.as_ref().err());

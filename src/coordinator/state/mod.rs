@@ -117,6 +117,10 @@ impl State {
                 Timer::WarmUp => self.schedule(now),
                 Timer::Worker(worker) => self.handle_silence(now, worker, now - due),
                 Timer::Run(run) => self.handle_run_timeout(now, run),
+                Timer::Retry(run) => {
+                    self.runs.enqueue(run);
+                    self.schedule(now);
+                }
                 Timer::Buffer(buffer) => self.expire_buffer(now, buffer),
                 Timer::Program(program) => self.release_program(program),
             }

@@ -40,6 +40,8 @@ pub(crate) struct Submission {
     pub(crate) destinations: Vec<Option<BufferSpec>>,
     /// Whether the client asked for those buffers. If not, they are temporary.
     pub(crate) keeps_results: bool,
+    /// How often it may be placed again after it has lost a worker.
+    pub(crate) retries: u32,
     pub(crate) deadline: Option<Instant>,
     /// When a stopping run must give its verdict, because the client will listen no longer.
     pub(crate) verdict_by: Option<Instant>,
@@ -97,6 +99,8 @@ pub(super) struct Run {
     pub(super) number: u64,
     pub(super) submission: Submission,
     pub(super) submitted: Instant,
+    /// How often it has been taken back from its workers, to be placed again.
+    pub(super) retried: u32,
     pub(super) placed: Option<Instant>,
     pub(super) parts: BTreeMap<Id, Part>,
     /// Why it did not fit, when it was last at the head of the queue.
@@ -116,6 +120,13 @@ pub(super) struct Runs {
 }
 
 impl Runs {
+    /// A run keeps its number, and so its place before later ones.
+    pub(super) fn enqueue(&mut self, id: Id) {
+        let run = &self.active[&id];
+        self.queue.insert(run.number, id);
+        self.queued_bytes += run.submission.bytes();
+    }
+
     pub(super) fn dequeue(&mut self, run: &Run) {
         if self.queue.remove(&run.number).is_some() {
             self.queued_bytes -= run.submission.bytes();
@@ -150,12 +161,19 @@ impl State {
         if let Some(deadline) = submission.deadline {
             self.timers.set(Timer::Run(id), deadline);
         }
-        self.runs.queue.insert(number, id);
-        self.runs.queued_bytes += submission.bytes();
         let parts = BTreeMap::new();
-        let run =
-            Run { number, submission, submitted: now, placed: None, parts, shortfall: None, failure: None };
+        let run = Run {
+            number,
+            submission,
+            submitted: now,
+            retried: 0,
+            placed: None,
+            parts,
+            shortfall: None,
+            failure: None,
+        };
         self.runs.active.insert(id, run);
+        self.runs.enqueue(id);
         match shares {
             Some(shares) => self.start(now, id, shares),
             None if count == 0 => self.schedule(now),
@@ -187,6 +205,11 @@ impl State {
             check().map_err(|error| parameter.blame(error))?;
         }
         Ok(())
+    }
+
+    /// Fails if the run's inputs are lost, or if the pool has become too small for it.
+    pub(super) fn check_could_run(&self, run: &Run) -> Result<()> {
+        self.check_could_fit(run.number, &self.demand(&run.submission)?)
     }
 
     /// Fails if a shard that the run reads is lost.

@@ -13,6 +13,8 @@ pub(super) enum Timer {
     Worker(Id),
     /// A run's deadline, or the end of the wait for a stopping run's reports.
     Run(Id),
+    /// The end of a run's pause before it is queued again.
+    Retry(Id),
     Buffer(Id),
     Program(Id),
 }

@@ -9,6 +9,8 @@ use tonic_types::StatusExt;
 
 use super::*;
 
+type Call = JoinHandle<Result<Response<proto::ExecuteResponse>, Status>>;
+
 fn with_a_stopped_worker(transport: &str) -> Cluster {
     let mut cluster = Cluster::start(2, &["--transport", transport]);
     cluster.workers[1].signal(Signal::STOP);
@@ -16,9 +18,13 @@ fn with_a_stopped_worker(transport: &str) -> Cluster {
 }
 
 /// A call whose run has been placed.
-async fn waiting_call(cluster: &Cluster) -> JoinHandle<Result<Response<proto::ExecuteResponse>, Status>> {
+async fn waiting_call(cluster: &Cluster) -> Call {
+    placed(cluster, proto::ExecuteRequest { retries: Some(0), ..sum_of_ids(2) }).await
+}
+
+async fn placed(cluster: &Cluster, request: proto::ExecuteRequest) -> Call {
     let mut programs = cluster.programs();
-    let call = tokio::spawn(async move { programs.execute(sum_of_ids(2)).await });
+    let call = tokio::spawn(async move { programs.execute(request).await });
     cluster.newest_run(RunState::Running).await;
     call
 }
@@ -103,6 +109,31 @@ async fn a_killed_worker_is_named_by_its_runs_and_its_buffers() {
         cluster.wait_for_use(&[(0, 8)]).await;
         cluster.add_worker(&["--transport", transport]);
         cluster.check_that_a_run_spans(2).await;
+    }
+}
+
+#[tokio::test]
+async fn a_run_that_loses_a_worker_is_placed_again_unless_its_input_is_lost() {
+    for transport in ["shm", "tcp"] {
+        let mut cluster = Cluster::start(2, &["--transport", transport]);
+        let (expected, buffer) =
+            (cluster.result_of(sum_of_ids(2)).await, cluster.empty_buffer(2, 1).await.id);
+        for shard in 0..2 {
+            upload(cluster.transfers(), &buffer, shard, [bytes_of(&[7])]).await.unwrap();
+        }
+        cluster.workers[1].signal(Signal::STOP);
+        let call = placed(&cluster, sum_of_ids(2)).await;
+        let reader = cluster.start_run(sum_of(2, 1, Kind::Buffer(buffer.clone()))).await.id;
+        cluster.workers[1].signal(Signal::KILL);
+        let mut response = ok(call.await.unwrap());
+        assert_eq!((response.results.remove(0).kind, response.run.unwrap().retries), (Some(expected), 1));
+        let failed = cluster.newest_run(RunState::Failed).await;
+        let message = failed.failure.unwrap().message;
+        assert!(
+            failed.id == reader && message.contains(&format!("of buffer {buffer} was lost")),
+            "{message}"
+        );
+        cluster.wait_for_use(&[(0, 8)]).await;
     }
 }
 

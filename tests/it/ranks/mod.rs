@@ -10,6 +10,7 @@ mod launch;
 mod loss;
 mod memory;
 mod messages;
+mod reform;
 
 use std::time::Duration;
 

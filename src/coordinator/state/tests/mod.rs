@@ -145,6 +145,7 @@ impl Pool {
         Submission {
             id: self.new_id(),
             secret: self.new_id(),
+            retries: 0,
             name: String::new(),
             program: self.program(devices, peak_bytes, inputs),
             arguments: inputs.iter().map(|spec| Argument::Buffer(spec.id)).collect(),

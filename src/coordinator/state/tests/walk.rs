@@ -159,6 +159,7 @@ impl Walk {
                 let mut submission = pool.submission(devices, random.u64(1..40), &Vec::from_iter(&input));
                 submission.destinations = vec![random.bool().then(|| pool.spec(devices, 1))];
                 submission.deadline = random.bool().then(|| pool.now + SECOND * random.u32(1..20));
+                submission.retries = random.u32(..3);
                 pending.extend(pool.submit(submission));
             }
             5 | 6 => {
@@ -199,6 +200,10 @@ fn every_run_ends_once_no_worker_is_overfilled_and_nothing_leaks() {
             walk.client_step();
             (0..walk.random.u8(..40)).for_each(|_| walk.worker_step());
         }
+        walk.settle();
+        // A run may be pausing before a retry.
+        walk.pool.advance(SECOND);
+        walk.deliver();
         walk.settle();
         assert_eq!(walk.pending, BTreeSet::new());
         let held = walk.models.iter().map(|model| (0, model.ledger.used().bytes));
