@@ -29,7 +29,8 @@ def as_rank(server: str, name: str, fault: signal.Signals, times: "SimpleQueue[t
         heard = time.monotonic()
         with group.reform() as survivors:
             assert survivors.all_reduce(1) == RANKS - 1
-            times.put((heard, time.monotonic()))
+            working = time.monotonic()
+        times.put((heard, working))
 
 
 def trial(server: str, name: str, fault: signal.Signals) -> tuple[float, float]:

@@ -26,7 +26,8 @@ class OnThread:
 
         def run() -> None:
             try:
-                self.future.set_result(job())
+                job()
+                self.future.set_result(None)
             except Exception as error:
                 self.future.set_exception(error)
 
