@@ -1,7 +1,7 @@
 """Programs on a pool of workers."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -101,11 +101,23 @@ class Program:
 class Client:
     """Runs programs on the cluster at `server`, or else on one inside this process.
 
-    `timeout` limits each call, in seconds. Any number of threads may share a client.
+    `timeout` limits each call, in seconds. A run is placed again `retries` times after a worker's failure.
+    Buffers are kept on `copies` workers. Only workers with the labels in `selector` are used, and with
+    `wait_for_pool` a run waits until there are enough. Any number of threads may share a client.
     """
 
-    def __init__(self, server: str | None = None, *, timeout: float | None = None) -> None:
-        self._native = _native.Client(server, timeout)
+    def __init__(
+        self,
+        server: str | None = None,
+        *,
+        timeout: float | None = None,
+        retries: int = 3,
+        copies: int = 1,
+        selector: Mapping[str, str] | None = None,
+        wait_for_pool: bool = False,
+    ) -> None:
+        labels = list((selector or {}).items())
+        self._native = _native.Client(server, timeout, retries, copies, labels, wait_for_pool)
 
     def compile(self, function: Any, /, *args: Any, **kwargs: Any) -> Program:
         """Takes a JAX function, jitted or not, and example arguments. Calls leave out the static ones."""

@@ -77,7 +77,15 @@ class Graph:
     def on_whole_arrays(self, parameters: Sequence[_Cuts], results: Sequence[_Cuts]) -> Graph: ...
 
 class Client:
-    def __init__(self, server: str | None, timeout: float | None) -> None: ...
+    def __init__(
+        self,
+        server: str | None,
+        timeout: float | None,
+        retries: int,
+        copies: int,
+        selector: list[tuple[str, str]],
+        wait_for_pool: bool,
+    ) -> None: ...
     def compile(self, graph: Graph) -> Program: ...
 
 class Program:

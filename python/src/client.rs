@@ -61,9 +61,22 @@ pub(crate) struct Client(Unforked<client::Client>);
 #[pymethods]
 impl Client {
     #[new]
-    fn new(py: Python<'_>, server: Option<&str>, timeout: Option<f64>) -> PyResult<Self> {
+    fn new(
+        py: Python<'_>,
+        server: Option<&str>,
+        timeout: Option<f64>,
+        retries: u32,
+        copies: u32,
+        selector: Vec<(String, String)>,
+        wait_for_pool: bool,
+    ) -> PyResult<Self> {
         let cluster = server.map_or(Ok(Cluster::local()), Cluster::remote).map_err(exception)?;
         let client = blocking(py, None, || client::Client::connect(cluster))?.with_interrupt(is_interrupted);
+        let client = client
+            .with_retries(retries)
+            .with_copies(copies)
+            .with_selector(selector)
+            .with_wait_for_pool(wait_for_pool);
         let timeout = timeout.map(duration).transpose()?;
         Ok(Self(Unforked::new(timeout.map_or(client.clone(), |timeout| client.with_timeout(timeout)))))
     }

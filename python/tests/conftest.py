@@ -1,5 +1,10 @@
+import signal
+
 import pytest
 from harness import CROSSREP, Process
+
+# A shell's background job ignores SIGINT, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

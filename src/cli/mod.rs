@@ -2,6 +2,7 @@
 
 mod bench;
 mod check;
+mod drain;
 mod job;
 mod launch;
 mod run;
@@ -42,6 +43,8 @@ enum Command {
     Check(check::Args),
     /// Show a cluster's workers, groups and runs
     Status(status::Args),
+    /// Let a worker finish its runs, hand over its buffers and exit
+    Drain(drain::Args),
     /// Run a command as each rank of one group on this machine
     Launch(launch::Args),
     /// Time a collective between processes on this machine
@@ -66,6 +69,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Run(args) => run::run(args),
         Command::Check(args) => check::run(args),
         Command::Status(args) => status::run(args),
+        Command::Drain(args) => drain::run(args),
         Command::Launch(args) => match launch::run(args) {
             Ok(Some(failure)) => return fail(&failure.error, failure.exit_status),
             outcome => outcome.map(drop),

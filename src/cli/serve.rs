@@ -3,7 +3,7 @@
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
-use super::worker::{OfferArgs, until_signalled};
+use super::worker::{OfferArgs, Signals};
 use crate::coordinator::{Coordinator, Options};
 use crate::error::{Result, error, require};
 
@@ -31,12 +31,21 @@ pub(super) struct Args {
 
 pub(super) fn run(Args { listen, workers, heartbeat_timeout, warm_up, offer }: Args) -> Result<()> {
     let workers = vec![offer.for_one_of(workers.into()); workers.into()];
-    super::block_on(until_signalled(async {
+    let serve = async {
         let mut coordinator =
             Coordinator::start(Options { listen, heartbeat_timeout, warm_up, workers }).await?;
         tracing::info!("listening on http://{}", coordinator.bound());
         Err(coordinator.failure().await)
-    }))
+    };
+    super::block_on(async {
+        let mut signals = Signals::new()?;
+        let name = tokio::select! {
+            failed = serve => return failed,
+            name = signals.next() => name,
+        };
+        tracing::info!("stopped by {name}");
+        Ok(())
+    })
 }
 
 pub(super) fn socket_address(text: &str) -> Result<SocketAddr> {

@@ -54,7 +54,15 @@ fn write_json(output: &mut dyn Write, status: &v1::GetStatusResponse) -> io::Res
 
 fn write_tables(output: &mut dyn Write, server: &Address, status: &v1::GetStatusResponse) -> io::Result<()> {
     let workers = status.workers.iter().map(|worker| worker_row(server, worker));
-    write_table(output, "workers", ["WORKER", "ADDRESS", "SLOTS", "MEMORY", "LOAD", "LABELS"], workers)?;
+    write_table(
+        output,
+        "workers",
+        ["WORKER", "ADDRESS", "SLOTS", "MEMORY", "LOAD", "LABELS", "STATE"],
+        workers,
+    )?;
+    if status.buffers_short_of_copies > 0 {
+        writeln!(output, "Short of copies: {}.", counted(status.buffers_short_of_copies as usize, "buffer"))?;
+    }
     writeln!(output)?;
     let headings = ["GROUP", "STATE", "RANKS", "DETAILS"];
     write_table(output, "groups", headings, status.groups.iter().map(group_row))?;
@@ -92,7 +100,7 @@ fn write_table<const COLUMNS: usize>(
     table.flush()
 }
 
-fn worker_row(server: &Address, worker: &v1::Worker) -> [String; 6] {
+fn worker_row(server: &Address, worker: &v1::Worker) -> [String; 7] {
     let host = if worker.host.is_empty() { &server.host } else { &worker.host };
     let labels: BTreeMap<_, _> = worker.labels.iter().collect();
     [
@@ -102,6 +110,11 @@ fn worker_row(server: &Address, worker: &v1::Worker) -> [String; 6] {
         format!("{} of {}", ByteSize(worker.memory_used_bytes), ByteSize(worker.memory_bytes)),
         format!("{:.2}", worker.load),
         listed(labels.into_iter().map(|(key, value)| format!("{key}={value}"))),
+        match worker.state() {
+            v1::WorkerState::Draining => format!("draining: waits for {}", worker.waiting_for),
+            v1::WorkerState::SetAside => "set aside".to_owned(),
+            _ => "ready".to_owned(),
+        },
     ]
 }
 

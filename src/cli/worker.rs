@@ -1,16 +1,18 @@
 //! `crossrep worker`, and what `serve` shares with it.
 
-use std::convert::Infallible;
 use std::net::IpAddr;
+use std::time::Duration;
 
 use bytesize::ByteSize;
 use tokio::runtime::Builder;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 
+use super::drain::grace;
+use super::serve::duration;
 use crate::error::{Result, check_name, error};
 use crate::rpc::connect::{Address, check_host};
 use crate::transport::Transport;
-use crate::worker::{Listening, Offer, Worker};
+use crate::worker::{Departure, Listening, Offer, Worker};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -37,6 +39,14 @@ pub(super) struct Args {
     /// The port for collectives with other workers. 0 picks a free one
     #[arg(long, env = "CROSSREP_DATA_PORT", value_name = "PORT", default_value_t = 0)]
     data_port: u16,
+    /// After SIGTERM, how long it may take to finish its runs and hand over its buffers
+    #[arg(long, env = "CROSSREP_DRAIN_TIMEOUT", value_name = "DURATION", default_value = "25s")]
+    #[arg(value_parser = |text: &str| duration(text, Duration::ZERO))]
+    drain_timeout: Duration,
+    /// After SIGTERM, how long its hosted ranks may stay
+    #[arg(long, env = "CROSSREP_DRAIN_GRACE", value_name = "DURATION", default_value = "10s")]
+    #[arg(value_parser = grace)]
+    drain_grace: Duration,
 }
 
 #[derive(clap::Args)]
@@ -45,10 +55,10 @@ pub(super) struct OfferArgs {
     #[arg(long, env = "CROSSREP_SLOTS", value_name = "N")]
     #[arg(value_parser = clap::value_parser!(u16).range(1..))]
     slots: Option<u16>,
-    /// The memory for buffers and runs, such as 16GiB [default: what the machine and the cgroup allow]
+    /// The memory for buffers and runs, such as 16GiB [default: most of what the machine and the cgroup allow]
     #[arg(long, env = "CROSSREP_MEMORY", value_name = "SIZE")]
     memory: Option<ByteSize>,
-    /// Labels for status to show, with commas between them
+    /// Labels by which runs and buffers can choose it, with commas between them
     #[arg(long, env = "CROSSREP_LABELS", value_name = "KEY=VALUE", value_delimiter = ',', value_parser = label)]
     labels: Vec<(String, String)>,
     /// The links to use for collectives with other workers: shm, tcp, or auto for the fastest to each
@@ -69,7 +79,7 @@ impl OfferArgs {
     }
 }
 
-fn label(text: &str) -> Result<(String, String)> {
+pub(super) fn label(text: &str) -> Result<(String, String)> {
     let pair = text.split_once('=').map(|(key, value)| (key.trim(), value.trim()));
     let (key, value) =
         pair.filter(|(key, _)| !key.is_empty()).ok_or_else(|| error!(InvalidArgument, "write KEY=VALUE"))?;
@@ -78,28 +88,58 @@ fn label(text: &str) -> Result<(String, String)> {
     Ok((key.to_owned(), value.to_owned()))
 }
 
-pub(super) fn run(Args { server, name, offer, bind, advertise, grpc_port, data_port }: Args) -> Result<()> {
+pub(super) fn run(args: Args) -> Result<()> {
+    let Args { server, name, offer, bind, advertise, grpc_port, data_port, drain_timeout, drain_grace } =
+        args;
     let listening = Listening { bind, advertise, transfer_port: grpc_port, data_port };
+    let departure = Departure { grace: drain_grace, ..Departure::default() };
     // Control traffic has a thread to itself, which saves each command the wake-ups among a pool's threads.
     let (control, transfers) =
         (Builder::new_current_thread(), Builder::new_multi_thread().enable_all().build()?);
     let work = async {
-        let worker = Worker::bind(server, name, offer.for_one_of(1), listening).await?;
-        Err(worker.run(transfers.handle().clone()).await)
+        let bind = Worker::bind(server, name, offer.for_one_of(1), listening);
+        let Some(worker) = departure.wish.run_until_cancelled(bind).await else { return Ok(()) };
+        worker?.run(transfers.handle().clone(), departure.clone()).await
     };
-    let outcome = super::block_on_runtime(control, until_signalled(work));
+    let outcome = super::block_on_runtime(control, async {
+        let (mut signals, mut work) = (Signals::new()?, std::pin::pin!(work));
+        let name = tokio::select! {
+            ended = &mut work => return ended.inspect(|()| tracing::info!("drained")),
+            name = signals.next() => name,
+        };
+        if name == "SIGTERM" {
+            tracing::info!("draining; another signal stops it at once");
+            departure.wish.cancel();
+            let late = |_| {
+                error!(Timeout, "it was not drained within {}", humantime::format_duration(drain_timeout))
+            };
+            tokio::select! {
+                ended = tokio::time::timeout(drain_timeout, work) => ended.map_err(late)??,
+                _ = signals.next() => {}
+            }
+        }
+        tracing::info!("stopped by {name}");
+        Ok(())
+    });
     transfers.shutdown_background();
     outcome
 }
 
-/// Runs a server until it fails, or until SIGINT or SIGTERM, which is a success.
-pub(super) async fn until_signalled(server: impl Future<Output = Result<Infallible>>) -> Result<()> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let name = tokio::select! {
-        Err(error) = server => return Err(error),
-        _ = interrupt.recv() => "SIGINT",
-        _ = terminate.recv() => "SIGTERM",
-    };
-    tracing::info!("stopped by {name}");
-    Ok(())
+/// Those that ask a server to stop.
+pub(super) struct Signals {
+    interrupt: Signal,
+    terminate: Signal,
+}
+
+impl Signals {
+    pub(super) fn new() -> Result<Self> {
+        Ok(Self { interrupt: signal(SignalKind::interrupt())?, terminate: signal(SignalKind::terminate())? })
+    }
+
+    pub(super) async fn next(&mut self) -> &'static str {
+        tokio::select! {
+            _ = self.interrupt.recv() => "SIGINT",
+            _ = self.terminate.recv() => "SIGTERM",
+        }
+    }
 }

@@ -148,9 +148,12 @@ impl Call {
         arguments: Vec<Operand>,
         keep_results: bool,
     ) -> Result<Vec<Operand>> {
-        let mut pause_max = FIRST_PAUSE_MAX;
+        let (mut pause_max, request_id) = (FIRST_PAUSE_MAX, Id::random());
         loop {
-            let refusal = match self.submit_once(program, arguments.clone(), keep_results).await {
+            let refusal = match self
+                .persist(|| self.submit_once(program, arguments.clone(), keep_results, request_id))
+                .await
+            {
                 Err(error) if error.is_passing() => error,
                 outcome => return outcome,
             };
@@ -171,8 +174,9 @@ impl Call {
         program: &Prepared,
         arguments: Vec<Operand>,
         keep_results: bool,
+        request_id: Id,
     ) -> Result<Vec<Operand>> {
-        let arguments = self.upload_large(program, arguments).await?;
+        let (arguments, temporary) = self.upload_large(program, arguments).await?;
         let attempt = async || {
             // The cluster keeps the deadline, so that its error can say what the run was waiting for.
             let left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
@@ -181,6 +185,11 @@ impl Call {
                 arguments: arguments.iter().map(encode).collect(),
                 timeout: left.map(|left| duration::encode(left.max(Duration::from_nanos(1)))),
                 keep_results,
+                retries: self.wishes.retries,
+                copies: self.wishes.copies,
+                selector: self.wishes.selector.clone(),
+                wait_for_pool: self.wishes.waits_for_pool,
+                request_id: request_id.to_string(),
                 ..Default::default()
             };
             self.programs().execute(request).await.map_err(Error::from)
@@ -189,11 +198,24 @@ impl Call {
             // The program may have expired, or the coordinator may have restarted.
             Err(error) if error.kind() == ErrorKind::NotFound && program.compiled.lock().is_some() => {
                 self.compile(program).await?;
-                attempt().await?
+                attempt().await
             }
-            response => response?,
+            response => response,
         };
-        let results = response.into_inner().results;
+        if let (Err(error), false) = (&response, self.wishes.retries == Some(0))
+            && matches!(
+                error.kind(),
+                ErrorKind::PeerLost | ErrorKind::FailedPrecondition | ErrorKind::NotFound
+            )
+        {
+            for lease in temporary {
+                // This call still has the tensors, and can upload them again.
+                if self.has_lost(&lease).await {
+                    return Err(error!(Unavailable, "{error}"));
+                }
+            }
+        }
+        let results = response?.into_inner().results;
         if results.len() != program.results.len() {
             return Err(unexpected_results());
         }
@@ -206,8 +228,12 @@ impl Call {
             .collect()
     }
 
-    /// Replaces the arguments that do not fit in the request with buffers.
-    async fn upload_large(&self, program: &Prepared, mut arguments: Vec<Operand>) -> Result<Vec<Operand>> {
+    /// Replaces the arguments that do not fit in the request with buffers, which it also returns.
+    async fn upload_large(
+        &self,
+        program: &Prepared,
+        mut arguments: Vec<Operand>,
+    ) -> Result<(Vec<Operand>, Vec<Arc<BufferLease>>)> {
         let (mut room, mut beside) = (INLINE_BYTES_MAX, None);
         let (mut places, mut large) = (Vec::new(), Vec::new());
         for (place, argument) in arguments.iter().enumerate() {
@@ -224,10 +250,11 @@ impl Call {
             }
         }
         let call = (!large.is_empty()).then(Id::random);
-        for (place, lease) in places.into_iter().zip(self.upload(large, beside, call).await?) {
-            arguments[place] = Source::Resident(lease);
+        let temporary = self.upload(&large, beside, call).await?;
+        for (place, lease) in places.into_iter().zip(&temporary) {
+            arguments[place] = Source::Resident(Arc::clone(lease));
         }
-        Ok(arguments)
+        Ok((arguments, temporary))
     }
 
     fn decode(&self, result: v1::Value, layout: Layout) -> Result<Operand> {

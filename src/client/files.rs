@@ -34,8 +34,10 @@ impl Client {
         let numbered = found.values.iter().enumerate();
         let shards =
             numbered.filter_map(|(number, value)| Some(program.shards(number, value.as_ref().ok()?)));
-        let shards = shards.collect::<Result<_>>()?;
-        let mut leases = self.call(|call| async move { call.upload(shards, None, None).await })?.into_iter();
+        let shards = shards.collect::<Result<Vec<_>>>()?;
+        let mut leases = self
+            .call(|call| async move { call.persist(|| call.upload(&shards, None, None)).await })?
+            .into_iter();
         Ok(found
             .values
             .iter()

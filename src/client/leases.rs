@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+use tokio::time::{Instant, timeout_at};
 use tonic::transport::Channel;
 
 use super::value::Layout;
@@ -14,10 +15,11 @@ use crate::rpc::proto::v1::{self, program_service_client::ProgramServiceClient};
 
 /// Well within the hour for which a cluster keeps an unused buffer.
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(600);
-/// What is not released in this time is left to expire.
+/// What is not released in this time is tried again in the background.
 const RELEASE_WAIT_MAX: Duration = Duration::from_secs(2);
 /// Keeps a request under gRPC's size limit.
 const RELEASE_BATCH_MAX: usize = 1 << 14;
+const RELEASE_RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 struct Dropped {
@@ -29,14 +31,16 @@ pub(super) struct Leases {
     coordinator: Channel,
     live_buffers: Mutex<HashSet<String>>,
     dropped: Mutex<Dropped>,
+    /// The cluster did not answer for these.
+    overdue: Mutex<Vec<Dropped>>,
     something_dropped: Notify,
     releasing: tokio::sync::Mutex<()>,
 }
 
 impl Leases {
     pub(super) fn new(coordinator: Channel) -> Self {
-        let (live_buffers, dropped, something_dropped, releasing) = Default::default();
-        Self { coordinator, live_buffers, dropped, something_dropped, releasing }
+        let (live_buffers, dropped, overdue, something_dropped, releasing) = Default::default();
+        Self { coordinator, live_buffers, dropped, overdue, something_dropped, releasing }
     }
 
     pub(super) fn buffer(self: &Arc<Self>, id: String, layout: Layout) -> Arc<BufferLease> {
@@ -56,21 +60,27 @@ impl Leases {
 
     /// Returns once everything that was dropped before the call has been released, or given up on.
     pub(super) async fn release_dropped(&self) {
+        let deadline = Instant::now() + RELEASE_WAIT_MAX;
+        let Ok(_turn) = timeout_at(deadline, self.releasing.lock()).await else { return };
+        let dropped = std::mem::take(&mut *self.dropped.lock());
+        self.release(dropped, deadline).await;
+    }
+
+    async fn release(&self, dropped: Dropped, deadline: Instant) {
         let release = async {
-            let _turn = self.releasing.lock().await;
-            let Dropped { buffers, programs } = std::mem::take(&mut *self.dropped.lock());
-            for batch in buffers.chunks(RELEASE_BATCH_MAX) {
+            for batch in dropped.buffers.chunks(RELEASE_BATCH_MAX) {
                 let request = v1::ReleaseBuffersRequest { buffers: batch.to_vec() };
                 BufferServiceClient::new(self.coordinator.clone()).release_buffers(request).await?;
             }
-            for program in programs {
-                let request = v1::ReleaseProgramRequest { program };
+            for program in &dropped.programs {
+                let request = v1::ReleaseProgramRequest { program: program.clone() };
                 ProgramServiceClient::new(self.coordinator.clone()).release_program(request).await?;
             }
             Ok::<_, tonic::Status>(())
         };
-        if !matches!(tokio::time::timeout(RELEASE_WAIT_MAX, release).await, Ok(Ok(()))) {
-            tracing::debug!("could not release some handles, which will expire instead");
+        if !matches!(timeout_at(deadline, release).await, Ok(Ok(()))) {
+            self.overdue.lock().push(dropped);
+            self.something_dropped.notify_one();
         }
     }
 
@@ -78,6 +88,13 @@ impl Leases {
         loop {
             self.something_dropped.notified().await;
             self.release_dropped().await;
+            let overdue = std::mem::take(&mut *self.overdue.lock());
+            if !overdue.is_empty() {
+                tokio::time::sleep(RELEASE_RETRY_INTERVAL).await;
+            }
+            for dropped in overdue {
+                self.release(dropped, Instant::now() + RELEASE_WAIT_MAX).await;
+            }
         }
     }
 

@@ -46,7 +46,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use self::background::Background;
-use self::call::{Call, Connection};
+use self::call::{Call, Connection, Wishes};
 pub use self::cluster::Cluster;
 use self::execution::Prepared;
 pub use self::handles::{Buffer, Program};
@@ -89,12 +89,15 @@ impl Drop for Session {
 
 /// A connection to a cluster. Clones share it, and any number of threads may call at once.
 ///
+/// If the coordinator goes away, calls wait up to a minute for it, and then carry on.
+///
 /// Calls block while the client's own threads do the work. They are safe inside any async runtime, but hold up
 /// the calling thread as any blocking call does.
 #[derive(Clone)]
 pub struct Client {
     session: Arc<Session>,
     timeout: Option<Duration>,
+    wishes: Wishes,
     is_interrupted: Arc<dyn Fn() -> bool + Send + Sync>,
     pub(crate) progress: Arc<Progress>,
 }
@@ -105,7 +108,13 @@ impl Client {
         let background = Background::start()?;
         let connection = Arc::new(background.wait(Connection::open(cluster), &|| false)?);
         let session = Arc::new(Session { connection, background });
-        Ok(Self { session, timeout: None, is_interrupted: Arc::new(|| false), progress: Arc::default() })
+        Ok(Self {
+            session,
+            timeout: None,
+            wishes: Wishes::default(),
+            is_interrupted: Arc::new(|| false),
+            progress: Arc::default(),
+        })
     }
 
     /// A clone whose calls each fail with [`Timeout`](crate::ErrorKind::Timeout) after this long, transfers and
@@ -113,6 +122,42 @@ impl Client {
     #[must_use]
     pub fn with_timeout(&self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self.clone() }
+    }
+
+    /// A clone whose runs are placed again so often after a worker's failure. The default is 3.
+    #[must_use]
+    pub fn with_retries(&self, retries: u32) -> Self {
+        self.wishing(|wishes| wishes.retries = Some(retries))
+    }
+
+    /// A clone whose uploads and resident results are kept on so many workers, as far as the pool allows. The
+    /// default is 1, and the most is 8.
+    #[must_use]
+    pub fn with_copies(&self, copies: u32) -> Self {
+        self.wishing(|wishes| wishes.copies = copies)
+    }
+
+    /// A clone whose runs and buffers go only to workers that have all these labels.
+    #[must_use]
+    pub fn with_selector(
+        &self,
+        labels: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>,
+    ) -> Self {
+        self.wishing(|wishes| {
+            wishes.selector = labels.into_iter().map(|(key, value)| (key.into(), value.into())).collect()
+        })
+    }
+
+    /// A clone whose runs wait for more workers if the pool is too small for them. By default they are refused.
+    #[must_use]
+    pub fn with_wait_for_pool(&self, waits: bool) -> Self {
+        self.wishing(|wishes| wishes.waits_for_pool = waits)
+    }
+
+    fn wishing(&self, change: impl FnOnce(&mut Wishes)) -> Self {
+        let mut client = self.clone();
+        change(&mut client.wishes);
+        client
     }
 
     /// A clone whose calls ask `is_interrupted` on the calling thread, about 20 times a second. Once it says yes,
@@ -131,7 +176,8 @@ impl Client {
     /// Hands a graph to the cluster once, to be executed many times.
     pub fn compile(&self, graph: &Graph) -> Result<Program> {
         let prepared = Prepared::new(graph)?;
-        let prepared = self.call(|call| async move { call.compile(&prepared).await.map(|()| prepared) })?;
+        let prepared = self
+            .call(|call| async move { call.persist(|| call.compile(&prepared)).await.map(|()| prepared) })?;
         Ok(Program { prepared, session: Arc::clone(&self.session) })
     }
 
@@ -190,7 +236,10 @@ impl Client {
 
     fn upload_shards(&self, shards: Shards, beside: Option<Arc<BufferLease>>) -> Result<Buffer> {
         Ok(self.buffer(
-            self.call(|call| async move { call.upload(vec![shards], beside, None).await })?.remove(0),
+            self.call(|call| async move {
+                call.persist(|| call.upload(std::slice::from_ref(&shards), beside.clone(), None)).await
+            })?
+            .remove(0),
         ))
     }
 
@@ -211,7 +260,7 @@ impl Client {
     ) -> Result<T> {
         let deadline = self.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         let (connection, progress) = (Arc::clone(&self.session.connection), Arc::clone(&self.progress));
-        let work = work(Call { connection, deadline, progress });
+        let work = work(Call { connection, deadline, wishes: self.wishes.clone(), progress });
         let limit = self.timeout.unwrap_or(Duration::MAX);
         let bounded = async move {
             let late = |_| error!(Timeout, "the timeout of {} passed", humantime::format_duration(limit));

@@ -49,7 +49,7 @@ impl Routes {
         {
             let outcome = tokio::select! {
                 outcome = transfer(worker.clone()) => outcome,
-                () = self.loss(buffer, index) => Err(error!(Unavailable, "the coordinator has lost it")),
+                () = self.loss(buffer, index, holder) => Err(error!(Unavailable, "the coordinator has lost it")),
             };
             match outcome {
                 // Seen from here, the address may belong to a worker of another cluster.
@@ -69,14 +69,14 @@ impl Routes {
         transfer(self.coordinator.clone()).await
     }
 
-    /// Returns once the shard has no holder. The coordinator misses a frozen worker sooner than a connection does.
-    async fn loss(&self, buffer: &str, index: usize) {
+    /// Returns once the worker no longer holds the shard. The coordinator misses a frozen worker sooner than a connection does.
+    async fn loss(&self, buffer: &str, index: usize, holder: &v1::shard::Holder) {
         let mut buffers = BufferServiceClient::new(self.coordinator.clone());
         loop {
             tokio::time::sleep(LOSS_POLL_INTERVAL).await;
             let answer = buffers.get_buffer(v1::GetBufferRequest { buffer: buffer.to_owned() }).await;
             let shards = answer.ok().and_then(|it| it.into_inner().buffer).unwrap_or_default().shards;
-            if shards.get(index).is_some_and(|shard| shard.holders.is_empty()) {
+            if shards.get(index).is_some_and(|shard| !shard.holders.contains(holder)) {
                 return;
             }
         }

@@ -11,7 +11,7 @@ use super::leases::BufferLease;
 use super::progress::{Direction, Progress};
 use super::routes::Routes;
 use super::value::Shards;
-use crate::error::{Result, error};
+use crate::error::{ErrorKind, Result, error};
 use crate::rpc::proto::v1::{self, transfer_service_client::TransferServiceClient};
 use crate::rpc::shard::{self, Assembly, next_piece};
 use crate::system::id::Id;
@@ -33,7 +33,7 @@ impl Call {
     /// Reserves all the buffers before it sends anything. They go beside `beside`, or else beside each other.
     pub(super) async fn upload(
         &self,
-        values: Vec<Shards>,
+        values: &[Shards],
         mut beside: Option<Arc<BufferLease>>,
         temporary_for: Option<Id>,
     ) -> Result<Vec<Arc<BufferLease>>> {
@@ -46,12 +46,17 @@ impl Call {
                 ttl: None,
                 beside: beside.as_ref().map(|other| other.id.clone()).unwrap_or_default(),
                 temporary_for: temporary_for.map(|call| call.to_string()).unwrap_or_default(),
+                // A temporary one can be uploaded again.
+                copies: if temporary_for.is_some() { 1 } else { self.wishes.copies },
+                selector: self.wishes.selector.clone(),
             };
             let buffer = self.buffers().create_buffer(request).await?.into_inner().buffer.unwrap_or_default();
-            let lease = self.connection.leases.buffer(buffer.id, layout);
+            let lease = self.connection.leases.buffer(buffer.id, layout.clone());
             let transfers = self.transfers(&lease, buffer.shards)?.into_iter();
             uploads.extend(
-                transfers.zip(tensors).map(|(it, tensor)| (tensor.as_bytes().len(), it.upload(tensor))),
+                transfers
+                    .zip(tensors)
+                    .map(|(it, tensor)| (tensor.as_bytes().len(), it.upload(tensor.clone()))),
             );
             // Shards that followed a single one would all land on its worker.
             if lease.layout.device_count.is_some() {
@@ -59,11 +64,30 @@ impl Call {
             }
             leases.push(lease);
         }
-        self.overlap(Direction::Upload, uploads).await?;
-        Ok(leases)
+        // Nobody else knows the buffers, so these come from a fault that new ones may escape.
+        let is_fault =
+            |kind| matches!(kind, ErrorKind::FailedPrecondition | ErrorKind::NotFound | ErrorKind::PeerLost);
+        match self.overlap(Direction::Upload, uploads).await {
+            Err(error) if is_fault(error.kind()) => Err(error!(Unavailable, "{error}")),
+            outcome => outcome.map(|_| leases),
+        }
+    }
+
+    /// Whether the cluster says that the buffer has lost a shard.
+    pub(super) async fn has_lost(&self, lease: &BufferLease) -> bool {
+        match self.buffers().get_buffer(v1::GetBufferRequest { buffer: lease.id.clone() }).await {
+            Ok(answer) => {
+                answer.into_inner().buffer.iter().flat_map(|it| &it.shards).any(|it| it.holders.is_empty())
+            }
+            Err(status) => status.code() == tonic::Code::NotFound,
+        }
     }
 
     pub(super) async fn download(&self, leases: &[Arc<BufferLease>]) -> Result<Vec<Value>> {
+        self.persist(|| self.download_once(leases)).await
+    }
+
+    async fn download_once(&self, leases: &[Arc<BufferLease>]) -> Result<Vec<Value>> {
         let mut downloads = Vec::new();
         for lease in leases {
             let request = v1::GetBufferRequest { buffer: lease.id.clone() };

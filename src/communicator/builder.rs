@@ -8,7 +8,6 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
 
 use super::membership::{Home, MonitorThread};
 use super::pending::Promise;
@@ -185,7 +184,7 @@ impl CommunicatorBuilder {
             issue.keep(Ok(rendezvous::card(&endpoint, heartbeat_timeout)));
             let cards = cards.await.map_err(|_| error!(Cancelled, "the rank withdrew"))?;
             let admission = self.application.admit_by_cards(&node, &cards)?;
-            Ok((admission, self.home(None, node, endpoint)))
+            Ok((admission, Home::new(self.application, None, node, endpoint)))
         });
         // Without a card, the joining has failed, and knows why.
         if let Ok(card) = card.wait() {
@@ -202,20 +201,6 @@ impl CommunicatorBuilder {
         Ok((node, endpoint))
     }
 
-    /// Must be called on the rank's thread, whose handle is still to be set.
-    fn home(self, server: Option<Address>, node: Node, endpoint: Endpoint) -> Home {
-        let (runtime, tasks) = (tokio::runtime::Handle::current(), TaskTracker::new());
-        Home {
-            application: self.application,
-            server,
-            node,
-            endpoint,
-            runtime,
-            tasks,
-            _thread: MonitorThread(None),
-        }
-    }
-
     async fn apply(self) -> Result<(Admission, Home)> {
         self.application.check()?;
         self.advertise.as_deref().map_or(Ok(()), check_host)?;
@@ -225,7 +210,7 @@ impl CommunicatorBuilder {
         let (node, endpoint) = self.listen(routed)?;
         let standing = if self.is_newcomer { Standing::Newcomer } else { Standing::Founder };
         let admission = self.application.submit(&server, &node, &endpoint, &standing, deadline).await?;
-        Ok((admission, self.home(Some(server), node, endpoint)))
+        Ok((admission, Home::new(self.application, Some(server), node, endpoint)))
     }
 }
 

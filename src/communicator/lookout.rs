@@ -1,30 +1,18 @@
 //! While a group re-forms, finds out what has become of its other members.
-//!
-//! A process keeps its port through all epochs. So a refused connection shows that it has left for good, where a closed
-//! link could also mean that it has gone on in a later epoch.
 
 use std::convert::Infallible;
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::time::Duration;
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
 use tokio::sync::watch;
 
 use crate::error::{self, Error};
 use crate::rpc::proto::pool::v1::Absences;
-use crate::transport::Endpoint;
+use crate::transport::{Endpoint, knock};
 
 const INTERVAL: Duration = Duration::from_millis(100);
 /// How long a rank may take to answer if the group has found it silent already.
 const SECOND_CHANCE: Duration = Duration::from_millis(300);
-
-/// A process that runs closes a connection on which nothing comes.
-async fn knock(endpoint: &Endpoint) -> io::Result<()> {
-    let mut socket = TcpStream::connect((endpoint.host.as_str(), endpoint.port)).await?;
-    socket.shutdown().await?;
-    socket.read(&mut [0]).await.map(drop)
-}
 
 /// Each survivor looks at the ranks after its own, up to the first that answers. Together they cover all.
 pub(super) async fn watch(
@@ -42,12 +30,14 @@ pub(super) async fn watch(
             let patience = if blamed.contains(&peer) { SECOND_CHANCE } else { heartbeat_timeout };
             let started = tokio::time::Instant::now();
             match tokio::time::timeout(patience, knock(&endpoints[peer])).await {
-                Ok(Err(cause)) if cause.kind() == ErrorKind::ConnectionRefused => {
-                    absences.exited.push(peer as u32)
-                }
-                Ok(Ok(())) if !late.contains(&peer) => break,
+                Ok(Ok(false)) => absences.exited.push(peer as u32),
+                Ok(Ok(true)) if !late.contains(&peer) => break,
                 // It may be in the middle of exiting, which the next round shows.
-                Ok(Err(cause)) if cause.kind() == ErrorKind::ConnectionReset => break,
+                Ok(Err(cause))
+                    if matches!(cause.kind(), ErrorKind::ConnectionReset | ErrorKind::UnexpectedEof) =>
+                {
+                    break;
+                }
                 _ => {
                     tokio::time::sleep_until(started + SECOND_CHANCE).await;
                     absences.silent.push(peer as u32);

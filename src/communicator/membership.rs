@@ -19,7 +19,7 @@ use crate::engine::{Engine, Role, Signal};
 use crate::error::{Error, Result, error};
 use crate::rpc::connect::Address;
 use crate::rpc::proto::pool::v1 as pool;
-use crate::transport::{Endpoint, Node, Session};
+use crate::transport::{Endpoint, Node, Session, Tenancy};
 
 /// The rank leaves the group when this is dropped.
 pub(crate) struct Membership {
@@ -32,17 +32,17 @@ pub(crate) struct Membership {
     pub(super) epoch: Epoch,
     pub(super) votes: Mutex<Votes>,
     /// Whether all members are known to have entered this epoch.
-    pub(super) is_confirmed: AtomicBool,
+    pub(super) is_confirmed: Arc<AtomicBool>,
     /// Whether it has asked for a place in the next.
     pub(super) has_claimed: AtomicBool,
     pub(super) newcomers: OnceLock<Arc<AtomicU32>>,
     /// The monitor ends when this closes, so it comes before the home.
     pub(super) requests: mpsc::UnboundedSender<Request>,
-    /// None for a rank that runs on a worker's runtime.
+    /// Set once it has been admitted.
     pub(super) home: Option<Arc<Home>>,
 }
 
-/// What an embedded rank keeps through all the epochs of its group.
+/// What a rank keeps through all the epochs of its group.
 pub(super) struct Home {
     pub application: Application,
     /// None if the ranks met without a coordinator.
@@ -52,7 +52,31 @@ pub(super) struct Home {
     pub runtime: tokio::runtime::Handle,
     /// The thread runs until these have ended.
     pub tasks: TaskTracker,
+    /// For a rank that shares its node.
+    pub _tenancy: Option<Tenancy>,
     pub _thread: MonitorThread,
+}
+
+impl Home {
+    /// On the present runtime.
+    pub(super) fn new(
+        application: Application,
+        server: Option<Address>,
+        node: Node,
+        endpoint: Endpoint,
+    ) -> Self {
+        let (runtime, tasks) = (tokio::runtime::Handle::current(), TaskTracker::new());
+        Self {
+            application,
+            server,
+            node,
+            endpoint,
+            runtime,
+            tasks,
+            _tenancy: None,
+            _thread: MonitorThread(None),
+        }
+    }
 }
 
 /// Waits for the monitor's last words, since the process may exit next.

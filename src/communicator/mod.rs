@@ -14,6 +14,7 @@ mod fused;
 mod group;
 mod journal;
 mod lanes;
+mod listing;
 mod lookout;
 mod mail;
 mod membership;
@@ -32,6 +33,8 @@ pub use collective::{Collective, LocalCollective};
 pub use epoch::{Epoch, Reform};
 pub use group::{Breaker, Communicator, aborted};
 pub use lanes::Route;
+#[cfg(test)]
+pub(crate) use listing::claim;
 pub use pending::Pending;
 pub(crate) use rendezvous::{Application, WORLD_SIZE_MAX};
 pub use typed::CollectiveExt;

@@ -14,7 +14,7 @@ use super::journal::WORLD;
 use super::membership::{Home, Membership};
 use super::rendezvous::{Application, Standing};
 use super::signature::{Kind, Signature};
-use super::{Collective, Communicator, Pending, lookout};
+use super::{Collective, Communicator, Pending, listing, lookout};
 use crate::collective::Op;
 use crate::engine::Buffers;
 use crate::error::{Quoted, Result, error, require};
@@ -107,14 +107,10 @@ impl Communicator {
         let verdict = self.settle().err().or(old.check().err());
         let (votes, session) = (*old.votes.lock(), Arc::clone(&old.session));
         let claim = pool::Claim {
-            lineage: old.history.lineage.clone(),
-            epoch: old.history.epoch,
-            rank: session.rank() as u32,
-            world_size: session.roster().endpoints.len() as u32,
             min_size: conditions.min_size.try_into().unwrap_or(u32::MAX),
             accepts_minority: conditions.accepts_minority,
             last_yes: votes.last_yes,
-            absent_max: (!old.is_confirmed.load(Relaxed)).then_some(old.history.absent_max),
+            ..listing::claim(&old.history, session.rank(), self.world_size(), old.is_confirmed.load(Relaxed))
         };
         let ((promise, pending), withdrawal) = (Pending::new(), CancellationToken::new());
         let pending = pending.cancelling(withdrawal.clone().drop_guard());

@@ -1,23 +1,25 @@
 //! Meeting the other ranks through the coordinator, and keeping it informed afterwards.
 
+use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use prost::Message;
 use tokio::sync::{mpsc, watch};
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::WatchStream;
-use tonic::Streaming;
+use tokio_util::task::TaskTracker;
 
 use super::Communicator;
 use super::epoch::Epoch;
-use super::membership::Membership;
+use super::listing::{self, Listing};
+use super::membership::{Home, Membership};
 use super::monitor::{Board, Driver, Settings};
 use crate::error::{Error, ErrorKind, Quoted, Result, check_name, error, require};
 use crate::rpc::connect::Address;
 use crate::rpc::duration;
-use crate::rpc::pool::{MESSAGE_BYTES_MAX, PROTOCOL_VERSION, endpoint};
-use crate::rpc::proto::pool::v1::group_service_client::GroupServiceClient;
+use crate::rpc::pool::{PROTOCOL_VERSION, endpoint};
 use crate::rpc::proto::pool::v1::{self as pool, join_request::Kind};
 use crate::rpc::reach::{Retries, locate};
 use crate::system::id::Id;
@@ -55,8 +57,8 @@ pub(super) struct Admission {
     history: pool::History,
     accepted: mpsc::Receiver<(usize, tokio::net::TcpStream)>,
     activity: watch::Sender<pool::Activity>,
-    /// The rank holds its place for as long as this is open.
-    answers: Option<Streaming<pool::JoinResponse>>,
+    /// None where there is no coordinator.
+    listing: Option<Listing>,
 }
 
 impl Application {
@@ -77,19 +79,25 @@ impl Application {
         }
     }
 
-    /// Joins on the present runtime, with a node that is there already. Dropping the future withdraws.
-    /// The task ends after the communicator, once the rank's place is free again.
+    /// Joins on the present runtime, as a tenant of a node that is there already. Dropping the future withdraws.
+    /// The `tasks` end after the communicator of its last epoch, once the rank's place is free again.
     pub(crate) async fn join(
-        &self,
+        self,
+        is_newcomer: bool,
         server: &Address,
-        node: &Node,
-        endpoint: &Endpoint,
-    ) -> Result<(Communicator, tokio::task::JoinHandle<()>)> {
+        (node, host): (&Node, &str),
+        tasks: &TaskTracker,
+    ) -> Result<Communicator> {
+        let standing = if is_newcomer { Standing::Newcomer } else { Standing::Founder };
+        let (endpoint, tenancy) = node.add_tenant(host.to_owned());
         let admission =
-            self.submit(server, node, endpoint, &Standing::Founder, Instant::now() + self.timeout).await?;
-        let (membership, monitor) = admission.into_parts();
-        let monitor = tokio::spawn(monitor);
-        Ok((Communicator::enter(membership)?, monitor))
+            self.submit(server, node, &endpoint, &standing, Instant::now() + self.timeout).await?;
+        let (mut membership, monitor) = admission.into_parts();
+        tasks.spawn(monitor);
+        let home = Home::new(self, Some(server.clone()), node.clone(), endpoint);
+        membership.home = Some(Arc::new(Home { tasks: tasks.clone(), _tenancy: Some(tenancy), ..home }));
+        let entered = tokio::task::spawn_blocking(|| Communicator::enter(membership)).await;
+        entered.map_err(|cause| error!(Internal, "{cause}"))?
     }
 
     /// Tries until the deadline, while the coordinator is not there or goes away.
@@ -102,8 +110,7 @@ impl Application {
         deadline: Instant,
     ) -> Result<Admission> {
         self.check()?;
-        let attempt =
-            || async { self.attempt(&locate(server).await?.into(), node, own, standing, deadline).await };
+        let attempt = || self.attempt(server, node, own, standing, deadline);
         persist(deadline, attempt).await.map_err(|error| match standing {
             Standing::Survivor(..) => {
                 error.context(format_args!("cannot re-form group {}", Quoted(&self.group)))
@@ -124,6 +131,7 @@ impl Application {
         standing: &Standing,
         deadline: Instant,
     ) -> Result<Admission> {
+        let found = Address::from(locate(server).await?);
         let remaining = deadline.saturating_duration_since(Instant::now()).max(Duration::from_millis(1));
         let (claim, absences) = match standing {
             Standing::Survivor(claim, absences) => (Some(claim.clone()), absences.clone()),
@@ -132,6 +140,7 @@ impl Application {
         let application = pool::Application {
             claim,
             is_newcomer: matches!(standing, Standing::Newcomer),
+            is_returning: false,
             protocol_version: PROTOCOL_VERSION,
             group: self.group.clone(),
             world_size: self.world_size as u32,
@@ -141,22 +150,15 @@ impl Application {
             timeout: Some(duration::encode(remaining)),
         };
         let (activity, changes) = watch::channel(pool::Activity::default());
-        let messages = tokio_stream::once(Kind::Application(application)).chain(
-            WatchStream::new(absences)
-                .map(Kind::Absences)
-                .merge(WatchStream::from_changes(changes).map(Kind::Activity)),
-        );
-        let mut client =
-            GroupServiceClient::new(server.connect().await?).max_decoding_message_size(MESSAGE_BYTES_MAX);
-        let mut answers =
-            client.join(messages.map(|kind| pool::JoinRequest { kind: Some(kind) })).await?.into_inner();
-        let formation = answers.message().await?.and_then(|answer| answer.formation);
-        let formation =
-            formation.ok_or_else(|| error!(Unavailable, "the coordinator closed the connection"))?;
-
+        let news = WatchStream::new(absences)
+            .map(Kind::Absences)
+            .merge(WatchStream::from_changes(changes).map(Kind::Activity));
+        let (formation, answers) = listing::open(&found, application.clone(), news).await?;
         let message = pool::Roster::decode(formation.roster).map_err(|cause| error!(Internal, "{cause}"))?;
-        let admission = self.admit(node, &message, formation.rank as usize, &server.host)?;
-        Ok(Admission { activity, answers: Some(answers), ..admission })
+        let admission = self.admit(node, &message, formation.rank as usize, &found.host)?;
+        let listing =
+            Listing { server: server.clone(), application, activity: activity.subscribe(), answers };
+        Ok(Admission { activity, listing: Some(listing), ..admission })
     }
 
     /// The secret and the heartbeat timeout are those of rank 0.
@@ -199,7 +201,7 @@ impl Application {
             history,
             accepted,
             activity: watch::Sender::default(),
-            answers: None,
+            listing: None,
         })
     }
 }
@@ -236,14 +238,21 @@ pub(super) async fn persist<T, F: Future<Output = Result<T>>>(
 impl Admission {
     /// The membership, and the monitor that must run for as long as it lasts.
     pub(super) fn into_parts(self) -> (Membership, impl Future<Output = ()> + Send) {
-        let Self { session, settings, history, accepted, activity, answers } = self;
+        let Self { session, settings, history, accepted, activity, listing } = self;
         let (board, (requests, asked)) = (Arc::<Board>::default(), mpsc::unbounded_channel());
         let driver = Driver::new(settings, Arc::clone(&board), Arc::clone(&session), activity);
+        let (is_confirmed, listed) = (Arc::<AtomicBool>::default(), history.clone());
+        let place =
+            move |is_confirmed| listing::claim(&listed, settings.rank, settings.world_size, is_confirmed);
+        let listing = listing.map(|listing| listing.keep(place, Arc::clone(&is_confirmed)));
         let monitor = async move {
-            driver.run(asked, accepted).await;
-            // Once the coordinator has ended the stream, this rank can join by the same name again.
-            if let Some(mut answers) = answers {
-                drop(tokio::time::timeout(FAREWELL_WAIT_MAX, answers.message()).await);
+            let mut watching = pin!(driver.run(asked, accepted));
+            let Some(listing) = listing else { return watching.await };
+            let mut listing = pin!(listing);
+            tokio::select! {
+                // Once the coordinator has ended the stream, this rank can join by the same name again.
+                () = &mut watching => drop(tokio::time::timeout(FAREWELL_WAIT_MAX, listing).await),
+                () = &mut listing => watching.await,
             }
         };
         (
@@ -255,7 +264,7 @@ impl Admission {
                 epoch: Epoch::new(&history, None),
                 history,
                 votes: Default::default(),
-                is_confirmed: false.into(),
+                is_confirmed,
                 has_claimed: false.into(),
                 newcomers: Default::default(),
                 requests,

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, oneshot, watch};
@@ -10,7 +10,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use tonic::transport::Channel;
 
 use super::state::{Effect, Output, Registration, Seating, State, Submission};
-use crate::error::{Error, Quoted, Result, error};
+use crate::error::{Error, ErrorKind, Quoted, Result, error};
 use crate::rpc::connect::Address;
 use crate::rpc::pool::BufferSpec;
 use crate::rpc::proto::pool::v1::attach_response::Kind as Command;
@@ -38,6 +38,8 @@ struct Connection {
     /// To its services. Apart from the commands, so that no heartbeat queues behind a tensor.
     channel: Channel,
     presence: DropGuard,
+    /// Set before it leaves the pool, if it does so in good order.
+    is_drained: watch::Sender<bool>,
 }
 
 /// A worker that holds a shard or hosts a rank.
@@ -152,11 +154,50 @@ impl Driver {
             tracing::info!(slots, "worker {} joined", Quoted(&name));
             let (outbox, commands) = mpsc::channel(OUTBOX_COMMANDS_MAX);
             let presence = CancellationToken::new().drop_guard();
-            inner.connections.insert(worker, Connection { ticket, name, outbox, address, channel, presence });
+            let is_drained = watch::Sender::new(false);
+            let connection = Connection { ticket, name, outbox, address, channel, presence, is_drained };
+            inner.connections.insert(worker, connection);
             Ok((ticket, commands))
         });
         self.worker_joined.notify_waiters();
         attached
+    }
+
+    /// Just after the start, workers are still on their way. So an attempt that fails in one of these ways is
+    /// made again whenever one joins.
+    pub(super) async fn once_warm<T>(
+        &self,
+        kinds: &[ErrorKind],
+        mut attempt: impl FnMut() -> Result<T>,
+    ) -> Result<T> {
+        loop {
+            let joined = self.worker_joined.notified();
+            let refusal = match attempt() {
+                Err(refusal) if kinds.contains(&refusal.kind()) => refusal,
+                outcome => return outcome,
+            };
+            let ends =
+                self.with(|state, now| state.warm_up_ends().filter(|&ends| ends > now)).ok_or(refusal)?;
+            drop(tokio::time::timeout_at(ends.into(), joined).await);
+        }
+    }
+
+    /// Gives the workers of an earlier coordinator time to bring these back. The caller finds out if they have not.
+    pub(super) async fn await_buffers(&self, buffers: &[Id]) {
+        let check = || self.with(|state, _| buffers.iter().try_for_each(|&id| state.check_buffer(id)));
+        if !buffers.is_empty() {
+            drop(self.once_warm(&[ErrorKind::NotFound, ErrorKind::FailedPrecondition], check).await);
+        }
+    }
+
+    /// The channel closes when the worker leaves the pool, and then says whether it was drained.
+    pub(super) fn drain(&self, name: &str, grace: Duration) -> Result<(Ticket, watch::Receiver<bool>)> {
+        self.with_inner(|inner, now| {
+            let worker = inner.state.worker_named(name)?;
+            let connection = inner.connections.get(&worker).ok_or_else(left)?;
+            inner.state.drain(now, worker, grace);
+            Ok((connection.ticket, connection.is_drained.subscribe()))
+        })
     }
 
     /// Like `with`, but only while the connection is the worker's current one.
@@ -246,12 +287,14 @@ impl Driver {
     }
 }
 
+fn left() -> Error {
+    error!(Unavailable, "the worker has left the pool")
+}
+
 impl Inner {
     fn holder(&self, worker: Id) -> Result<Holder> {
-        let Connection { name, address, channel, presence, .. } = self
-            .connections
-            .get(&worker)
-            .ok_or_else(|| error!(Unavailable, "the worker has left the pool"))?;
+        let Connection { name, address, channel, presence, .. } =
+            self.connections.get(&worker).ok_or_else(left)?;
         let lost = presence.token().clone();
         Ok(Holder { name: name.clone(), address: address.clone(), channel: channel.clone(), lost })
     }
@@ -261,6 +304,18 @@ impl Inner {
             match effect {
                 Effect::Send { worker, command } => self.send(now, worker, command),
                 Effect::Disconnect { worker, reason } => self.disconnect(worker, reason),
+                Effect::SetAside { name } => {
+                    tracing::warn!(
+                        "worker {} keeps failing runs, and is set aside for a while",
+                        Quoted(&name)
+                    );
+                }
+                Effect::Drained { worker } => {
+                    if let Some(connection) = self.connections.remove(&worker) {
+                        tracing::info!("worker {} is drained, and has left", Quoted(&connection.name));
+                        connection.is_drained.send_replace(true);
+                    }
+                }
                 Effect::BufferCreated { buffer, outcome } => {
                     let is_heard =
                         self.creations.remove(&buffer).is_some_and(|call| call.send(outcome).is_ok());

@@ -14,14 +14,14 @@ use tokio::task::JoinSet;
 
 use self::driver::Driver;
 use self::groups::Groups;
-use self::state::{Settings, State};
+use self::state::{REGROUP_TIME, Settings, State};
 use crate::error::{Error, Result, error};
 use crate::rpc::connect::Address;
 use crate::rpc::server;
 use crate::rpc::tuning::Window;
 use crate::system::id::Id;
 use crate::system::net;
-use crate::worker::{Listening, Offer, Worker};
+use crate::worker::{Departure, Listening, Offer, Worker};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Options {
@@ -62,7 +62,7 @@ impl Coordinator {
         let listener = net::listen(listen)?;
         let settings = Settings { incarnation: Id::random(), heartbeat_timeout, warm_up };
         let driver = Arc::new(Driver::new(State::new(Instant::now(), settings)));
-        let groups = Groups::new(heartbeat_timeout);
+        let groups = Groups::new(heartbeat_timeout, warm_up.min(REGROUP_TIME));
         let mut coordinator = Self {
             bound: listener.local_addr()?,
             driver: Arc::clone(&driver),
@@ -85,7 +85,12 @@ impl Coordinator {
                 Listening { bind: Some(listen.ip()), advertise: Some(String::new()), ..Listening::default() };
             let worker =
                 Worker::bind(coordinator.address(), Some(format!("local-{index}")), offer, listening).await?;
-            coordinator.tasks.spawn(worker.run(tokio::runtime::Handle::current()));
+            coordinator.tasks.spawn(async move {
+                match worker.run(tokio::runtime::Handle::current(), Departure::default()).await {
+                    Ok(()) => std::future::pending().await,
+                    Err(error) => error,
+                }
+            });
         }
         loop {
             let joined = driver.worker_joined.notified();
@@ -134,4 +139,13 @@ impl Drop for Coordinator {
         self.driver.shut_down();
         self.tasks.abort_all();
     }
+}
+
+/// The seeds of a simulation: those in `SEEDS`, such as `0..10000`, or else so many. A failure's output ends with its own.
+#[cfg(test)]
+fn seeds(count: u64) -> impl Iterator<Item = u64> {
+    let range = std::env::var("SEEDS").unwrap_or_else(|_| format!("0..{count}"));
+    let (first, end) = range.split_once("..").expect("write SEEDS=FIRST..END");
+    (first.parse::<u64>().unwrap()..end.parse::<u64>().unwrap())
+        .inspect(|seed| println!("SEEDS={seed}..{}", seed + 1))
 }

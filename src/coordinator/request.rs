@@ -10,9 +10,9 @@ use tokio::sync::Semaphore;
 
 use super::driver::Driver;
 use super::state::{Argument, Compiled, Recipe, Submission};
-use crate::error::{Quoted, Result, check_name, counted, error, require};
+use crate::error::{ErrorKind, Quoted, Result, check_name, counted, error, require};
 use crate::graph::{Graph, Parameter, Piece, Program};
-use crate::rpc::pool::BufferSpec;
+use crate::rpc::pool::{BufferSpec, Custody};
 use crate::rpc::proto::v1::{self, TensorEncoding, execute_request::Source, value::Kind};
 use crate::rpc::tuning::STOCK_MESSAGE_BYTES_MAX;
 use crate::rpc::{self, duration, tensor};
@@ -52,6 +52,8 @@ enum Origin {
     Message(v1::Graph),
     /// It has the text for errors to quote.
     Imported(Graph),
+    /// Only in the recipe, which a worker has kept under this handle.
+    Kept(Id),
 }
 
 /// A graph as it came, and as workers get it.
@@ -88,9 +90,10 @@ impl Draft {
     pub(super) async fn verify(self) -> Result<Arc<Compiled>> {
         let Self { origin, recipe } = self;
         offload(true, move || {
-            let graph = match origin {
-                Origin::Message(message) => Graph::try_from(&message)?,
-                Origin::Imported(graph) => graph,
+            let (id, graph) = match origin {
+                Origin::Message(message) => (Id::random(), Graph::try_from(&message)?),
+                Origin::Imported(graph) => (Id::random(), graph),
+                Origin::Kept(id) => (id, rpc::decode_graph(recipe.graph.clone())?),
             };
             let program = Program::verify(&graph, recipe.replicas, recipe.partitions)?;
             let values = program.parameters().len() + program.results().len();
@@ -100,7 +103,11 @@ impl Draft {
                 counted(program.device_count(), "device")
             );
             Ok(Arc::new(Compiled {
-                id: Id::random(),
+                id,
+                digest: Id::digest([
+                    &recipe.graph[..],
+                    bytemuck::bytes_of(&[program.replicas(), program.partitions()]),
+                ]),
                 recipe,
                 name: program.name().to_owned(),
                 replicas: program.replicas(),
@@ -125,7 +132,15 @@ async fn program_for(driver: &Driver, request: &mut v1::ExecuteRequest) -> Resul
         Source::Hlo(module) => Draft::of_hlo(module, replicas, partitions).await?,
         Source::Program(handle) => {
             let id = handle.parse()?;
-            let program = driver.with(|state, now| state.use_program(now, id))?;
+            let find = || driver.with(|state, now| state.use_program(now, id));
+            let program = match driver.once_warm(&[ErrorKind::NotFound], find).await? {
+                Ok(program) => program,
+                Err(recipe) => {
+                    let program = Draft { origin: Origin::Kept(id), recipe }.verify().await?;
+                    driver.with(|state, _| state.restore_program(Arc::clone(&program)));
+                    program
+                }
+            };
             for (noun, asked, compiled) in
                 [("replica", replicas, program.replicas), ("partition", partitions, program.partitions)]
             {
@@ -153,6 +168,8 @@ pub(super) async fn submission(
     let timeout = duration::decode("timeout", request.timeout)?;
     let retries = request.retries.unwrap_or(RETRIES_DEFAULT);
     require!(retries <= RETRIES_MAX, "retries is {retries}, but may be at most {RETRIES_MAX}");
+    check_name("request_id", &request.request_id)?;
+    let custody = Custody::new(request.copies, std::mem::take(&mut request.selector))?;
     let result_ttl = ttl("result_ttl", request.result_ttl)?;
     let encoding = TensorEncoding::try_from(request.result_encoding)
         .map_err(|_| error!(InvalidArgument, "result_encoding {} is unknown", request.result_encoding))?;
@@ -163,24 +180,54 @@ pub(super) async fn submission(
     let program = program_for(driver, &mut request).await?;
     let values = bind(&program, request.arguments, request.named_arguments)?;
     let (inline_bytes, checked) = (inline_bytes(&program, &values)?, Arc::clone(&program));
-    let arguments = offload(inline_bytes > LIGHT_BYTES_MAX, move || {
+    let mut destinations = destinations(&program, request.keep_results, encoding, result_ttl)?;
+    // A run that leaves nothing behind is safe to repeat as it is.
+    let has_effect = request.keep_results || destinations.iter().any(Option::is_some);
+    let request_id = Some(request.request_id).filter(|text| has_effect && !text.is_empty());
+    let (arguments, digest) = offload(inline_bytes > LIGHT_BYTES_MAX, move || {
         let arguments = checked.parameters.iter().zip(values).map(|(parameter, value)| {
             argument(value, &parameter.piece, checked.device_count()).map_err(|error| parameter.blame(error))
         });
-        arguments.collect()
-    });
-    Ok(Submission {
+        let arguments = arguments.collect::<Result<Vec<_>>>()?;
+        let digest = request_id.map(|text| digest(&text, &checked, &arguments));
+        Ok((arguments, digest))
+    })
+    .await?;
+    for (index, spec) in
+        destinations.iter_mut().enumerate().filter_map(|(index, it)| Some((index, it.as_mut()?)))
+    {
+        spec.custody = custody.clone();
+        spec.origin = digest.map(|digest| Id::digest([bytemuck::bytes_of(&digest), &index.to_le_bytes()]));
+    }
+    let submission = Submission {
         id: Id::random(),
         secret: Id::random(),
         retries,
+        selector: custody.selector,
+        waits_for_pool: request.wait_for_pool,
+        request: digest,
         name: if request.name.is_empty() { program.name.clone() } else { request.name },
-        arguments: arguments.await?,
+        arguments,
         keeps_results: request.keep_results,
-        destinations: destinations(&program, request.keep_results, encoding, result_ttl)?,
+        destinations,
         deadline: deadline.into_iter().flatten().min(),
         verdict_by: call_ends.map(|ends| ends - margin(ends) / 2),
         program,
-    })
+    };
+    driver.await_buffers(&Vec::from_iter(submission.buffers())).await;
+    Ok(submission)
+}
+
+/// An id that is used again for other work must not get the first one's results.
+fn digest(request_id: &str, program: &Compiled, arguments: &[Argument]) -> Id {
+    let values = arguments.iter().flat_map(|argument| match argument {
+        Argument::Replicated(tensor) => vec![b"replicated", tensor.as_bytes()],
+        Argument::PerDevice(tensors) => {
+            [&b"per device"[..]].into_iter().chain(tensors.iter().map(Tensor::as_bytes)).collect()
+        }
+        Argument::Buffer(id) => vec![b"buffer", bytemuck::bytes_of(id)],
+    });
+    Id::digest([request_id.as_bytes(), bytemuck::bytes_of(&program.digest)].into_iter().chain(values))
 }
 
 /// Puts the arguments in the order of the parameters.

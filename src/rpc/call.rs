@@ -1,14 +1,17 @@
-//! The tower layer around every call: it traces the call and keeps its deadline.
+//! The tower layer around every call: it traces the call, keeps its deadline, and counts its size.
 
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use http::{Request, Response};
+use tonic::body::Body;
 use tonic::{Code, Status};
 use tower::{Layer, Service};
 use tracing::Instrument;
 
+use super::admission::Admission;
+use super::proto::v1::program_service_server::SERVICE_NAME as PROGRAM_SERVICE;
 use crate::error::{Error, Quoted, error};
 
 /// tonic has a timer of its own, which answers `CANCELLED`. Ours must fire on an earlier tick.
@@ -18,23 +21,23 @@ const HEAD_START: Duration = Duration::from_millis(2);
 #[derive(Clone, Copy)]
 pub(crate) struct Deadline(pub(crate) Instant);
 
-#[derive(Clone)]
-pub(super) struct CallLayer;
+#[derive(Clone, Default)]
+pub(super) struct CallLayer(Admission);
 
 impl<S> Layer<S> for CallLayer {
     type Service = Calls<S>;
 
     fn layer(&self, inner: S) -> Calls<S> {
-        Calls(inner)
+        Calls(inner, self.0.clone())
     }
 }
 
 #[derive(Clone)]
-pub(super) struct Calls<S>(S);
+pub(super) struct Calls<S>(S, Admission);
 
-impl<S, In, Out> Service<Request<In>> for Calls<S>
+impl<S, Out> Service<Request<Body>> for Calls<S>
 where
-    S: Service<Request<In>, Response = Response<Out>, Future: Send + 'static>,
+    S: Service<Request<Body>, Response = Response<Out>, Future: Send + 'static>,
     Out: Default,
 {
     type Response = Response<Out>;
@@ -45,7 +48,7 @@ where
         self.0.poll_ready(context)
     }
 
-    fn call(&mut self, mut request: Request<In>) -> Self::Future {
+    fn call(&mut self, mut request: Request<Body>) -> Self::Future {
         let started = Instant::now();
         let span = tracing::debug_span!("call", method = %Quoted(request.uri().path()));
         let timeout =
@@ -54,8 +57,16 @@ where
         if let Some(deadline) = deadline {
             request.extensions_mut().insert(Deadline(deadline));
         }
+        // Other services take small messages, one at a time.
+        let has_graphs = request.uri().path().trim_start_matches('/').starts_with(PROGRAM_SERVICE);
+        let share = has_graphs.then(|| {
+            let (body, share) = self.1.meter(std::mem::take(request.body_mut()));
+            *request.body_mut() = body;
+            share
+        });
         let handler = self.0.call(request);
         let call = async move {
+            let _share = share;
             let response = match deadline {
                 None => handler.await?,
                 Some(deadline) => match tokio::time::timeout_at(deadline.into(), handler).await {

@@ -1,5 +1,6 @@
 //! Graphs, to and from their messages.
 
+use bytes::Bytes;
 use bytesize::ByteSize;
 use prost::Message;
 
@@ -11,6 +12,10 @@ use crate::graph::{Computation, Graph, Instruction, Piece, ValueShape};
 
 fn unless_empty(name: &str) -> Option<String> {
     (!name.is_empty()).then(|| name.to_owned())
+}
+
+pub(crate) fn decode_graph(bytes: Bytes) -> Result<Graph> {
+    Graph::try_from(&v1::Graph::decode(bytes).map_err(|cause| error!(Internal, "{cause}"))?)
 }
 
 /// Fails if it is too large to be sent.

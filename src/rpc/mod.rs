@@ -1,5 +1,6 @@
 //! The gRPC edge: generated code, and conversion between its messages and checked types.
 
+mod admission;
 pub(crate) mod call;
 pub(crate) mod connect;
 pub(crate) mod duration;
@@ -15,5 +16,5 @@ mod status;
 pub(crate) mod tensor;
 pub(crate) mod tuning;
 
-pub(crate) use graph::{graph_message, piece, reduction};
+pub(crate) use graph::{decode_graph, graph_message, piece, reduction};
 pub(crate) use status::printable;

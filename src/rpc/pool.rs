@@ -1,11 +1,13 @@
 //! The worker protocol's messages, to and from checked types.
 
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::piece;
 use super::proto::pool::v1 as pool;
 use super::{connect, duration};
-use crate::error::{Error, Result, error, require};
+use crate::error::{Error, Result, check_name, error, require};
 use crate::graph::Piece;
 use crate::system::id::Id;
 use crate::transport::Endpoint;
@@ -13,8 +15,10 @@ use crate::transport::Endpoint;
 /// Raised with every change to `crossrep.pool.v1` that an older process would misread.
 pub(crate) const PROTOCOL_VERSION: u32 = 1;
 /// The largest message between a worker and the coordinator.
-pub(crate) const MESSAGE_BYTES_MAX: usize = 256 << 20;
+pub(crate) const MESSAGE_BYTES_MAX: usize = 320 << 20;
 const SHARDS_PER_BUFFER_MAX: usize = 1 << 14;
+const COPIES_MAX: u32 = 8;
+const LABELS_MAX: usize = 64;
 
 /// Checks the version of a worker or a rank that joins.
 pub(crate) fn check_version(role: &str, theirs: u32) -> Result<()> {
@@ -27,6 +31,35 @@ pub(crate) fn check_version(role: &str, theirs: u32) -> Result<()> {
     }
 }
 
+/// A worker's labels, or those that it must have to be chosen.
+pub(crate) type Labels = BTreeMap<String, String>;
+
+pub(crate) fn labels(field: &str, labels: HashMap<String, String>) -> Result<Labels> {
+    require!(labels.len() <= LABELS_MAX, "{field} has {} labels; the limit is {LABELS_MAX}", labels.len());
+    labels.iter().flat_map(|(key, value)| [key, value]).try_for_each(|text| check_name("a label", text))?;
+    Ok(labels.into_iter().collect())
+}
+
+/// How many workers hold each shard of a buffer, and which may.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Custody {
+    pub(crate) copies: usize,
+    pub(crate) selector: Arc<Labels>,
+}
+
+impl Custody {
+    pub(crate) fn new(copies: u32, selector: HashMap<String, String>) -> Result<Self> {
+        require!(copies <= COPIES_MAX, "copies is {copies}, but may be at most {COPIES_MAX}");
+        Ok(Self { copies: copies.max(1) as usize, selector: labels("the selector", selector)?.into() })
+    }
+}
+
+impl Default for Custody {
+    fn default() -> Self {
+        Self { copies: 1, selector: Arc::default() }
+    }
+}
+
 /// What never changes about a buffer.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct BufferSpec {
@@ -35,6 +68,9 @@ pub(crate) struct BufferSpec {
     /// Zero if one shard serves all devices.
     pub(crate) device_count: usize,
     pub(crate) ttl: Duration,
+    pub(crate) custody: Custody,
+    /// The same for a result and for that of a repeat of its request.
+    pub(crate) origin: Option<Id>,
 }
 
 impl BufferSpec {
@@ -44,7 +80,7 @@ impl BufferSpec {
             device_count <= SHARDS_PER_BUFFER_MAX,
             "a buffer has {device_count} shards; the limit is {SHARDS_PER_BUFFER_MAX}"
         );
-        Ok(Self { id, piece, device_count, ttl })
+        Ok(Self { id, piece, device_count, ttl, custody: Custody::default(), origin: None })
     }
 
     pub(crate) fn is_replicated(&self) -> bool {
@@ -72,6 +108,10 @@ impl BufferSpec {
             device_count: self.device_count as u32,
             ttl: Some(duration::encode(self.ttl)),
             shards: shards.into_iter().map(|shard| shard as u32).collect(),
+            copies: self.custody.copies as u32,
+            selector: (*self.custody.selector).clone().into_iter().collect(),
+            origin: self.origin.map(|origin| origin.to_string()).unwrap_or_default(),
+            empty_shards: Vec::new(),
         }
     }
 }
@@ -82,6 +122,8 @@ pub(crate) struct Holding {
     pub(crate) spec: BufferSpec,
     /// Ascending.
     pub(crate) shards: Vec<usize>,
+    /// Those of them that are yet to be uploaded, ascending.
+    pub(crate) empty_shards: Vec<usize>,
 }
 
 impl TryFrom<pool::Holding> for Holding {
@@ -91,14 +133,22 @@ impl TryFrom<pool::Holding> for Holding {
         let piece = piece(&message.shape.unwrap_or_default(), message.tiling.as_ref())?;
         let ttl =
             duration::decode("ttl", message.ttl)?.ok_or_else(|| error!(InvalidArgument, "ttl is not set"))?;
-        let spec = BufferSpec::new(message.buffer.parse()?, piece, message.device_count as usize, ttl)?;
-        let shards: Vec<usize> = message.shards.iter().map(|&shard| shard as usize).collect();
-        require!(
-            shards.is_sorted_by(|a, b| a < b) && shards.last().is_none_or(|&last| last < spec.shard_count()),
-            "the shards held of buffer {} are out of order or out of range",
-            spec.id
-        );
-        Ok(Self { spec, shards })
+        let spec = BufferSpec {
+            custody: Custody::new(message.copies, message.selector)?,
+            origin: (!message.origin.is_empty()).then(|| message.origin.parse()).transpose()?,
+            ..BufferSpec::new(message.buffer.parse()?, piece, message.device_count as usize, ttl)?
+        };
+        let checked = |shards: Vec<u32>| {
+            let shards = Vec::from_iter(shards.into_iter().map(|shard| shard as usize));
+            require!(
+                shards.is_sorted_by(|a, b| a < b)
+                    && shards.last().is_none_or(|&last| last < spec.shard_count()),
+                "the shards held of buffer {} are out of order or out of range",
+                spec.id
+            );
+            Ok(shards)
+        };
+        Ok(Self { shards: checked(message.shards)?, empty_shards: checked(message.empty_shards)?, spec })
     }
 }
 
@@ -109,6 +159,7 @@ impl From<&Endpoint> for pool::Endpoint {
             port: endpoint.port.into(),
             node: endpoint.node.to_string(),
             host_id: endpoint.host_id,
+            tenant: endpoint.tenant,
         }
     }
 }
@@ -124,5 +175,6 @@ pub(crate) fn endpoint(message: &pool::Endpoint, default_host: &str) -> Result<E
             .map_err(|_| error!(InvalidArgument, "{} is not a port", message.port))?,
         node: message.node.parse()?,
         host_id: message.host_id,
+        tenant: message.tenant,
     })
 }

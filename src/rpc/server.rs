@@ -46,7 +46,7 @@ pub(crate) async fn serve(
         .max_concurrent_streams(STREAMS_PER_CONNECTION_MAX)
         .http2_keepalive_interval(Some(tuning::PING_INTERVAL))
         .http2_keepalive_timeout(Some(tuning::PING_TIMEOUT))
-        .layer(CallLayer)
+        .layer(CallLayer::default())
         .add_routes(routes)
         // The builder's own setting does not apply to a listener that it did not bind.
         .serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true)))

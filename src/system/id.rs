@@ -13,10 +13,22 @@ use crate::error::{Error, Quoted, error};
 pub(crate) struct Id([u8; 16]);
 
 impl Id {
+    pub(crate) const LEAST: Self = Self([0; 16]);
+
     pub(crate) fn random() -> Self {
         let mut bytes = [0; 16];
         getrandom::fill(&mut bytes).expect("Linux always has a source of randomness");
         Self(bytes)
+    }
+
+    /// The same for the same bytes.
+    pub(crate) fn digest<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Self {
+        let mut hash = xxhash_rust::xxh3::Xxh3Default::new();
+        for part in parts {
+            hash.update(&part.len().to_le_bytes());
+            hash.update(part);
+        }
+        Self(hash.digest128().to_be_bytes())
     }
 
     /// Another id, which only those who know this one can guess.

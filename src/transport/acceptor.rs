@@ -55,15 +55,20 @@ where
     }
 }
 
+/// None if it was only a knock, which is answered here.
 async fn identify(
     node: Id,
     directory: &Directory,
     socket: BorrowedFd<'_>,
-) -> io::Result<(Hello, Arc<Mailbox>)> {
+) -> io::Result<Option<(Hello, Arc<Mailbox>)>> {
     let hello = timeout(HANDSHAKE_TIME_MAX, Hello::receive(&readiness::readable(socket)?)).await??;
     let refusal = match hello.check(node) {
+        Ok(()) if hello.channel == Hello::KNOCK => {
+            let is_here = hello.from == 0 || directory.tenants.lock().contains(&hello.from);
+            return if is_here { Reply::Welcome } else { Reply::Unknown }.send(socket).map(|()| None);
+        }
         Ok(()) => match timeout(HANDSHAKE_TIME_MAX, directory.wait_for(&hello.to)).await {
-            Ok(mailbox) => return Ok((hello, mailbox)),
+            Ok(mailbox) => return Ok(Some((hello, mailbox))),
             Err(_) => Reply::Unknown,
         },
         Err(refusal) => refusal,
@@ -75,7 +80,7 @@ async fn identify(
 async fn welcome(node: Id, directory: Arc<Directory>, connection: Connection) -> io::Result<()> {
     let (Connection::Tcp(socket) | Connection::Unix(socket)) = &connection;
     fork::close_in_children(socket);
-    let (hello, mailbox) = identify(node, &directory, socket.as_fd()).await?;
+    let Some((hello, mailbox)) = identify(node, &directory, socket.as_fd()).await? else { return Ok(()) };
     fn socket_of(link: &Link) -> BorrowedFd<'_> {
         link.socket().expect("the link was made from a socket")
     }

@@ -40,6 +40,8 @@ pub(super) struct Hello {
 impl Hello {
     /// The channel of a connection that carries heartbeats, not tensors.
     pub(super) const WATCH: u64 = u64::MAX;
+    /// The channel of a connection that only asks whether the tenant in `from` is there.
+    pub(super) const KNOCK: u64 = u64::MAX - 1;
 
     pub(super) fn new(node: Id, to: Address, from: usize, channel: u64) -> Self {
         Self { magic: MAGIC, version: VERSION, node, to, from: from as u64, channel }

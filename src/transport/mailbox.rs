@@ -1,7 +1,7 @@
 //! Where links that peers opened wait until a rank asks for them.
 
 use std::collections::hash_map::Entry;
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::io;
 use std::sync::Arc;
 
@@ -79,6 +79,7 @@ impl Mailbox {
 pub(super) struct Directory {
     mailboxes: Mutex<HashMap<Address, Arc<Mailbox>>>,
     added: Notify,
+    pub tenants: Mutex<HashSet<u64>>,
 }
 
 impl Directory {

@@ -11,6 +11,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use super::acceptor::{self, Connection};
 use super::mailbox::Directory;
 use super::pool::{IDLE_TIME_MAX, Pool};
+use super::presence::Tenancy;
 use super::session::{Roster, Session};
 use crate::error::{Error, Result, error};
 use crate::system::id::Id;
@@ -52,6 +53,8 @@ pub(crate) struct Endpoint {
     /// Equal among nodes on one host, but for the lowest bit, which is set if the node is held to TCP.
     /// It only guides tuning: the kind of each link is found by trying.
     pub host_id: u64,
+    /// One of several members that share the node, or 0 for its process.
+    pub tenant: u64,
 }
 
 impl Endpoint {
@@ -129,7 +132,19 @@ impl Node {
     }
 
     pub(crate) fn endpoint(&self, advertised_host: String) -> Endpoint {
-        Endpoint { host: advertised_host, port: self.0.port, node: self.0.id, host_id: self.0.host_id }
+        Endpoint {
+            host: advertised_host,
+            port: self.0.port,
+            node: self.0.id,
+            host_id: self.0.host_id,
+            tenant: 0,
+        }
+    }
+
+    /// An endpoint of this node for a member that may end before the node does.
+    pub(crate) fn add_tenant(&self, advertised_host: String) -> (Endpoint, Tenancy) {
+        let tenancy = Tenancy::new(Arc::clone(&self.0.directory));
+        (Endpoint { tenant: tenancy.number, ..self.endpoint(advertised_host) }, tenancy)
     }
 
     /// Makes this node the home of one rank of a roster.

@@ -2,15 +2,14 @@
 
 use std::sync::{Arc, OnceLock};
 
-use prost::Message;
-
+use super::fetching::Holder;
 use super::ledger::Resources;
 use crate::error::{Error, Result, error, require};
-use crate::graph::{Graph, Program, Tiling};
+use crate::graph::{Program, Tiling};
 use crate::rpc::connect::Address;
+use crate::rpc::decode_graph;
 use crate::rpc::pool::{Holding, endpoint};
 use crate::rpc::proto::pool::v1 as pool;
-use crate::rpc::proto::v1;
 use crate::system::id::Id;
 use crate::tensor::Tensor;
 use crate::transport::Roster;
@@ -29,8 +28,11 @@ impl LazyProgram {
     pub(super) fn get(&self) -> Result<&Program> {
         let pool::Load { graph, replicas, partitions, .. } = &self.source;
         let verify = || {
-            let graph = v1::Graph::decode(graph.clone()).map_err(|cause| error!(Internal, "{cause}"))?;
-            Program::verify(&Graph::try_from(&graph)?, Some(*replicas as usize), Some(*partitions as usize))
+            Program::verify(
+                &decode_graph(graph.clone())?,
+                Some(*replicas as usize),
+                Some(*partitions as usize),
+            )
         };
         self.verified.get_or_init(verify).as_ref().map_err(Error::clone)
     }
@@ -42,7 +44,7 @@ pub(super) enum Source {
     Shard {
         buffer: Id,
         shard: usize,
-        holder: Option<Address>,
+        holder: Option<Holder>,
     },
 }
 
@@ -94,10 +96,10 @@ impl Assignment {
 fn source(message: pool::Source, coordinator: &Address) -> Result<Source> {
     match message.kind.ok_or_else(|| error!(InvalidArgument, "a source is empty"))? {
         pool::source::Kind::Tensor(tensor) => Ok(Source::Inline(Tensor::try_from(&tensor)?)),
-        pool::source::Kind::Shard(pool::ShardSource { buffer, shard, host, port }) => Ok(Source::Shard {
+        pool::source::Kind::Shard(pool::ShardSource { buffer, shard, holder }) => Ok(Source::Shard {
             buffer: buffer.parse()?,
             shard: shard as usize,
-            holder: (port != 0).then(|| coordinator.of_worker(&host, port)).transpose()?,
+            holder: holder.map(|holder| Holder::new(&holder, coordinator)).transpose()?,
         }),
     }
 }

@@ -1,7 +1,6 @@
 //! One connection to the coordinator: commands come in, heartbeats and reports go out.
 
 use std::collections::BTreeMap;
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,8 +13,11 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 
 use super::assignment::{Assignment, LazyProgram};
+use super::copies::Copies;
+use super::fetching::Fetcher;
 use super::hosting::Hosting;
-use super::{Shared, replicas};
+use super::transfer::Filled;
+use super::{Departure, Shared, replicas};
 use crate::error::{Error, Result, error};
 use crate::rpc::connect::Address;
 use crate::rpc::duration;
@@ -43,6 +45,11 @@ pub(super) struct Attachment {
     programs: BTreeMap<String, Arc<LazyProgram>>,
     aborts: BTreeMap<Id, oneshot::Sender<Error>>,
     runs: JoinSet<(Id, Result<Vec<Vec<Tensor>>>)>,
+    fetcher: Arc<Fetcher>,
+    copies: Copies,
+    filled: mpsc::UnboundedReceiver<Filled>,
+    /// The uploads that wait for their copies.
+    uploads: BTreeMap<(Id, usize), oneshot::Sender<Result<()>>>,
 }
 
 impl Attachment {
@@ -52,6 +59,13 @@ impl Attachment {
         coordinator: Address,
         hello: pool::Hello,
     ) -> Result<Self> {
+        // In this order, the coordinator hears of every upload one way or the other.
+        let filled = shared.uploads.subscribe();
+        let (holdings, programs) = {
+            let state = shared.state.lock();
+            (state.holdings(), state.kept_programs.values().cloned().collect())
+        };
+        let hello = pool::Hello { holdings, programs, hosted: Some(hosting.announce()), ..hello };
         let (outbox, outgoing) = mpsc::channel(OUTBOX_MESSAGES_MAX);
         let outgoing = tokio_stream::once(Message::Hello(hello)).chain(ReceiverStream::new(outgoing));
         let mut client =
@@ -66,34 +80,53 @@ impl Attachment {
         };
         let silent = |_| error!(Unavailable, "{coordinator} does not answer");
         let (welcome, commands) = tokio::time::timeout(WELCOME_TIMEOUT, greet).await.map_err(silent)??;
-        let (programs, aborts, runs) = Default::default();
-        Ok(Self { shared, hosting, coordinator, welcome, commands, outbox, programs, aborts, runs })
+        let patience = duration::decode("the heartbeat timeout", welcome.heartbeat_timeout)?;
+        let fetcher = Arc::new(Fetcher::new(patience.unwrap_or(duration::DURATION_MAX)));
+        let copies = Copies::new(Arc::clone(&shared), Arc::clone(&fetcher));
+        let (programs, aborts, runs, uploads) = Default::default();
+        Ok(Self {
+            shared,
+            hosting,
+            coordinator,
+            welcome,
+            commands,
+            outbox,
+            programs,
+            aborts,
+            runs,
+            fetcher,
+            copies,
+            filled,
+            uploads,
+        })
     }
 
-    /// Works until the connection ends, then stops all runs and says why it ended.
-    pub(super) async fn serve(mut self) -> Error {
-        let Err(reason) = self.exchange().await;
+    /// Works until the worker is drained. If the connection ends first, it stops all runs and says why.
+    pub(super) async fn serve(mut self, departure: &Departure) -> Result<()> {
+        let Err(reason) = self.exchange(departure).await else { return Ok(()) };
         let cause = error!(Unavailable, "the worker lost the coordinator");
         for run in self.aborts.keys().copied().collect::<Vec<_>>() {
             self.abort(run, cause.clone());
         }
         // The next connection starts with no run on the coordinator's ledger, and so must have none on ours.
-        drop((self.commands, self.outbox));
+        drop((self.commands, self.outbox, self.copies, self.filled, self.uploads));
         while let Some(ended) = self.runs.join_next().await {
             if let Ok((run, _)) = ended {
                 drop(self.shared.state.lock().end_run(run, Err(cause.clone())));
             }
         }
-        reason
+        Err(reason)
     }
 
-    async fn exchange(&mut self) -> Result<Infallible> {
+    async fn exchange(&mut self, departure: &Departure) -> Result<()> {
         let interval = duration::decode("the heartbeat interval", self.welcome.heartbeat_interval)?;
         let mut heartbeats = tokio::time::interval(interval.unwrap_or(Duration::from_secs(1)));
         heartbeats.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut is_leaving = false;
         loop {
             let message = tokio::select! {
                 command = self.commands.message() => match command?.and_then(|command| command.kind) {
+                    Some(Command::Farewell(_)) => return Ok(()),
                     Some(command) => self.obey(command)?,
                     None => return Err(error!(Unavailable, "the coordinator closed the connection")),
                 },
@@ -101,6 +134,16 @@ impl Attachment {
                     let (run, outcome) = ended.map_err(|cause| error!(Internal, "a run's task failed: {cause}"))?;
                     self.aborts.remove(&run);
                     Some(report(run, self.shared.state.lock().end_run(run, outcome)))
+                }
+                Some(copied) = self.copies.next() => Some(Message::Copied(copied)),
+                Some((name @ (buffer, shard), waiter)) = self.filled.recv() => {
+                    // A buffer that was forgotten meanwhile gets no answer.
+                    self.uploads.extend(waiter.filter(|_| self.shared.state.lock().is_copied(buffer)).map(|it| (name, it)));
+                    Some(Message::Filled(pool::ShardName { buffer: buffer.to_string(), shard: shard as u32 }))
+                }
+                () = departure.wish.cancelled(), if !is_leaving => {
+                    is_leaving = true;
+                    Some(Message::Leaving(pool::Leaving { grace: Some(duration::encode(departure.grace)) }))
                 }
                 () = self.shared.hosting_changed.notified() => self.hosting.take_news().map(Message::Hosted),
                 _ = heartbeats.tick() => {
@@ -119,7 +162,21 @@ impl Attachment {
     /// Returns the answer, if the command has one that is ready.
     fn obey(&mut self, command: Command) -> Result<Option<Message>> {
         match command {
-            Command::Welcome(_) => return Err(error!(Internal, "the coordinator sent a second welcome")),
+            Command::Welcome(_) | Command::Farewell(_) => {
+                return Err(error!(Internal, "the coordinator broke the protocol"));
+            }
+            Command::Copy(order) => {
+                return Ok(self.copies.begin(order, &self.coordinator)?.map(Message::Copied));
+            }
+            Command::Secured(pool::Secured { shard, failure }) => {
+                let pool::ShardName { buffer, shard } = shard.unwrap_or_default();
+                let upload = self.uploads.remove(&(buffer.parse()?, shard as usize));
+                drop(upload.map(|upload| upload.send(failure.map_or(Ok(()), |it| Err(it.into())))));
+            }
+            Command::Keep(program) => {
+                let id = program.load.as_ref().map(|load| load.program.clone()).unwrap_or_default();
+                self.shared.state.lock().kept_programs.insert(id, program);
+            }
             Command::Reserve(holding) => {
                 let buffer = holding.buffer.clone();
                 let failure =
@@ -127,9 +184,15 @@ impl Attachment {
                 return Ok(Some(Message::Reserved(pool::Reserved { buffer, failure })));
             }
             Command::Forget(pool::Forget { buffers, programs }) => {
-                programs.iter().for_each(|program| drop(self.programs.remove(program)));
+                for program in programs {
+                    self.programs.remove(&program);
+                    self.shared.state.lock().kept_programs.remove(&program);
+                }
                 for buffer in buffers {
-                    let tensors = self.shared.state.lock().forget(buffer.parse()?);
+                    let buffer = buffer.parse()?;
+                    self.copies.cancel(buffer);
+                    self.uploads.retain(|shard, _| shard.0 != buffer);
+                    let tensors = self.shared.state.lock().forget(buffer);
                     if tensors.iter().map(|tensor| tensor.as_bytes().len()).sum::<usize>()
                         > QUICK_FREE_BYTES_MAX
                     {
@@ -146,7 +209,7 @@ impl Attachment {
             }
             Command::Abort(abort) => self.abort(abort.run.parse()?, abort.failure.unwrap_or_default().into()),
             Command::Host(host) => self.hosting.host(host, &self.welcome.name)?,
-            Command::Dismiss(dismiss) => self.hosting.dismiss(dismiss.seat.parse()?),
+            Command::Dismiss(dismiss) => self.hosting.dismiss(dismiss.seat.parse()?, dismiss.is_drained),
         }
         Ok(None)
     }
@@ -158,7 +221,8 @@ impl Attachment {
         self.shared.state.lock().begin_run(run, assignment.needed, assignment.destinations.clone())?;
         let (shared, (abort, aborted)) = (Arc::clone(&self.shared), oneshot::channel());
         self.aborts.insert(run, abort);
-        self.runs.spawn(async move { (run, replicas::run(&shared, assignment, aborted).await) });
+        let fetcher = Arc::clone(&self.fetcher);
+        self.runs.spawn(async move { (run, replicas::run(&shared, &fetcher, assignment, aborted).await) });
         Ok(())
     }
 

@@ -107,6 +107,14 @@ impl Ledger {
         self.claims.get(&tenant).copied().unwrap_or_default()
     }
 
+    pub(crate) fn tenants(&self) -> impl Iterator<Item = Tenant> {
+        self.claims.keys().copied()
+    }
+
+    pub(crate) fn has(&self, tenant: Tenant) -> bool {
+        self.claims.contains_key(&tenant)
+    }
+
     /// Sets the tenant's claim. The caller has checked that there is room.
     pub(crate) fn claim(&mut self, tenant: Tenant, amount: Resources) {
         self.release(tenant);

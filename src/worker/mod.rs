@@ -2,22 +2,25 @@
 
 mod assignment;
 mod attachment;
+mod copies;
+mod fetching;
 pub(crate) mod hosting;
 pub(crate) mod ledger;
 mod replicas;
-mod state;
+pub(crate) mod state;
 mod threads;
 mod transfer;
 
 use std::collections::BTreeMap;
-use std::convert::Infallible;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::service::Routes;
 
@@ -27,7 +30,7 @@ use self::ledger::Resources;
 pub(crate) use self::replicas::is_secondary;
 use self::state::State;
 use self::threads::Threads;
-use crate::error::{Error, ErrorKind, Quoted, Result, error};
+use crate::error::{ErrorKind, Quoted, Result, error};
 use crate::rpc::connect::Address;
 use crate::rpc::pool::PROTOCOL_VERSION;
 use crate::rpc::proto::pool::v1 as pool;
@@ -38,6 +41,11 @@ use crate::rpc::server;
 use crate::rpc::tuning::Window;
 use crate::system::{limits, net};
 use crate::transport::{Node, Transport};
+
+/// For the process itself: its code, threads, links and the windows of its streams.
+const OVERHEAD_BYTES: u64 = 96 << 20;
+/// How long a drained worker waits for its hosted ranks to tell their peers.
+const LAST_WORDS_WAIT_MAX: Duration = Duration::from_secs(2);
 
 /// What a worker offers.
 #[derive(Clone, Debug)]
@@ -52,11 +60,24 @@ impl Default for Offer {
     fn default() -> Self {
         Self {
             slots: limits::cores().max(8),
-            memory_bytes: limits::memory_bytes(),
+            memory_bytes: budget(limits::memory_bytes()),
             labels: BTreeMap::new(),
             transport: Transport::Auto,
         }
     }
+}
+
+/// What tensors may take of a process's limit. The rest also has to cover page tables and the allocator's slack.
+fn budget(limit: u64) -> u64 {
+    limit - (OVERHEAD_BYTES + limit / 32).min(limit / 2)
+}
+
+/// A worker's own wish to be drained.
+#[derive(Clone, Default)]
+pub(crate) struct Departure {
+    pub(crate) wish: CancellationToken,
+    /// How long its hosted ranks may stay after that.
+    pub(crate) grace: Duration,
 }
 
 /// Where a worker listens, and what it tells others.
@@ -75,6 +96,7 @@ pub(crate) struct Listening {
 struct Shared {
     state: Mutex<State>,
     upload_ended: Notify,
+    uploads: transfer::Uploads,
     /// There is news of hosted ranks for the coordinator.
     hosting_changed: Notify,
     node: Node,
@@ -119,14 +141,14 @@ impl Worker {
             ..Default::default()
         };
         let state = Mutex::new(State::new(Resources { slots: offer.slots, bytes: offer.memory_bytes }));
-        let (upload_ended, hosting_changed, threads) = Default::default();
-        let shared = Arc::new(Shared { state, upload_ended, hosting_changed, node, threads });
-        let hosting = Arc::new(Hosting::new(Arc::clone(&shared), server.clone(), endpoint, port));
+        let (upload_ended, uploads, hosting_changed, threads) = Default::default();
+        let shared = Arc::new(Shared { state, upload_ended, uploads, hosting_changed, node, threads });
+        let hosting = Arc::new(Hosting::new(Arc::clone(&shared), server.clone(), endpoint.host, port));
         Ok(Self { shared, hosting, server, hello, listener })
     }
 
-    /// Works until dropped, or until the coordinator refuses this worker for good. Clients are served on `transfers`.
-    pub(crate) async fn run(self, transfers: Handle) -> Error {
+    /// Works until it is drained, or the coordinator refuses it for good. Clients are served on `transfers`.
+    pub(crate) async fn run(self, transfers: Handle, departure: Departure) -> Result<()> {
         let _ranks_end_with_it = self.hosting.stop_on_drop();
         let routes = Routes::new(TransferServiceServer::new(transfer::Transfers(Arc::clone(&self.shared))))
             .add_service(RankServiceServer::from_arc(Arc::clone(&self.hosting)));
@@ -134,9 +156,9 @@ impl Worker {
         let serve = async move { server::serve(self.listener, routes, &services, Window::Wide).await };
         tokio::select! {
             ended = AbortOnDropHandle::new(transfers.spawn(serve)) => {
-                ended.ok().and_then(Result::err).unwrap_or_else(|| error!(Io, "the gRPC server stopped"))
+                Err(ended.ok().and_then(Result::err).unwrap_or_else(|| error!(Io, "the gRPC server stopped")))
             }
-            Err(refusal) = stay_attached(&self.shared, &self.hosting, &self.server, self.hello) => refusal,
+            ended = stay_attached(&self.shared, &self.hosting, &self.server, self.hello, &departure) => ended,
         }
     }
 }
@@ -146,28 +168,41 @@ async fn stay_attached(
     hosting: &Arc<Hosting>,
     server: &Address,
     mut hello: pool::Hello,
-) -> Result<Infallible> {
-    let mut retries = Retries::default();
+    departure: &Departure,
+) -> Result<()> {
+    let (mut retries, mut setback) = (Retries::default(), None);
     loop {
         let attach = async {
+            if let Some(error) = &setback {
+                retries.wait(error).await;
+            }
             let coordinator = locate(server).await?.into();
-            let holdings = shared.state.lock().holdings();
-            let hello = pool::Hello { holdings, hosted: Some(hosting.announce()), ..hello.clone() };
-            Attachment::open(Arc::clone(shared), Arc::clone(hosting), coordinator, hello).await
+            Attachment::open(Arc::clone(shared), Arc::clone(hosting), coordinator, hello.clone()).await
         };
-        match attach.await {
+        let needless = async {
+            departure.wish.cancelled().await;
+            shared.state.lock().is_vacant()
+        };
+        let attached = tokio::select! {
+            attached = attach => attached,
+            true = needless => return Ok(()),
+        };
+        setback = Some(match attached {
             Ok(attachment) => {
                 tracing::info!("joined {server} as worker {}", Quoted(&attachment.welcome.name));
                 hello.incarnation.clone_from(&attachment.welcome.incarnation);
                 retries = Retries::default();
-                retries.wait(&attachment.serve().await.context("lost the coordinator")).await;
+                let Err(error) = attachment.serve(departure).await else { break };
+                error.context("lost the coordinator")
             }
             Err(error)
                 if matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::FailedPrecondition) =>
             {
                 return Err(error.context(format_args!("{server} refused this worker")));
             }
-            Err(error) => retries.wait(&error).await,
-        }
+            Err(error) => error,
+        });
     }
+    drop(tokio::time::timeout(LAST_WORDS_WAIT_MAX, hosting.last_words()).await);
+    Ok(())
 }

@@ -1,18 +1,23 @@
 //! Running a worker's devices of one run.
 
 use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::{mpsc, oneshot};
 
+use super::Shared;
 use super::assignment::{Assignment, Source};
-use super::{Shared, transfer};
+use super::fetching::Fetcher;
 use crate::engine::{Engine, Signal};
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::graph::{self, Argument};
-use crate::rpc::tuning::Window;
+use crate::system::net::authority;
 use crate::tensor::Tensor;
+use crate::transport::silence;
+
+/// Of the other workers that its devices wait for, a worker asks so many at a time whether they are there.
+const KNOCKS_MAX: usize = 16;
 
 /// Whether an error may be only the echo of a failure elsewhere.
 pub(crate) fn is_secondary(error: &Error) -> bool {
@@ -39,6 +44,7 @@ impl Drop for Signals {
 /// Returns each device's results, or the likeliest root cause, once every device has stopped.
 pub(super) async fn run(
     shared: &Shared,
+    fetcher: &Fetcher,
     assignment: Assignment,
     abort: oneshot::Receiver<Error>,
 ) -> Result<Vec<Vec<Tensor>>> {
@@ -50,7 +56,9 @@ pub(super) async fn run(
     let sessions = sessions.collect::<Result<Vec<_>>>()?;
     let arguments = tokio::select! {
         biased;
-        arguments = gather(shared, &assignment.arguments) => arguments?,
+        arguments = gather(shared, fetcher, &assignment.arguments) => {
+            arguments.map_err(|error| if is_secondary(&error) { error.blaming(assignment.devices.clone()) } else { error })?
+        }
         cause = &mut abort => return Err(cause.context("while fetching shards")),
     };
     let mut signals = Signals(sessions.iter().map(|_| Ok(Arc::new(Signal::new()?))).collect::<Result<_>>()?);
@@ -77,11 +85,13 @@ pub(super) async fn run(
 
     let mut results = vec![Vec::new(); sessions.len()];
     let (mut failure, mut is_aborted) = (None::<Error>, false);
+    let mut cut = Box::pin(cut_link(&assignment, signals.0.clone(), fetcher.patience));
     for _ in 0..sessions.len() {
         let outcome = loop {
             tokio::select! {
                 outcome = outcomes.recv() => break outcome,
                 cause = &mut abort, if !is_aborted => signals.abort(&cause),
+                cause = &mut cut, if !is_aborted => signals.abort(&cause),
             }
             is_aborted = true;
         };
@@ -106,9 +116,30 @@ pub(super) async fn run(
     failure.map_or(Ok(results), Err)
 }
 
+/// The coordinator cannot see that two of its workers no longer reach each other.
+async fn cut_link(assignment: &Assignment, signals: Vec<Arc<Signal>>, patience: Duration) -> Error {
+    let endpoints = &assignment.roster.endpoints;
+    let awaited = || {
+        let waits = assignment.devices.iter().zip(&signals);
+        let pairs = waits
+            .flat_map(|(&device, signal)| signal.waiting_for().into_iter().map(move |peer| (device, peer)));
+        let remote = pairs.filter(|&(device, peer)| endpoints[peer].node != endpoints[device].node);
+        let by_node =
+            BTreeMap::from_iter(remote.map(|pair| (endpoints[pair.1].node, (pair, &endpoints[pair.1]))));
+        fastrand::choose_multiple(by_node.into_values(), KNOCKS_MAX)
+    };
+    let (device, peer) = silence(patience, awaited).await;
+    let (place, time) =
+        (authority(&endpoints[peer].host, endpoints[peer].port), humantime::format_duration(patience));
+    error!(
+        PeerLost,
+        "the link between device {device} and device {peer}, at {place}, has been cut for {time}"
+    )
+    .blaming([device, peer])
+}
+
 /// The tensor for each source.
-async fn gather(shared: &Shared, arguments: &[Vec<Source>]) -> Result<Vec<Vec<Tensor>>> {
-    let mut holders = BTreeMap::new();
+async fn gather(shared: &Shared, fetcher: &Fetcher, arguments: &[Vec<Source>]) -> Result<Vec<Vec<Tensor>>> {
     let mut gathered = Vec::with_capacity(arguments.len());
     for sources in arguments {
         let mut tensors = Vec::with_capacity(sources.len());
@@ -117,12 +148,7 @@ async fn gather(shared: &Shared, arguments: &[Vec<Source>]) -> Result<Vec<Vec<Te
                 Source::Inline(ref tensor) => tensor.clone(),
                 Source::Shard { buffer, shard, holder: None } => shared.state.lock().read(buffer, shard)?,
                 Source::Shard { buffer, shard, holder: Some(ref holder) } => {
-                    let channel = match holders.entry(holder.to_string()) {
-                        Entry::Occupied(entry) => entry.into_mut(),
-                        Entry::Vacant(entry) => entry.insert(holder.connect_lazily(Window::Wide)?),
-                    };
-                    let fetched = transfer::fetch(channel.clone(), buffer, shard).await;
-                    fetched.map_err(|error| error.context(format_args!("fetching from {holder}")))?
+                    fetcher.fetch(holder, buffer, shard).await?
                 }
             });
         }

@@ -15,6 +15,8 @@ use crate::tensor::{Shape, Tensor};
 enum Shard {
     Empty,
     Uploading,
+    /// It is being copied from another worker.
+    Arriving,
     Filled(Tensor),
 }
 
@@ -29,21 +31,24 @@ struct Run {
     aborted: Option<Error>,
 }
 
-pub(super) struct State {
+pub(crate) struct State {
     ledger: Ledger,
     buffers: BTreeMap<Id, Buffer>,
     runs: BTreeMap<Id, Run>,
     /// The buffers with a transfer since the last heartbeat.
     used: BTreeSet<Id>,
+    /// The programs of clients, for a coordinator that has restarted.
+    pub(crate) kept_programs: BTreeMap<String, pool::KeptProgram>,
 }
 
 impl State {
-    pub(super) fn new(capacity: Resources) -> Self {
+    pub(crate) fn new(capacity: Resources) -> Self {
         Self {
             ledger: Ledger::new(capacity),
             buffers: BTreeMap::new(),
             runs: BTreeMap::new(),
             used: BTreeSet::new(),
+            kept_programs: BTreeMap::new(),
         }
     }
 
@@ -60,19 +65,50 @@ impl State {
                 show(free)
             ));
         }
-        self.ledger.claim(tenant, needed);
+        self.ledger.claim(tenant, self.ledger.claim_of(tenant) + needed);
         Ok(())
     }
 
-    pub(super) fn reserve(&mut self, Holding { spec, shards }: Holding) -> Result<()> {
+    fn add_shards(&mut self, Holding { spec, shards, .. }: Holding, state: fn() -> Shard) -> Result<()> {
         self.admit(Tenant::Buffer(spec.id), Resources::memory(spec.shard_bytes() * shards.len() as u64))?;
-        let shards = shards.into_iter().map(|shard| (shard, Shard::Empty)).collect();
-        self.buffers.insert(spec.id, Buffer { spec, shards });
+        let buffer = self.buffers.entry(spec.id).or_insert(Buffer { spec, shards: BTreeMap::new() });
+        buffer.shards.extend(shards.into_iter().map(|shard| (shard, state())));
         Ok(())
+    }
+
+    pub(crate) fn reserve(&mut self, holding: Holding) -> Result<()> {
+        self.add_shards(holding, || Shard::Empty)
+    }
+
+    /// Sets memory aside. The caller must call `end_copy`.
+    pub(crate) fn begin_copy(&mut self, holding: Holding) -> Result<()> {
+        self.add_shards(holding, || Shard::Arriving)
+    }
+
+    /// Fills the shards, or without tensors gives them up.
+    pub(crate) fn end_copy(&mut self, id: Id, shards: &[usize], tensors: Option<Vec<Tensor>>) {
+        let Some(buffer) = self.buffers.get_mut(&id) else { return };
+        match tensors {
+            Some(tensors) => {
+                buffer.shards.extend(shards.iter().copied().zip(tensors.into_iter().map(Shard::Filled)))
+            }
+            None => shards.iter().for_each(|shard| drop(buffer.shards.remove(shard))),
+        }
+        match buffer.shards.len() as u64 {
+            0 => drop(self.forget(id)),
+            count => {
+                self.ledger.claim(Tenant::Buffer(id), Resources::memory(buffer.spec.shard_bytes() * count))
+            }
+        }
+    }
+
+    /// Whether nothing would be lost with this worker.
+    pub(crate) fn is_vacant(&self) -> bool {
+        self.ledger.tenants().all(|tenant| tenant == Tenant::HostedTensors)
     }
 
     /// Returns the buffer's tensors, so that the caller can choose where to free them.
-    pub(super) fn forget(&mut self, buffer: Id) -> Vec<Tensor> {
+    pub(crate) fn forget(&mut self, buffer: Id) -> Vec<Tensor> {
         self.ledger.release(Tenant::Buffer(buffer));
         self.used.remove(&buffer);
         let shards = self.buffers.remove(&buffer).into_iter().flat_map(|buffer| buffer.shards.into_values());
@@ -81,18 +117,31 @@ impl State {
             .collect()
     }
 
-    pub(super) fn holdings(&self) -> Vec<pool::Holding> {
-        self.buffers.values().map(|buffer| buffer.spec.holding(buffer.shards.keys().copied())).collect()
+    /// With no copy under way.
+    pub(crate) fn holdings(&self) -> Vec<pool::Holding> {
+        let holding = |Buffer { spec, shards }: &Buffer| {
+            let empty = shards.iter().filter(|(_, shard)| !matches!(shard, Shard::Filled(_)));
+            pool::Holding {
+                empty_shards: empty.map(|(&it, _)| it as u32).collect(),
+                ..spec.holding(shards.keys().copied())
+            }
+        };
+        self.buffers.values().map(holding).collect()
+    }
+
+    /// Whether an upload to the buffer has to wait for copies.
+    pub(crate) fn is_copied(&self, buffer: Id) -> bool {
+        self.buffers.get(&buffer).is_some_and(|buffer| buffer.spec.custody.copies > 1)
     }
 
     /// Notes that a transfer is making progress. Fails if the buffer is gone.
-    pub(super) fn touch(&mut self, buffer: Id) -> Result<()> {
+    pub(crate) fn touch(&mut self, buffer: Id) -> Result<()> {
         self.buffers.get(&buffer).ok_or_else(|| unknown(buffer))?;
         self.used.insert(buffer);
         Ok(())
     }
 
-    pub(super) fn take_used(&mut self) -> BTreeSet<Id> {
+    pub(crate) fn take_used(&mut self) -> BTreeSet<Id> {
         std::mem::take(&mut self.used)
     }
 
@@ -102,25 +151,25 @@ impl State {
         Ok((&buffer.spec.piece.shape, buffer.shards.get_mut(&shard).ok_or_else(absent)?))
     }
 
-    pub(super) fn read(&mut self, buffer: Id, shard: usize) -> Result<Tensor> {
+    pub(crate) fn read(&mut self, buffer: Id, shard: usize) -> Result<Tensor> {
         match self.shard(buffer, shard)?.1 {
             Shard::Filled(tensor) => Ok(tensor.clone()),
             Shard::Empty => {
                 Err(error!(FailedPrecondition, "shard {shard} of buffer {buffer} has not been uploaded"))
             }
-            Shard::Uploading => {
+            Shard::Uploading | Shard::Arriving => {
                 Err(error!(FailedPrecondition, "shard {shard} of buffer {buffer} is still being uploaded"))
             }
         }
     }
 
     /// Gives the shard to one uploader, who must call `end_upload`. `None` means that another has it.
-    pub(super) fn begin_upload(&mut self, buffer: Id, shard: usize) -> Result<Option<Shape>> {
+    pub(crate) fn begin_upload(&mut self, buffer: Id, shard: usize) -> Result<Option<Shape>> {
         let (shape, state) = self.shard(buffer, shard)?;
         match state {
             Shard::Empty => *state = Shard::Uploading,
             Shard::Uploading => return Ok(None),
-            Shard::Filled(_) => {
+            Shard::Filled(_) | Shard::Arriving => {
                 return Err(error!(FailedPrecondition, "shard {shard} of buffer {buffer} is already filled"));
             }
         }
@@ -128,25 +177,25 @@ impl State {
     }
 
     /// Fills the shard, or without a tensor leaves it empty for another try.
-    pub(super) fn end_upload(&mut self, buffer: Id, shard: usize, tensor: Option<Tensor>) -> Result<()> {
+    pub(crate) fn end_upload(&mut self, buffer: Id, shard: usize, tensor: Option<Tensor>) -> Result<()> {
         *self.shard(buffer, shard)?.1 = tensor.map_or(Shard::Empty, Shard::Filled);
         Ok(())
     }
 
     /// The coordinator has set the slot aside.
-    pub(super) fn take_seat(&mut self, seat: Id) {
+    pub(crate) fn take_seat(&mut self, seat: Id) {
         self.ledger.claim(Tenant::Seat(seat), Resources::SLOT);
     }
 
-    pub(super) fn free_seat(&mut self, seat: Id) {
+    pub(crate) fn free_seat(&mut self, seat: Id) {
         self.ledger.release(Tenant::Seat(seat));
     }
 
-    pub(super) fn hosted_bytes(&self) -> u64 {
+    pub(crate) fn hosted_bytes(&self) -> u64 {
         self.ledger.claim_of(Tenant::HostedTensors).bytes
     }
 
-    pub(super) fn claim_hosted(&mut self, bytes: u64) -> Result<()> {
+    pub(crate) fn claim_hosted(&mut self, bytes: u64) -> Result<()> {
         let free = self.ledger.free().bytes;
         if bytes > free {
             let (bytes, free) = (ByteSize(bytes), ByteSize(free));
@@ -156,11 +205,11 @@ impl State {
         Ok(())
     }
 
-    pub(super) fn release_hosted(&mut self, bytes: u64) {
+    pub(crate) fn release_hosted(&mut self, bytes: u64) {
         self.ledger.claim(Tenant::HostedTensors, Resources::memory(self.hosted_bytes() - bytes));
     }
 
-    pub(super) fn begin_run(
+    pub(crate) fn begin_run(
         &mut self,
         run: Id,
         needed: Resources,
@@ -172,14 +221,14 @@ impl State {
     }
 
     /// Makes sure that the run leaves nothing behind, even if its devices have just succeeded.
-    pub(super) fn abort_run(&mut self, run: Id, cause: &Error) {
+    pub(crate) fn abort_run(&mut self, run: Id, cause: &Error) {
         if let Some(run) = self.runs.get_mut(&run) {
             run.aborted.get_or_insert_with(|| cause.clone());
         }
     }
 
     /// Takes each device's results, keeps the resident ones, and returns the bytes of the others.
-    pub(super) fn end_run(&mut self, id: Id, outcome: Result<Vec<Vec<Tensor>>>) -> Result<Vec<Bytes>> {
+    pub(crate) fn end_run(&mut self, id: Id, outcome: Result<Vec<Vec<Tensor>>>) -> Result<Vec<Bytes>> {
         self.ledger.release(Tenant::Run(id));
         let run = self.runs.remove(&id).ok_or_else(|| error!(Internal, "run {id} ended twice"))?;
         let devices = outcome?;
@@ -188,7 +237,7 @@ impl State {
         let inline =
             inline.filter(|(_, kept)| kept.is_none()).map(|(tensor, _)| tensor.to_shared_bytes()).collect();
         for (index, destination) in run.destinations.into_iter().enumerate() {
-            let Some(Holding { spec, shards }) = destination else { continue };
+            let Some(Holding { spec, shards, .. }) = destination else { continue };
             self.ledger
                 .claim(Tenant::Buffer(spec.id), Resources::memory(spec.shard_bytes() * shards.len() as u64));
             let tensors = devices.iter().map(|results| Shard::Filled(results[index].clone()));
@@ -222,7 +271,7 @@ mod tests {
     fn holding(number: u128, shards: &[usize]) -> Holding {
         let spec =
             BufferSpec::new(id(number), tensor(0).shape().clone().into(), 4, Duration::from_secs(1)).unwrap();
-        Holding { spec, shards: shards.into() }
+        Holding { spec, shards: shards.into(), empty_shards: Vec::new() }
     }
 
     #[test]

@@ -4,14 +4,14 @@ use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout_at};
 use tokio_stream::Stream;
-use tonic::transport::Channel;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::Shared;
 use crate::error::{Result, error};
-use crate::rpc::proto::v1::transfer_service_client::TransferServiceClient;
 use crate::rpc::proto::v1::{self, transfer_service_server::TransferService};
 use crate::rpc::shard::{Assembly, next_piece, piece_ranges};
 use crate::system::id::Id;
@@ -19,6 +19,30 @@ use crate::tensor::{Shape, Tensor};
 
 /// A second upload may overtake the news that the first has failed.
 const TURN_WAIT_MAX: Duration = Duration::from_secs(2);
+
+/// A shard that has been uploaded, and who waits for its copies.
+pub(super) type Filled = ((Id, usize), Option<oneshot::Sender<Result<()>>>);
+
+/// The way to the coordinator for the news of uploads. It holds at most one for each shard.
+#[derive(Default)]
+pub(super) struct Uploads(Mutex<Option<mpsc::UnboundedSender<Filled>>>);
+
+impl Uploads {
+    /// Gives the uploads that end from now on.
+    pub(super) fn subscribe(&self) -> mpsc::UnboundedReceiver<Filled> {
+        let (sender, receiver) = mpsc::unbounded_channel();
+        *self.0.lock() = Some(sender);
+        receiver
+    }
+
+    /// Without a coordinator it returns at once, and the copies are made when there is one again.
+    async fn announce(&self, shard: (Id, usize), is_copied: bool) -> Result<()> {
+        let (waiter, secured) = oneshot::channel();
+        let filled = (shard, is_copied.then_some(waiter));
+        drop(self.0.lock().as_ref().map(move |sender| sender.send(filled)));
+        secured.await.unwrap_or(Ok(()))
+    }
+}
 
 pub(super) struct Transfers(pub(super) Arc<Shared>);
 
@@ -76,6 +100,9 @@ impl TransferService for Transfers {
         };
         let context = format!("upload of shard {shard} of buffer {buffer}");
         upload.tensor = Some(receive.await.map_err(|error| error.context(context))?);
+        drop(upload);
+        let is_copied = self.0.state.lock().is_copied(buffer);
+        self.0.uploads.announce((buffer, shard), is_copied).await?;
         Ok(Response::new(v1::UploadShardResponse {}))
     }
 
@@ -99,17 +126,4 @@ impl TransferService for Transfers {
         });
         Ok(Response::new(Box::pin(tokio_stream::iter(messages))))
     }
-}
-
-/// Copies a shard from the worker that holds it.
-pub(super) async fn fetch(holder: Channel, buffer: Id, shard: usize) -> Result<Tensor> {
-    let request = v1::DownloadShardRequest { buffer: buffer.to_string(), shard: shard as u32 };
-    let mut messages = TransferServiceClient::new(holder).download_shard(request).await?.into_inner();
-    let first = next_piece(&mut messages).await?.unwrap_or_default();
-    let mut assembly = Assembly::new(Shape::try_from(&first.shape.unwrap_or_default())?)?;
-    assembly.push(&first.data)?;
-    while let Some(message) = next_piece(&mut messages).await? {
-        assembly.push(&message.data)?;
-    }
-    assembly.finish().await
 }

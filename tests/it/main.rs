@@ -1,5 +1,6 @@
 //! Tests with real processes, sockets and clients. They share one binary, to keep builds quick.
 
+mod faults;
 mod harness;
 mod hosted;
 mod pool;

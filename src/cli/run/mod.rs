@@ -12,6 +12,7 @@ use std::time::Duration;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::check::ProgramArgs;
+use super::worker::label;
 use crate::client::{Argument, Client, Cluster, Value, files, inputs};
 use crate::collective::groups::Grid;
 use crate::error::{Quoted, Result, counted, error, listed, require};
@@ -34,6 +35,15 @@ pub(super) struct Args {
     /// Give up after this long, such as 30s or 5m, transfers and time in the queue included [default: no limit]
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     timeout: Option<Duration>,
+    /// How often the run is placed again after a worker's failure [default: 3]
+    #[arg(long, value_name = "N")]
+    retries: Option<u32>,
+    /// Use only workers that have all these labels, with commas between them
+    #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',', value_parser = label, requires = "server")]
+    selector: Vec<(String, String)>,
+    /// If the pool is too small, wait for more workers
+    #[arg(long, requires = "server")]
+    wait_for_pool: bool,
     /// Send all tensors through the coordinator, even if workers can be reached
     #[arg(long, requires = "server")]
     relay_only: bool,
@@ -60,6 +70,8 @@ pub(super) fn run(args: Args) -> Result<()> {
     if let Some(timeout) = args.timeout {
         client = client.with_timeout(timeout);
     }
+    client = args.retries.into_iter().fold(client, |client, retries| client.with_retries(retries));
+    client = client.with_selector(args.selector).with_wait_for_pool(args.wait_for_pool);
     let progress = Arc::clone(&client.progress);
     super::block_on(async {
         let results =

@@ -7,3 +7,5 @@ mod succession;
 mod tests;
 
 pub(crate) use self::service::Groups;
+#[cfg(test)]
+mod simulation;

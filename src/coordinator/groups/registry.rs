@@ -11,6 +11,7 @@ use crate::communicator::Application;
 use crate::error::{Error, Result, counted, error, named};
 use crate::rpc::proto::pool::v1 as pool;
 use crate::rpc::proto::v1::{self, GroupState};
+use crate::system::id::Id;
 
 const MEMBERS_MAX: usize = 1 << 16;
 /// Past this, a status leaves members out, so that a stock client can still read it.
@@ -36,6 +37,8 @@ struct Group {
     /// The members that have a rank.
     holders: BTreeMap<usize, Ticket>,
     is_complete: bool,
+    /// The number and the id of a complete group's epoch.
+    epoch: Option<(u64, Id)>,
     /// The ranks that stopped waiting for it to form.
     withdrawn: BTreeSet<usize>,
     failure: Option<v1::Failure>,
@@ -121,6 +124,34 @@ impl Registry {
             self.places.insert(ticket, key.clone());
         }
         self.groups.entry(key).or_insert(group).complete()
+    }
+
+    /// For the group of this member, which has just become complete.
+    pub(super) fn set_epoch(&mut self, ticket: Ticket, epoch: (u64, Id)) {
+        self.group_of(ticket).into_iter().for_each(|group| group.epoch = Some(epoch));
+    }
+
+    /// Lists a member of a complete group again, after it had lost the coordinator.
+    pub(super) fn readmit(
+        &mut self,
+        application: Application,
+        endpoint: pool::Endpoint,
+        epoch: (u64, Id),
+    ) -> Result<Ticket> {
+        let Application { group: name, world_size, rank, process, .. } = application;
+        let own = (name.clone(), self.issue_ticket(0)?);
+        let known = self.groups.range((name, 0)..own.clone()).find(|(_, group)| group.epoch == Some(epoch));
+        let (ticket, key) = (own.1, known.map_or(own, |(key, _)| key.clone()));
+        let new = || Group { world_size, is_complete: true, epoch: Some(epoch), ..Group::default() };
+        let group = self.groups.entry(key.clone()).or_insert_with(new);
+        group.members.insert(ticket, Member { rank, process, endpoint, activity: pool::Activity::default() });
+        // Its earlier connection may not be known to have ended.
+        if let Some(earlier) = rank.and_then(|rank| group.holders.insert(rank, ticket)) {
+            group.members.remove(&earlier);
+            self.places.remove(&earlier);
+        }
+        self.places.insert(ticket, key);
+        Ok(ticket)
     }
 
     /// Takes a checked application.
@@ -222,6 +253,7 @@ impl Registry {
                     missing_ranks: group.missing().map(|rank| rank as u32).collect(),
                     failure: group.failure.clone(),
                     newcomers: 0,
+                    epoch: group.epoch.map_or(0, |(number, _)| number),
                 }
             })
             .take_while(|group| fits(group.encoded_len()))

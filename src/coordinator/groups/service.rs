@@ -8,11 +8,12 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use prost::Message;
 use tokio::sync::{mpsc, oneshot};
+use tokio::time::Instant;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::registry::{Formation, Registry, Ticket};
-use super::succession::{Successions, Successor};
+use super::succession::{Successions, Successor, key_of};
 use crate::communicator::Application;
 use crate::error::{Quoted, Result, check_name, error};
 use crate::rpc::duration;
@@ -27,6 +28,8 @@ const APPLICATION_WAIT_MAX: Duration = Duration::from_secs(10);
 #[derive(Clone)]
 pub(crate) struct Groups {
     heartbeat_timeout: Duration,
+    /// Until then, the groups of an earlier coordinator do not re-form: a later epoch may be about to come back.
+    regroup_ends: Instant,
     inner: Arc<Mutex<Inner>>,
 }
 
@@ -38,6 +41,7 @@ struct Inner {
     candidates: HashMap<Ticket, (String, pool::Endpoint)>,
     applicants: HashMap<Ticket, oneshot::Sender<pool::Formation>>,
     first_failure: Option<v1::Failure>,
+    has_had_returns: bool,
 }
 
 /// A member's place, which it gives up when this is dropped.
@@ -60,8 +64,8 @@ impl Groups {
     /// A group's largest report, with room to spare.
     pub(in crate::coordinator) const MESSAGE_BYTES_MAX: usize = 64 << 10;
 
-    pub(in crate::coordinator) fn new(heartbeat_timeout: Duration) -> Self {
-        Self { heartbeat_timeout, inner: Arc::default() }
+    pub(in crate::coordinator) fn new(heartbeat_timeout: Duration, regroup_time: Duration) -> Self {
+        Self { heartbeat_timeout, regroup_ends: Instant::now() + regroup_time, inner: Arc::default() }
     }
 
     /// The first reason that any member has given for a broken group. It outlasts the group.
@@ -79,16 +83,32 @@ impl Groups {
         inner.registry.describe().into_iter().map(with_newcomers).collect()
     }
 
+    fn may_be_inherited(&self, lineage: Id) -> bool {
+        let inner = self.inner.lock();
+        inner.has_had_returns || !inner.successions.knows(lineage)
+    }
+
     fn apply(
         &self,
         mut message: pool::Application,
     ) -> Result<(Place, Duration, oneshot::Receiver<pool::Formation>)> {
         let (claim, is_newcomer) = (message.claim.take(), message.is_newcomer);
+        let is_returning = message.is_returning;
         let (application, endpoint) = checked(message)?;
         let (name, timeout) = (application.group.clone(), application.timeout);
         let ((admit, admitted), mut inner) = (oneshot::channel(), self.inner.lock());
         let inner = &mut *inner;
-        let ticket = if claim.is_some() || is_newcomer {
+        let ticket = if let Some(claim) = claim.as_ref().filter(|_| is_returning) {
+            let (lineage, epoch, id) = key_of(claim)?;
+            inner.has_had_returns = true;
+            // Until all have entered an epoch, the rest of the last one may still form another.
+            if claim.absent_max.is_none() {
+                inner.successions.note_epoch(lineage, epoch);
+            }
+            let (world_size, rank) = (claim.world_size as usize, Some(claim.rank as usize));
+            drop(admit.send(pool::Formation::default()));
+            inner.registry.readmit(Application { world_size, rank, ..application }, endpoint, (epoch, id))?
+        } else if claim.is_some() || is_newcomer {
             let ticket = inner.registry.issue_ticket(inner.candidates.len())?;
             let successor = match claim {
                 Some(claim) => inner.successions.claim(ticket, &name, claim)?,
@@ -102,7 +122,9 @@ impl Groups {
             let (ticket, formation) = inner.registry.join(application, endpoint)?;
             inner.applicants.insert(ticket, admit);
             if let Some(formation) = formation {
-                let history = pool::History { lineage: Id::random().to_string(), ..Default::default() };
+                let lineage = Id::random();
+                inner.successions.note_epoch(lineage, 0);
+                let history = pool::History { lineage: lineage.to_string(), ..Default::default() };
                 self.announce(inner, &name, formation, history);
             }
             ticket
@@ -126,6 +148,9 @@ impl Groups {
             Quoted(name)
         );
         let (tickets, endpoints): (Vec<_>, _) = formation.into_iter().unzip();
+        let epoch_id = Id::random();
+        tickets.first().inspect(|&&first| inner.registry.set_epoch(first, (history.epoch, epoch_id)));
+        let history = pool::History { epoch_id: epoch_id.to_string(), ..history };
         let (secret, heartbeat_timeout) =
             (Id::random().to_string(), Some(duration::encode(self.heartbeat_timeout)));
         let roster = pool::Roster { secret, endpoints, heartbeat_timeout, history: Some(history) };
@@ -170,6 +195,11 @@ impl GroupService for Groups {
         let Some(Kind::Application(message)) = first.and_then(|message| message.kind) else {
             return Err(error!(InvalidArgument, "the first message must be an application").into());
         };
+        if let Some(claim) = message.claim.as_ref().filter(|_| !message.is_returning)
+            && self.may_be_inherited(key_of(claim)?.0)
+        {
+            tokio::time::sleep_until(self.regroup_ends).await;
+        }
         let (place, timeout, mut admitted) = self.apply(message)?;
         let mut expiry = std::pin::pin!(tokio::time::sleep(timeout));
         let formation = loop {

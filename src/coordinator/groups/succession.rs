@@ -14,8 +14,14 @@ use crate::system::id::Id;
 /// The groups whose latest epoch is remembered, so that a rank that was left out can be told.
 const LINEAGES_MAX: usize = 1 << 16;
 
-/// A group through all its epochs, and the number of the one that is ending.
-type Key = (Id, u64);
+/// A group through all its epochs, and the number and the id of the one that is ending.
+type Key = (Id, u64, Id);
+
+pub(super) fn key_of(claim: &pool::Claim) -> Result<Key> {
+    let is_valid = claim.rank < claim.world_size && claim.world_size as usize <= WORLD_SIZE_MAX;
+    require!(is_valid && claim.epoch < u64::MAX, "the claim is not valid");
+    Ok((claim.lineage.parse()?, claim.epoch, claim.epoch_id.parse()?))
+}
 
 struct Survivor {
     ticket: Ticket,
@@ -30,7 +36,7 @@ struct Ending {
     survivors: BTreeMap<usize, Survivor>,
 }
 
-/// A new epoch. `tickets` are by rank.
+/// A new epoch, whose id is still to be drawn. `tickets` are by rank.
 #[derive(Debug)]
 pub(super) struct Successor {
     pub name: String,
@@ -93,11 +99,7 @@ impl Successions {
         name: &str,
         claim: pool::Claim,
     ) -> Result<Option<Successor>> {
-        let (key, world_size) = ((claim.lineage.parse()?, claim.epoch), claim.world_size as usize);
-        require!(
-            claim.rank < claim.world_size && world_size <= WORLD_SIZE_MAX && claim.epoch < u64::MAX,
-            "the claim is not valid"
-        );
+        let (key, world_size) = (key_of(&claim)?, claim.world_size as usize);
         if let Some(latest) = self.latest.get(&key.0).filter(|&&latest| latest > claim.epoch) {
             return Err(error!(
                 Expelled,
@@ -166,7 +168,7 @@ impl Successions {
         ending.absent().iter().all(|rank| silent.contains(rank)).then(|| self.form(key).ok())?
     }
 
-    fn form(&mut self, key @ (lineage, epoch): Key) -> Result<Successor> {
+    fn form(&mut self, key @ (lineage, epoch, _): Key) -> Result<Successor> {
         let ending = &self.endings[&key];
         let newcomers =
             Vec::from_iter(self.newcomers(&ending.name).take(WORLD_SIZE_MAX - ending.survivors.len()));
@@ -179,18 +181,30 @@ impl Successions {
             previous_ranks: survivors().map(|it| it.claim.rank).collect(),
             last_yes: survivors().map(|it| it.claim.last_yes).max().unwrap_or(0),
             absent_max: spare as u32,
+            epoch_id: String::new(),
         };
         let tickets = Vec::from_iter(survivors().map(|it| it.ticket).chain(newcomers));
         let name = ending.name.clone();
         self.endings.remove(&key);
         tickets.iter().for_each(|&ticket| self.leave(ticket));
-        if self.latest.insert(lineage, epoch + 1).is_none() {
+        self.note_epoch(lineage, epoch + 1);
+        Ok(Successor { name, tickets, history })
+    }
+
+    pub(super) fn knows(&self, lineage: Id) -> bool {
+        self.latest.contains_key(&lineage)
+    }
+
+    /// From now on, the members of earlier epochs are told that they are expelled.
+    pub(super) fn note_epoch(&mut self, lineage: Id, epoch: u64) {
+        let latest = self.latest.entry(lineage).or_insert_with(|| {
             self.lineages.push_back(lineage);
-        }
+            epoch
+        });
+        *latest = epoch.max(*latest);
         if self.lineages.len() > LINEAGES_MAX {
             self.lineages.pop_front().map(|oldest| self.latest.remove(&oldest));
         }
-        Ok(Successor { name, tickets, history })
     }
 }
 
@@ -199,7 +213,13 @@ mod tests {
     use super::*;
 
     fn claim(rank: u32, world_size: u32) -> pool::Claim {
-        pool::Claim { lineage: "7".repeat(32), rank, world_size, ..Default::default() }
+        pool::Claim {
+            lineage: "7".repeat(32),
+            epoch_id: "8".repeat(32),
+            rank,
+            world_size,
+            ..Default::default()
+        }
     }
 
     /// The ranks of one side of a partition claim, and each sees all the others as silent or exited.

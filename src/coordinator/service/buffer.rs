@@ -6,7 +6,7 @@ use super::{Answer, Services, page, page_token, stopping};
 use crate::coordinator::request;
 use crate::error::{ErrorKind, Result, check_name, error};
 use crate::rpc;
-use crate::rpc::pool::BufferSpec;
+use crate::rpc::pool::{BufferSpec, Custody};
 use crate::rpc::proto::v1::{self, buffer_service_server::BufferService};
 use crate::system::id::Id;
 
@@ -16,22 +16,33 @@ impl BufferService for Services {
         &self,
         request: Request<v1::CreateBufferRequest>,
     ) -> Answer<v1::CreateBufferResponse> {
-        let v1::CreateBufferRequest { shape, device_count, ttl, beside, temporary_for, tiling } =
-            request.into_inner();
+        let v1::CreateBufferRequest {
+            shape,
+            device_count,
+            ttl,
+            beside,
+            temporary_for,
+            tiling,
+            copies,
+            selector,
+        } = request.into_inner();
         check_name("temporary_for", &temporary_for)?;
         let temporary_for = Some(temporary_for).filter(|name| !name.is_empty());
         let piece =
             rpc::piece(&shape.ok_or_else(|| error!(InvalidArgument, "shape is not set"))?, tiling.as_ref())?;
         let spec = BufferSpec::new(Id::random(), piece, device_count as usize, request::ttl("ttl", ttl)?)?;
+        let spec = BufferSpec { custody: Custody::new(copies, selector)?, ..spec };
         let beside = (!beside.is_empty()).then(|| beside.parse()).transpose()?;
+        self.driver.await_buffers(beside.as_slice()).await;
         let create = || self.driver.create_buffer(spec.clone(), beside, temporary_for.clone());
-        let created = self.once_warm(&[ErrorKind::ResourceExhausted], create).await?;
+        let created = self.driver.once_warm(&[ErrorKind::ResourceExhausted], create).await?;
         let buffer = created.await.map_err(|_| stopping())??;
         Ok(Response::new(v1::CreateBufferResponse { buffer: Some(buffer) }))
     }
 
     async fn get_buffer(&self, request: Request<v1::GetBufferRequest>) -> Answer<v1::GetBufferResponse> {
         let id = request.get_ref().buffer.parse()?;
+        self.driver.await_buffers(&[id]).await;
         let buffer = self.driver.with(|state, now| state.describe_buffer(now, id))?;
         Ok(Response::new(v1::GetBufferResponse { buffer: Some(buffer) }))
     }

@@ -17,7 +17,7 @@ use tonic::{Response, Status};
 
 use super::driver::Driver;
 use super::groups::Groups;
-use crate::error::{Error, ErrorKind, Quoted, Result, error};
+use crate::error::{Error, Quoted, Result, error};
 use crate::rpc::connect::Address;
 use crate::rpc::pool::MESSAGE_BYTES_MAX;
 use crate::rpc::proto::pool::v1::group_service_server::GroupServiceServer;
@@ -64,23 +64,6 @@ pub(super) fn routes(driver: Arc<Driver>, groups: Groups, address: Address) -> R
         .add_service(ClusterServiceServer::from_arc(shared()))
         .add_service(PoolServiceServer::from_arc(shared()).max_decoding_message_size(MESSAGE_BYTES_MAX))
         .add_service(GroupServiceServer::new(groups).max_decoding_message_size(Groups::MESSAGE_BYTES_MAX))
-}
-
-impl Services {
-    /// Just after the start, workers are still on their way. So an attempt that fails in one of these ways is
-    /// made again whenever one joins.
-    async fn once_warm<T>(&self, kinds: &[ErrorKind], mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
-        loop {
-            let joined = self.driver.worker_joined.notified();
-            let warm_up_ends = self.driver.with(|state, now| state.warm_up_ends().filter(|&ends| ends > now));
-            match (attempt(), warm_up_ends) {
-                (Err(refusal), Some(ends)) if kinds.contains(&refusal.kind()) => {
-                    drop(tokio::time::timeout_at(ends.into(), joined).await);
-                }
-                (outcome, _) => return outcome,
-            }
-        }
-    }
 }
 
 /// Where a page starts, and its size.

@@ -12,15 +12,11 @@ use tonic::{Request, Response, Streaming};
 use super::{Answer, Messages, Services};
 use crate::coordinator::driver::{Driver, Ticket};
 use crate::coordinator::state::Registration;
-use crate::error::{Result, check_name, error, require};
-use crate::rpc::pool::{Holding, check_version, endpoint};
+use crate::error::{Result, error};
 use crate::rpc::proto::pool::v1::attach_request::Kind as Message;
 use crate::rpc::proto::pool::v1::{self as pool, pool_service_server::PoolService};
-use crate::system::id::Id;
-use crate::worker::ledger::Resources;
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
-const LABELS_MAX: usize = 64;
 
 #[tonic::async_trait]
 impl PoolService for Services {
@@ -33,7 +29,7 @@ impl PoolService for Services {
         let Some(Message::Hello(hello)) = first.and_then(|message| message.kind) else {
             return Err(error!(InvalidArgument, "the first message must be a hello").into());
         };
-        let registration = registration(hello)?;
+        let registration = Registration::try_from(hello)?;
         let address =
             self.address.of_worker(&registration.endpoint.host, registration.transfer_port.into())?;
         let (ticket, commands) = self.driver.attach(registration, address)?;
@@ -61,34 +57,9 @@ impl Attached {
         let worker = self.ticket.worker;
         loop {
             let message = messages.message().await.ok().flatten().ok_or_else(closed)?;
-            let handled = self.driver.with_worker(self.ticket, |state, now| {
-                match message.kind {
-                    Some(Message::Heartbeat(pool::Heartbeat { load, used_buffers })) => {
-                        let used =
-                            used_buffers.iter().map(|buffer| buffer.parse()).collect::<Result<Vec<Id>>>()?;
-                        state.handle_heartbeat(now, worker, load, &used);
-                    }
-                    Some(Message::Reserved(pool::Reserved { buffer, failure })) => {
-                        state.handle_reserved(
-                            now,
-                            worker,
-                            buffer.parse()?,
-                            failure.map_or(Ok(()), |it| Err(it.into())),
-                        );
-                    }
-                    Some(Message::Report(pool::Report { run, failure, results })) => {
-                        state.handle_report(
-                            now,
-                            worker,
-                            run.parse()?,
-                            failure.map_or(Ok(results), |it| Err(it.into())),
-                        );
-                    }
-                    Some(Message::Hosted(hosted)) => state.handle_hosted(now, worker, hosted.try_into()?),
-                    Some(Message::Hello(_)) | None => return Err(error!(Internal, "it broke the protocol")),
-                }
-                Ok(())
-            });
+            let handled = self
+                .driver
+                .with_worker(self.ticket, |state, now| state.handle_message(now, worker, message.kind));
             handled.ok_or_else(closed)??;
         }
     }
@@ -103,34 +74,4 @@ impl Drop for Attached {
 
 fn closed() -> crate::Error {
     error!(Unavailable, "its connection closed")
-}
-
-fn registration(hello: pool::Hello) -> Result<Registration> {
-    check_version("worker", hello.protocol_version)?;
-    check_name("the worker's name", &hello.name)?;
-    require!(hello.slots > 0, "a worker needs at least one slot");
-    require!(
-        hello.labels.len() <= LABELS_MAX,
-        "the worker has {} labels; the limit is {LABELS_MAX}",
-        hello.labels.len()
-    );
-    hello
-        .labels
-        .iter()
-        .flat_map(|(key, value)| [key, value])
-        .try_for_each(|text| check_name("a label", text))?;
-    let message = hello.endpoint.unwrap_or_default();
-    let transfer_port = u16::try_from(hello.port).ok().filter(|&port| port != 0);
-    Ok(Registration {
-        id: endpoint(&message, "")?.node,
-        name: if hello.name.is_empty() { "worker".to_owned() } else { hello.name },
-        capacity: Resources { slots: hello.slots as usize, bytes: hello.memory_bytes },
-        labels: hello.labels.into_iter().collect(),
-        endpoint: message,
-        transfer_port: transfer_port
-            .ok_or_else(|| error!(InvalidArgument, "{} is not a port", hello.port))?,
-        holdings: hello.holdings.into_iter().map(Holding::try_from).collect::<Result<_>>()?,
-        hosted: hello.hosted.unwrap_or_default().try_into()?,
-        incarnation: hello.incarnation.parse().ok(),
-    })
 }

@@ -83,10 +83,13 @@ impl ProgramService for Services {
             request.into_inner().execution.ok_or_else(|| error!(InvalidArgument, "execution is not set"))?;
         let execution = v1::ExecuteRequest { keep_results: true, ..execution };
         let submission = request::submission(&self.driver, execution, None).await?;
-        let id = submission.id;
-        let run = self
-            .driver
-            .with(|state, now| state.submit(now, submission).and_then(|()| state.describe_run(now, id)))?;
+        let run = self.driver.with(|state, now| {
+            let id = match (state.run_of(submission.request), submission.id) {
+                (Some(earlier), _) => earlier,
+                (None, id) => state.submit(now, submission).map(|()| id)?,
+            };
+            state.describe_run(now, id)
+        })?;
         Ok(Response::new(v1::StartRunResponse { run: Some(run) }))
     }
 

@@ -21,7 +21,7 @@ impl Services {
     /// Returns once the worker takes requests for the rank.
     async fn host(&self, locate: impl Fn(&mut State, Instant) -> Result<Seating> + Sync) -> Result<Holder> {
         let kinds = [ErrorKind::ResourceExhausted, ErrorKind::NotFound];
-        let (host, confirmed) = self.once_warm(&kinds, || self.driver.host(&locate)).await?;
+        let (host, confirmed) = self.driver.once_warm(&kinds, || self.driver.host(&locate)).await?;
         if let Some(confirmed) = confirmed {
             confirmed.cancelled().await;
         }

@@ -24,8 +24,10 @@ struct Relay {
 }
 
 impl Services {
-    fn relay(&self, buffer: &str, shard: u32) -> Result<Relay> {
-        let holder = self.driver.holder(buffer.parse()?, shard as usize)?;
+    async fn relay(&self, buffer: &str, shard: u32) -> Result<Relay> {
+        let buffer = buffer.parse()?;
+        self.driver.await_buffers(&[buffer]).await;
+        let holder = self.driver.holder(buffer, shard as usize)?;
         let busy =
             |_| error!(ResourceExhausted, "the coordinator is relaying its limit of {RELAYS_MAX} transfers");
         let permit = Arc::clone(&self.relays).try_acquire_owned().map_err(busy)?;
@@ -78,7 +80,7 @@ impl TransferService for Services {
         let first = next_piece(&mut messages)
             .await?
             .ok_or_else(|| error!(InvalidArgument, "the upload has no messages"))?;
-        let relay = self.relay(&first.buffer, first.shard)?;
+        let relay = self.relay(&first.buffer, first.shard).await?;
         let (mut client, (sender, pieces)) = (relay.client(), mpsc::channel(1));
         tokio::select! {
             biased;
@@ -96,7 +98,7 @@ impl TransferService for Services {
         request: Request<v1::DownloadShardRequest>,
     ) -> Answer<Self::DownloadShardStream> {
         let request = request.into_inner();
-        let relay = self.relay(&request.buffer, request.shard)?;
+        let relay = self.relay(&request.buffer, request.shard).await?;
         let mut messages = relay.await_worker(relay.client().download_shard(request)).await?.into_inner();
         // A task does the pumping, so that a client that stops reading gives up its place among the relays.
         let (sender, pieces) = mpsc::channel(1);

@@ -1,9 +1,12 @@
 //! Resident buffers: where their shards are, and when they go.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
+use super::copies::Copying;
 use super::timers::Timer;
+use super::workers::Member;
 use super::{Command, Effect, State, placement};
 use crate::error::{Error, Quoted, Result, counted, error, require};
 use crate::rpc::pool::{BufferSpec, Holding};
@@ -19,12 +22,17 @@ pub(super) struct Buffer {
     pub(super) number: u64,
     /// For each shard, the connected workers with a copy.
     pub(super) holders: Vec<Vec<Id>>,
+    /// The shards that are yet to be uploaded.
+    pub(super) empty: BTreeSet<usize>,
+    pub(super) copying: Copying,
     /// The workers that have yet to answer its reservation.
     awaited: BTreeSet<Id>,
     /// The unfinished runs that read it.
     readers: usize,
     /// Whether it stays only for those runs.
     pub(super) is_released: bool,
+    /// Whether it is a result of a run that may yet fail.
+    pub(super) is_unpublished: bool,
     /// The name of the last holder to be lost.
     lost_with: Option<String>,
     /// The run or the client's call that it lasts for, if it is temporary.
@@ -32,14 +40,30 @@ pub(super) struct Buffer {
 }
 
 impl Buffer {
-    pub(super) fn holder_of(&self, shard: usize) -> Result<Id> {
-        self.holders[shard].first().copied().ok_or_else(|| {
-            let worker = self
-                .lost_with
-                .as_ref()
-                .map_or("its worker".into(), |name| format!("worker {}", Quoted(name)));
-            error!(FailedPrecondition, "shard {shard} of buffer {} was lost with {worker}", self.spec.id)
-        })
+    pub(super) fn check_shard(&self, shard: usize) -> Result<()> {
+        if !self.holders[shard].is_empty() {
+            return Ok(());
+        }
+        let worker =
+            self.lost_with.as_ref().map_or("its worker".into(), |name| format!("worker {}", Quoted(name)));
+        Err(error!(FailedPrecondition, "shard {shard} of buffer {} was lost with {worker}", self.spec.id))
+    }
+
+    pub(super) fn check_shards(&self) -> Result<()> {
+        (0..self.holders.len()).try_for_each(|shard| self.check_shard(shard))
+    }
+
+    /// The best holder to read a shard from, which must have one. A copy that has failed tries another.
+    pub(super) fn source_of(&self, shard: usize, workers: &BTreeMap<Id, Member>) -> Id {
+        let holders = &self.holders[shard];
+        let in_turn = holders.iter().cycle().skip(self.copying.failures % holders.len()).take(holders.len());
+        *in_turn.min_by_key(|holder| !workers[holder].is_sound()).expect("the shard has a holder")
+    }
+
+    /// The shards that a worker holds or is fetching.
+    fn share_of(&self, worker: Id) -> usize {
+        let fetched = self.copying.arriving.iter().filter(|it| it.1 == worker).count();
+        fetched + self.holders.iter().filter(|holders| holders.contains(&worker)).count()
     }
 }
 
@@ -48,6 +72,12 @@ pub(super) struct Buffers {
     pub(super) by_id: BTreeMap<Id, Buffer>,
     /// Those that are not released, oldest first.
     pub(super) listed: BTreeMap<u64, Id>,
+    /// Results, after their origins.
+    by_origin: BTreeSet<(Id, Id)>,
+    /// Those that lack a copy of a shard.
+    pub(super) short: BTreeSet<Id>,
+    /// Those of them that wait for a run to free its memory.
+    pub(super) crowded: BTreeSet<Id>,
     created: u64,
     /// The shards of all buffers, and those promised to unfinished runs.
     pub(super) shard_count: usize,
@@ -59,6 +89,13 @@ impl Buffers {
         buffer.ok_or_else(|| {
             error!(NotFound, "buffer {id} is unknown; it may have been released or have expired")
         })
+    }
+
+    /// What earlier tries of a request have left of this result.
+    pub(super) fn forerunners(&self, spec: &BufferSpec) -> impl Iterator<Item = &Buffer> {
+        let from_origin =
+            |origin| self.by_origin.range((origin, Id::LEAST)..).take_while(move |it| it.0 == origin);
+        spec.origin.into_iter().flat_map(from_origin).map(|(_, id)| &self.by_id[id])
     }
 
     /// A worker's room once the runs have ended, and all temporary buffers are gone but those of `owners`.
@@ -105,6 +142,7 @@ impl State {
             })?;
         let buffer = self.add_buffer(now, spec.clone());
         (buffer.awaited, buffer.temporary_for) = (shares.keys().copied().collect(), temporary_for);
+        buffer.empty = (0..spec.shard_count()).collect();
         for (worker, shards) in shares {
             self.add_shards(spec.id, worker, &shards);
             self.send(worker, Command::Reserve(spec.holding(shards)));
@@ -139,29 +177,37 @@ impl State {
         self.buffers.created += 1;
         self.buffers.shard_count += spec.shard_count();
         self.buffers.listed.insert(self.buffers.created, spec.id);
+        self.buffers.by_origin.extend(spec.origin.map(|origin| (origin, spec.id)));
         self.timers.set(Timer::Buffer(spec.id), now + spec.ttl);
         self.buffers.by_id.entry(spec.id).or_insert(Buffer {
             number: self.buffers.created,
             holders: vec![Vec::new(); spec.shard_count()],
+            empty: BTreeSet::new(),
+            copying: Copying::default(),
             awaited: BTreeSet::new(),
             readers: 0,
             is_released: false,
+            is_unpublished: false,
             lost_with: None,
             temporary_for: None,
             spec,
         })
     }
 
-    /// Records all of the buffer's shards on one worker.
+    /// Records shards on a worker, and brings its ledger up to date.
     pub(super) fn add_shards(&mut self, id: Id, worker: Id, shards: &[usize]) {
         let (Some(buffer), Some(member)) = (self.buffers.by_id.get_mut(&id), self.workers.get_mut(&worker))
         else {
             return;
         };
         shards.iter().for_each(|&shard| buffer.holders[shard].push(worker));
-        member
-            .ledger
-            .claim(Tenant::Buffer(id), Resources::memory(buffer.spec.shard_bytes() * shards.len() as u64));
+        match buffer.share_of(worker) as u64 {
+            0 => member.ledger.release(Tenant::Buffer(id)),
+            count => {
+                member.ledger.claim(Tenant::Buffer(id), Resources::memory(buffer.spec.shard_bytes() * count))
+            }
+        }
+        self.review_shards(id, shards.iter().copied());
     }
 
     /// Takes over what a joining worker holds. If it `was_ours`, an unknown buffer is one that went meanwhile.
@@ -172,22 +218,30 @@ impl State {
         holdings: Vec<Holding>,
         was_ours: bool,
     ) {
-        let mut unwanted = Vec::new();
-        for Holding { spec, shards } in holdings {
+        let (mut unwanted, released) = (Vec::new(), LazyCell::new(|| self.released.to_set()));
+        let (holdings, gone): (Vec<_>, _) = holdings.into_iter().partition(|it| {
+            self.buffers.by_id.contains_key(&it.spec.id) || !was_ours && !released.contains(&it.spec.id)
+        });
+        for Holding { spec, shards, empty_shards } in holdings {
             let id = spec.id;
+            let is_replaced = |known: &Buffer| {
+                shards.iter().all(|&it| known.staying(it, &self.workers) >= spec.custody.copies)
+            };
             match self.buffers.by_id.get(&id) {
-                Some(known) if known.spec == spec => {}
-                None if !was_ours && self.buffers.check_room(spec.shard_count()).is_ok() => {
-                    self.add_buffer(now, spec);
-                }
+                Some(known) if known.spec == spec && !is_replaced(known) => {}
+                None if self.buffers.check_room(spec.shard_count()).is_ok() => _ = self.add_buffer(now, spec),
                 _ => {
                     unwanted.push(id);
                     continue;
                 }
             }
+            self.buffers.by_id.entry(id).and_modify(|buffer| {
+                buffer.empty.retain(|shard| shards.binary_search(shard).is_err());
+                buffer.empty.extend(empty_shards);
+            });
             self.add_shards(id, worker, &shards);
         }
-        self.forget_buffers(worker, unwanted);
+        self.forget_buffers(worker, gone.iter().map(|it| it.spec.id).chain(unwanted));
     }
 
     pub(super) fn forget_buffers(&mut self, worker: Id, buffers: impl IntoIterator<Item = Id>) {
@@ -197,23 +251,29 @@ impl State {
         }
     }
 
-    pub(super) fn lose_shards(&mut self, worker: Id, name: &str) {
-        let mut unanswered = Vec::new();
-        for buffer in self.buffers.by_id.values_mut() {
+    /// For a worker that has been removed.
+    pub(super) fn lose_shards(&mut self, worker: Id, member: &Member) {
+        for id in member.buffers() {
+            let buffer = self.buffers.by_id.get_mut(&id).expect("a ledger has only buffers that exist");
             for holders in buffer.holders.iter_mut().filter(|holders| holders.contains(&worker)) {
                 holders.retain(|&holder| holder != worker);
-                buffer.lost_with = Some(name.to_owned());
+                buffer.lost_with = Some(member.name.clone());
             }
+            buffer.copying.arriving.retain(|it| it.1 != worker);
             if buffer.awaited.contains(&worker) {
-                unanswered.push(buffer.spec.id);
+                let name = Quoted(&member.name);
+                self.fail_creation(
+                    id,
+                    error!(Unavailable, "worker {name} was lost before it reserved its shards"),
+                );
             }
+            self.review_shards(id, 0..);
         }
-        for buffer in unanswered {
-            self.fail_creation(
-                buffer,
-                error!(Unavailable, "worker {} was lost before it reserved its shards", Quoted(name)),
-            );
-        }
+    }
+
+    /// Fails unless the buffer is known, and has all its shards.
+    pub(crate) fn check_buffer(&self, id: Id) -> Result<()> {
+        self.buffers.get(id)?.check_shards()
     }
 
     /// The worker to which a transfer goes.
@@ -222,7 +282,7 @@ impl State {
         let buffer = self.buffers.get(id)?;
         let count = buffer.holders.len();
         require!(shard < count, "buffer {id} has {}, so it has no shard {shard}", counted(count, "shard"));
-        buffer.holder_of(shard)
+        buffer.check_shard(shard).map(|()| buffer.source_of(shard, &self.workers))
     }
 
     pub(super) fn touch_buffer(&mut self, now: Instant, id: Id) {
@@ -255,6 +315,7 @@ impl State {
 
     pub(crate) fn release_buffers(&mut self, now: Instant, buffers: &[Id]) {
         for &id in buffers {
+            self.released.note(id);
             if self.buffers.by_id.get(&id).is_some_and(|buffer| !buffer.awaited.is_empty()) {
                 self.fail_creation(id, error!(Cancelled, "buffer {id} was released before it was reserved"));
             } else {
@@ -265,16 +326,20 @@ impl State {
     }
 
     /// Hides a buffer from clients, and frees it unless a run reads it.
-    fn retire_buffer(&mut self, id: Id) {
+    pub(super) fn retire_buffer(&mut self, id: Id) {
         let Some(buffer) = self.buffers.by_id.get_mut(&id) else { return };
         buffer.is_released = true;
         self.buffers.listed.remove(&buffer.number);
+        buffer.spec.origin.map(|origin| self.buffers.by_origin.remove(&(origin, id)));
         self.timers.clear(Timer::Buffer(id));
         if buffer.readers > 0 {
             return;
         }
         self.buffers.shard_count -= buffer.holders.len();
-        let holders: BTreeSet<Id> = buffer.holders.iter().flatten().copied().collect();
+        let fetchers = buffer.copying.arriving.iter().map(|(_, worker)| worker);
+        let holders: BTreeSet<Id> = buffer.holders.iter().flatten().chain(fetchers).copied().collect();
+        self.buffers.short.remove(&id);
+        self.buffers.crowded.remove(&id);
         self.buffers.by_id.remove(&id);
         for worker in holders {
             self.workers.entry(worker).and_modify(|member| member.ledger.release(Tenant::Buffer(id)));

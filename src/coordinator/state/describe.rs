@@ -7,10 +7,11 @@ use prost::Message;
 use super::State;
 use super::buffers::Buffer;
 use super::runs::Run;
+use super::workers::Member;
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::graph::Piece;
 use crate::rpc::duration;
-use crate::rpc::proto::v1::{self, RunState};
+use crate::rpc::proto::v1::{self, RunState, WorkerState};
 use crate::system::id::Id;
 
 /// Leaves room in a 4 MiB response for one more item, and for the rest of the message.
@@ -39,9 +40,9 @@ impl State {
         if let Some(run) = self.runs.active.get(&id) {
             return Ok(self.describe_active(now, run));
         }
-        let finished = self.runs.finished.iter().rev().find(|finished| finished.1 == id);
+        let finished = self.runs.finished.iter().rev().find(|finished| finished.id == id);
         let unknown = || error!(NotFound, "run {id} is unknown; only the latest runs are remembered");
-        finished.map(|finished| finished.2.clone()).ok_or_else(unknown)
+        finished.map(|finished| finished.description.clone()).ok_or_else(unknown)
     }
 
     /// Newest first, starting at the run numbered `from`.
@@ -52,7 +53,7 @@ impl State {
         size: usize,
     ) -> (Vec<v1::Run>, Option<u64>) {
         let active = self.runs.active.values().map(|run| (run.number, Ok(run)));
-        let finished = self.runs.finished.iter().map(|(number, _, description)| (*number, Err(description)));
+        let finished = self.runs.finished.iter().map(|run| (run.number, Err(&run.description)));
         let mut runs: Vec<_> =
             active.chain(finished).filter(|run| from.is_none_or(|from| run.0 <= from)).collect();
         runs.sort_by_key(|run| std::cmp::Reverse(run.0));
@@ -62,9 +63,11 @@ impl State {
 
     pub(super) fn waiting_for(&self, run: &Run) -> String {
         match (run.placed, &run.shortfall) {
+            (None, Some(shortfall)) if run.is_parked => format!("the pool to grow: {shortfall}"),
             (None, Some(shortfall)) => format!("room: {shortfall}"),
             (None, None) => "its turn in the queue".to_owned(),
             (Some(_), _) if run.failure.is_some() => format!("{} to stop", run.silent_labels()),
+            (Some(_), _) if run.uncopied.is_some() => "the copies of its results".to_owned(),
             (Some(_), _) => run.silent_labels(),
         }
     }
@@ -117,12 +120,20 @@ impl State {
             device_count: buffer.spec.device_count as u32,
             shards: buffer.holders.iter().enumerate().map(shard).collect(),
             ttl: Some(duration::encode(buffer.spec.ttl)),
+            copies: buffer.spec.custody.copies as u32,
         }
     }
 
     pub(crate) fn describe_workers(&self) -> Vec<v1::Worker> {
-        let mut workers: Vec<_> = (self.workers.values())
-            .map(|member| v1::Worker {
+        let mut workers: Vec<_> = (self.workers.iter())
+            .map(|(&worker, member)| v1::Worker {
+                state: match member {
+                    Member { drain: Some(_), .. } => WorkerState::Draining,
+                    Member { is_set_aside: true, .. } => WorkerState::SetAside,
+                    _ => WorkerState::Ready,
+                }
+                .into(),
+                waiting_for: self.drain_waits_for(worker).unwrap_or_default(),
                 name: member.name.clone(),
                 host: member.endpoint.host.clone(),
                 grpc_port: member.transfer_port.into(),
@@ -139,12 +150,17 @@ impl State {
         workers
     }
 
+    pub(crate) fn buffers_short_of_copies(&self) -> usize {
+        self.buffers.short.len()
+    }
+
     /// Active runs, oldest first, and then the latest that finished.
     pub(crate) fn describe_recent_runs(&self, now: Instant) -> Vec<v1::Run> {
         let mut active: Vec<&Run> = self.runs.active.values().collect();
         active.sort_by_key(|run| run.number);
         let active = active.into_iter().map(|run| self.describe_active(now, run));
-        let finished = self.runs.finished.iter().rev().take(FINISHED_IN_STATUS).map(|run| for_a_list(&run.2));
+        let finished =
+            self.runs.finished.iter().rev().take(FINISHED_IN_STATUS).map(|run| for_a_list(&run.description));
         page(active.chain(finished).map(|run| (0, run)), usize::MAX).0
     }
 }

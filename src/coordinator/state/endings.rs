@@ -1,9 +1,11 @@
 //! How runs end: reports, failures and their root cause, deadlines and cancellation.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
+use super::queue::Finished;
 use super::runs::{Certainty, Part, Run};
 use super::timers::Timer;
 use super::{Command, Effect, Output, State};
@@ -19,6 +21,11 @@ pub(super) const REPORT_WAIT_MAX: Duration = Duration::from_secs(1);
 /// It doubles with each retry, up to 64 times this.
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 pub(super) const FINISHED_MAX: usize = 1000;
+
+/// Whether a worker's error is about that worker, and not about the run.
+fn is_of_the_worker(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::Io | ErrorKind::ResourceExhausted)
+}
 
 impl Part {
     fn label(&self) -> String {
@@ -76,10 +83,10 @@ impl State {
                 true => Ok(results),
                 false => Err(error!(Internal, "its results have the wrong sizes")),
             });
-            let failure = outcome
-                .as_ref()
-                .err()
-                .map(|error| error.clone().context(format_args!("worker {}", Quoted(&member.name))));
+            let failure = outcome.as_ref().err().map(|error| {
+                let error = error.clone().context(format_args!("worker {}", Quoted(&member.name)));
+                if is_of_the_worker(&error) { error.blaming(part.devices.clone()) } else { error }
+            });
             if failure.is_none() {
                 // Resident results take their memory from now on, though they have no handle until all succeed.
                 let bytes =
@@ -90,23 +97,64 @@ impl State {
             match failure {
                 Some(error) if is_secondary(&error) => self.stop(now, id, Certainty::Echo, error),
                 Some(error) => self.stop(now, id, Certainty::Origin, error),
-                None if run.silent().next().is_none() => self.finish(now, id),
-                None => self.effects.push_back(Effect::RunChanged { run: id }),
+                None if run.silent().next().is_some() => {
+                    self.effects.push_back(Effect::RunChanged { run: id })
+                }
+                None if run.failure.is_none() && run.submission.kept().next().is_some() => {
+                    self.secure(now, id)
+                }
+                None => self.finish(now, id),
             }
         }
         self.schedule(now);
     }
 
+    /// Turns a run's resident results into buffers. It succeeds once they have their copies.
+    fn secure(&mut self, now: Instant, id: Id) {
+        let mut run = self.runs.remove(id).expect("its last report has just come");
+        self.release_claims(&run);
+        for spec in run.submission.kept() {
+            let buffer = self.add_buffer(now, spec.clone());
+            buffer.temporary_for = (!run.submission.keeps_results).then(|| id.to_string());
+            (buffer.copying.run, buffer.is_unpublished) = (Some(id), true);
+            self.pin_buffer(spec.id);
+            run.parts.iter().for_each(|(&worker, part)| self.add_shards(spec.id, worker, &part.devices));
+        }
+        let results = BTreeSet::from_iter(run.submission.kept().map(|spec| spec.id));
+        run.uncopied = Some(results.clone());
+        self.runs.insert(run);
+        results.into_iter().for_each(|buffer| self.replenish(now, buffer, None));
+        self.effects.extend(self.runs.active.contains_key(&id).then_some(Effect::RunChanged { run: id }));
+    }
+
+    pub(super) fn handle_result_copied(&mut self, now: Instant, id: Id, buffer: Id, failure: Option<Error>) {
+        let Some(uncopied) = self.runs.active.get_mut(&id).and_then(|run| run.uncopied.as_mut()) else {
+            return;
+        };
+        match failure {
+            _ if !uncopied.remove(&buffer) => {}
+            Some(error) => self.stop(now, id, Certainty::Echo, error),
+            None if uncopied.is_empty() => self.finish(now, id),
+            None => {}
+        }
+    }
+
+    /// Ends a queued run with the results that an earlier try of its request has left.
+    pub(super) fn recall(&mut self, now: Instant, id: Id, buffers: &[Id]) {
+        let run = self.runs.active.get_mut(&id).expect("a queued run is active");
+        run.submission.destinations.iter_mut().flatten().zip(buffers).for_each(|(spec, &id)| spec.id = id);
+        buffers.iter().for_each(|&buffer| self.touch_buffer(now, buffer));
+        self.finish(now, id);
+    }
+
     /// Fails the runs that still need a worker that is gone.
     pub(super) fn lose_devices(&mut self, now: Instant, worker: Id, reason: &Error) {
         let mut failures = Vec::new();
-        for (&id, run) in &mut self.runs.active {
-            let Some(part) = run.parts.get_mut(&worker) else { continue };
-            if part.reported.is_none() || run.submission.kept().next().is_some() {
-                part.reported = Some(Vec::new());
-                let error = error!(PeerLost, "{} was lost: {reason}", part.label());
-                failures.push((id, error.blaming(part.devices.iter().copied())));
-            }
+        for (&id, run) in self.runs.active.iter_mut().filter(|(_, run)| run.needs(worker)) {
+            let part = run.parts.get_mut(&worker).expect("the run needs the worker");
+            part.reported = Some(Vec::new());
+            let error = error!(PeerLost, "{} was lost: {reason}", part.label());
+            failures.push((id, error.blaming(part.devices.iter().copied())));
         }
         for (id, error) in failures {
             self.stop(now, id, Certainty::LostWorker, error);
@@ -115,7 +163,7 @@ impl State {
 
     /// Stops a run for a reason from outside. Does nothing if it has finished.
     pub(crate) fn cancel_run(&mut self, now: Instant, id: Id, cause: Error) {
-        self.runs.active.entry(id).and_modify(|run| run.submission.retries = 0);
+        self.runs.active.entry(id).and_modify(|run| run.is_given_up = true);
         if self.runs.active.get(&id).is_some_and(|run| run.failure.is_none()) {
             self.stop(now, id, Certainty::Decided, cause);
             self.schedule(now);
@@ -127,7 +175,7 @@ impl State {
         if run.failure.is_some() {
             self.finish(now, id);
             self.schedule(now);
-        } else if run.placed.is_some() {
+        } else if run.placed.is_some() && run.uncopied.is_none() {
             self.cancel_run(now, id, error!(Timeout, "the run's deadline passed"));
         } else {
             let waiting_for = self.waiting_for(run);
@@ -178,66 +226,84 @@ impl State {
         }
     }
 
+    /// For the workers that have reported. The others keep their claims until they do.
+    fn release_claims(&mut self, run: &Run) {
+        for (&worker, _) in run.parts.iter().filter(|(_, part)| part.reported.is_some()) {
+            self.workers
+                .entry(worker)
+                .and_modify(|member| member.ledger.release(Tenant::Run(run.submission.id)));
+        }
+    }
+
+    /// Hands the results over to the client, or drops them if the run has failed.
+    fn settle_results(&mut self, now: Instant, run: &Run) {
+        let results = || run.submission.kept().map(|spec| spec.id);
+        if run.uncopied.is_some() {
+            for buffer in results() {
+                self.buffers
+                    .by_id
+                    .entry(buffer)
+                    .and_modify(|it| (it.copying.run, it.is_unpublished) = (None, false));
+                self.unpin_buffer(now, buffer);
+                run.failure.iter().for_each(|_| self.retire_buffer(buffer));
+            }
+        } else if run.failure.is_some() {
+            run.parts.keys().for_each(|&worker| self.forget_buffers(worker, results()));
+        }
+    }
+
     fn retry(&mut self, now: Instant, mut run: Run) {
         let id = run.submission.id;
         self.timers.set(Timer::Retry(id), now + RETRY_PAUSE * (1 << run.retried.min(6)));
         run.submission.deadline.into_iter().for_each(|deadline| self.timers.set(Timer::Run(id), deadline));
-        // Nothing that the last attempt left on a link may pass for this one's.
+        // Nothing that the last attempt left, on a link or on a worker, may pass for this one's.
         run.submission.secret = run.submission.secret.successor();
-        (run.retried, run.placed, run.failure, run.shortfall) = (run.retried + 1, None, None, None);
-        run.parts.clear();
-        self.runs.active.insert(id, run);
+        run.submission.destinations.iter_mut().flatten().for_each(|spec| spec.id = spec.id.successor());
+        self.runs
+            .insert(Run { retried: run.retried + 1, ..Run::new(run.submitted, run.number, run.submission) });
         self.effects.push_back(Effect::RunChanged { run: id });
     }
 
     fn finish(&mut self, now: Instant, id: Id) {
-        let Some(mut run) = self.runs.active.remove(&id) else { return };
-        self.runs.dequeue(&run);
+        let Some(mut run) = self.runs.remove(id) else { return };
         self.timers.clear(Timer::Run(id));
         self.timers.clear(Timer::Retry(id));
-        for (&worker, _) in run.parts.iter().filter(|(_, part)| part.reported.is_some()) {
-            self.workers.entry(worker).and_modify(|member| member.ledger.release(Tenant::Run(id)));
-        }
-        if run.failure.is_some() {
-            for &worker in run.parts.keys() {
-                self.forget_buffers(worker, run.submission.kept().map(|spec| spec.id));
-            }
-        }
-        // A worker that has not answered may still be running it.
-        if let Some((Certainty::LostWorker, cause)) = run.failure.clone()
-            && run.retried < run.submission.retries
-            && run.silent().next().is_none()
-        {
-            match self.check_could_run(&run) {
-                Ok(()) => return self.retry(now, run),
-                Err(why) => {
-                    run.failure = Some((
-                        Certainty::LostWorker,
-                        cause.followed_by(format_args!("; it cannot run again: {why}")),
-                    ))
-                }
-            }
-        }
-        self.buffers.shard_count -= run.submission.kept_shard_count();
+        self.release_claims(&run);
+        self.settle_results(now, &run);
         let outcome = match run.failure.take() {
             None => {
-                for spec in run.submission.kept() {
-                    self.add_buffer(now, spec.clone()).temporary_for =
-                        (!run.submission.keeps_results).then(|| id.to_string());
-                    run.parts
-                        .iter()
-                        .for_each(|(&worker, part)| self.add_shards(spec.id, worker, &part.devices));
-                }
+                run.parts.values().for_each(|part| self.strikes.clear(&part.worker_name));
                 Ok(run.outputs())
             }
-            Some((_, cause)) => Err(with_silent_workers(cause, &run)),
+            Some((certainty, cause)) => {
+                let is_workers_fault = match certainty {
+                    Certainty::Echo | Certainty::LostWorker => true,
+                    Certainty::Origin => is_of_the_worker(&cause),
+                    Certainty::Decided => false,
+                };
+                // A worker that is lost gets its strike then, and only one for all its runs.
+                if is_workers_fault && certainty != Certainty::LostWorker {
+                    let is_blamed =
+                        |part: &&Part| cause.ranks().iter().any(|it| part.devices.binary_search(it).is_ok());
+                    run.parts.values().filter(is_blamed).for_each(|part| self.strike(now, &part.worker_name));
+                }
+                let may_retry = is_workers_fault && !run.is_given_up && run.retried < run.submission.retries;
+                let cause = with_silent_workers(cause, &run);
+                match may_retry.then(|| self.check_could_run(&run)) {
+                    Some(Ok(())) => return self.retry(now, run),
+                    Some(Err(why)) => Err(cause.followed_by(format_args!("; it cannot run again: {why}"))),
+                    None => Err(cause),
+                }
+            }
         };
+        self.buffers.shard_count -= run.submission.kept_shard_count();
         run.submission.buffers().for_each(|buffer| self.unpin_buffer(now, buffer));
         let description = self.describe_finished(now, &run, outcome.as_ref().err());
         if self.runs.finished.len() == FINISHED_MAX {
             self.runs.finished.pop_front();
         }
-        self.runs.finished.push_back((run.number, id, description.clone()));
+        let (number, request) = (run.number, run.submission.request);
+        self.runs.finished.push_back(Finished { number, id, request, description: description.clone() });
         self.effects.push_back(Effect::RunFinished { run: id, description, outcome });
     }
 }

@@ -4,27 +4,32 @@
 //! that changes it, drain [`State::poll_effect`]. Call [`State::handle_timeout`] by [`State::next_timeout`].
 
 mod buffers;
+mod copies;
 mod describe;
+mod draining;
 mod endings;
+mod messages;
 mod placement;
 mod programs;
+mod queue;
 mod runs;
 mod seats;
+mod strikes;
 #[cfg(test)]
 mod tests;
 mod timers;
 mod workers;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-pub(super) use self::programs::{Compiled, Recipe};
+pub(super) use self::programs::{Compiled, Kept, Recipe};
 pub(super) use self::runs::{Argument, Submission};
 pub(super) use self::seats::{Approach, Seating};
 use self::timers::{Timer, Timers};
-pub(super) use self::workers::Registration;
+pub(super) use self::workers::{REGROUP_TIME, Registration};
 use crate::error::{Error, Result};
 use crate::rpc::proto::pool::v1::attach_response::Kind as Command;
 use crate::rpc::proto::v1;
@@ -55,6 +60,13 @@ pub(super) enum Effect {
         worker: Id,
         reason: Error,
     },
+    SetAside {
+        name: String,
+    },
+    /// It has been sent its farewell, and has left the pool.
+    Drained {
+        worker: Id,
+    },
     /// Every worker has answered a reservation, or one has failed it.
     BufferCreated {
         buffer: Id,
@@ -82,12 +94,34 @@ pub(super) struct Settings {
     pub(super) warm_up: Duration,
 }
 
+/// The handles that were last released, so that a worker of an earlier coordinator cannot bring them back.
+#[derive(Default)]
+struct Released(VecDeque<Id>);
+
+impl Released {
+    const REMEMBERED_MAX: usize = 1 << 12;
+
+    fn note(&mut self, handle: Id) {
+        if self.0.len() == Self::REMEMBERED_MAX {
+            self.0.pop_front();
+        }
+        self.0.push_back(handle);
+    }
+
+    fn to_set(&self) -> BTreeSet<Id> {
+        self.0.iter().copied().collect()
+    }
+}
+
 pub(super) struct State {
     settings: Settings,
     workers: BTreeMap<Id, workers::Member>,
+    draining: BTreeSet<Id>,
+    strikes: strikes::Strikes,
+    released: Released,
     buffers: buffers::Buffers,
     programs: programs::Programs,
-    runs: runs::Runs,
+    runs: queue::Runs,
     seats: seats::Seats,
     timers: Timers,
     effects: VecDeque<Effect>,
@@ -95,8 +129,21 @@ pub(super) struct State {
 
 impl State {
     pub(super) fn new(now: Instant, settings: Settings) -> Self {
-        let (workers, buffers, programs, runs, seats, timers, effects) = Default::default();
-        let mut state = Self { settings, workers, buffers, programs, runs, seats, timers, effects };
+        let (workers, draining, strikes, released, buffers, programs, runs, seats, timers, effects) =
+            Default::default();
+        let mut state = Self {
+            settings,
+            workers,
+            draining,
+            strikes,
+            released,
+            buffers,
+            programs,
+            runs,
+            seats,
+            timers,
+            effects,
+        };
         if !settings.warm_up.is_zero() {
             state.timers.set(Timer::WarmUp, now + settings.warm_up);
         }
@@ -115,6 +162,13 @@ impl State {
         while let Some((due, timer)) = self.timers.pop_due(now) {
             match timer {
                 Timer::WarmUp => self.schedule(now),
+                Timer::Regroup | Timer::Replenish => {
+                    self.archive_programs();
+                    self.replenish_all(now);
+                    self.schedule(now);
+                }
+                Timer::Grace(worker) => self.end_grace(now, worker),
+                Timer::Pardon(record) => self.pardon(now, record),
                 Timer::Worker(worker) => self.handle_silence(now, worker, now - due),
                 Timer::Run(run) => self.handle_run_timeout(now, run),
                 Timer::Retry(run) => {
@@ -130,6 +184,11 @@ impl State {
     /// When the wait for workers ends, unless it has.
     pub(super) fn warm_up_ends(&self) -> Option<Instant> {
         self.timers.due(Timer::WarmUp)
+    }
+
+    /// Whether it waits to hear what the last coordinator's workers hold, before it places anything.
+    fn is_regrouping(&self) -> bool {
+        self.timers.due(Timer::Regroup).is_some()
     }
 
     /// Does nothing if the worker is gone.

@@ -1,4 +1,6 @@
 //! Compiled programs: those that clients hold by handle, and a cache of graphs that came inline.
+//!
+//! Workers keep the graphs of the first kind, so that their handles outlive the coordinator.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,9 +10,10 @@ use bytes::Bytes;
 use bytesize::ByteSize;
 
 use super::timers::Timer;
-use super::{Command, State};
-use crate::error::{Result, error};
+use super::{Command, Effect, State};
+use crate::error::{Error, Result, error};
 use crate::graph::{Parameter, Piece};
+use crate::rpc::duration;
 use crate::rpc::proto::pool::v1 as pool;
 use crate::system::id::Id;
 
@@ -19,6 +22,7 @@ const HANDLE_BYTES_MAX: usize = 256 << 20;
 pub(super) const CACHED_MAX: usize = 64;
 const CACHED_BYTES_MAX: usize = 64 << 20;
 const CACHED_TTL: Duration = Duration::from_secs(600);
+const KEEPERS: usize = 2;
 
 /// An encoded graph and the counts that were asked for, which together decide the program.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -32,6 +36,8 @@ pub(crate) struct Recipe {
 #[derive(Debug)]
 pub(crate) struct Compiled {
     pub(crate) id: Id,
+    /// The same for the same program under another handle.
+    pub(crate) digest: Id,
     pub(crate) recipe: Recipe,
     pub(crate) name: String,
     pub(crate) replicas: usize,
@@ -47,9 +53,55 @@ impl Compiled {
     }
 }
 
+/// A client's program, as a worker keeps it.
+#[derive(Clone)]
+pub(crate) struct Kept {
+    pub(crate) id: Id,
+    pub(crate) recipe: Recipe,
+    pub(crate) ttl: Duration,
+}
+
+impl TryFrom<pool::KeptProgram> for Kept {
+    type Error = Error;
+
+    fn try_from(message: pool::KeptProgram) -> Result<Self> {
+        let pool::Load { program, graph, replicas, partitions } = message.load.unwrap_or_default();
+        let recipe =
+            Recipe { replicas: Some(replicas as usize), partitions: Some(partitions as usize), graph };
+        Ok(Self {
+            id: program.parse()?,
+            recipe,
+            ttl: duration::decode("ttl", message.ttl)?.unwrap_or_default(),
+        })
+    }
+}
+
+impl Compiled {
+    fn kept(&self, ttl: Duration) -> Kept {
+        let (replicas, partitions) = (Some(self.replicas), Some(self.partitions));
+        Kept { id: self.id, recipe: Recipe { replicas, partitions, ..self.recipe.clone() }, ttl }
+    }
+}
+
+impl Kept {
+    fn load(&self) -> pool::Load {
+        let Recipe { replicas, partitions, graph } = self.recipe.clone();
+        let [replicas, partitions] = [replicas, partitions].map(|count| count.unwrap_or(1) as u32);
+        pool::Load { program: self.id.to_string(), graph, replicas, partitions }
+    }
+}
+
+struct Entry {
+    kept: Kept,
+    /// None if it came from a worker, and has not been used since.
+    verified: Option<Arc<Compiled>>,
+    /// None if no client holds it.
+    keepers: Option<Vec<Id>>,
+}
+
 #[derive(Default)]
 pub(super) struct Programs {
-    entries: BTreeMap<Id, (Arc<Compiled>, Duration)>,
+    entries: BTreeMap<Id, Entry>,
     /// The entries that no client holds.
     cached: BTreeMap<Recipe, Id>,
     handle_bytes: usize,
@@ -59,8 +111,15 @@ pub(super) struct Programs {
 impl State {
     /// Keeps a program for a client.
     pub(crate) fn keep_program(&mut self, now: Instant, program: Arc<Compiled>, ttl: Duration) -> Result<()> {
+        let id = program.id;
+        self.add_handle(now, program.kept(ttl), Some(program))?;
+        self.archive_program(id);
+        Ok(())
+    }
+
+    fn add_handle(&mut self, now: Instant, kept: Kept, verified: Option<Arc<Compiled>>) -> Result<()> {
         let count = self.programs.entries.len() - self.programs.cached.len();
-        let bytes = self.programs.handle_bytes + program.recipe.graph.len();
+        let bytes = self.programs.handle_bytes + kept.recipe.graph.len();
         if count >= HANDLES_MAX || bytes > HANDLE_BYTES_MAX {
             return Err(error!(
                 ResourceExhausted,
@@ -70,9 +129,65 @@ impl State {
             ));
         }
         self.programs.handle_bytes = bytes;
-        self.timers.set(Timer::Program(program.id), now + ttl);
-        self.programs.entries.insert(program.id, (program, ttl));
+        self.timers.set(Timer::Program(kept.id), now + kept.ttl);
+        self.programs.entries.insert(kept.id, Entry { kept, verified, keepers: Some(Vec::new()) });
         Ok(())
+    }
+
+    /// Gives a client's program to more workers, if too few of those that have it are staying.
+    fn archive_program(&mut self, id: Id) {
+        let Some(Entry { kept, keepers: Some(keepers), .. }) = self.programs.entries.get_mut(&id) else {
+            return;
+        };
+        let lacking =
+            KEEPERS.saturating_sub(keepers.iter().filter(|it| self.workers[it].drain.is_none()).count());
+        let in_turn = self.workers.range(id..).chain(self.workers.range(..id));
+        let others = in_turn.filter(|(worker, member)| member.drain.is_none() && !keepers.contains(worker));
+        let chosen = Vec::from_iter(others.map(|(&worker, _)| worker).take(lacking));
+        keepers.extend(&chosen);
+        for worker in chosen {
+            let message =
+                pool::KeptProgram { load: Some(kept.load()), ttl: Some(duration::encode(kept.ttl)) };
+            self.effects.push_back(Effect::Send { worker, command: Command::Keep(message) });
+        }
+    }
+
+    pub(super) fn archive_programs(&mut self) {
+        if !self.is_regrouping() {
+            Vec::from_iter(self.programs.entries.keys().copied())
+                .into_iter()
+                .for_each(|id| self.archive_program(id));
+        }
+    }
+
+    /// Takes over what a joining worker keeps. If it `was_ours`, an unknown program is one that went meanwhile.
+    pub(super) fn adopt_programs(&mut self, now: Instant, worker: Id, programs: Vec<Kept>, was_ours: bool) {
+        let mut unwanted = Vec::new();
+        for kept in programs {
+            let id = kept.id;
+            if !was_ours && !self.programs.entries.contains_key(&id) && !self.released.0.contains(&id) {
+                drop(self.add_handle(now, kept, None));
+            }
+            match self.programs.entries.get_mut(&id).and_then(|entry| entry.keepers.as_mut()) {
+                Some(keepers) if keepers.len() < KEEPERS => keepers.push(worker),
+                _ => unwanted.push(id.to_string()),
+            }
+        }
+        if !unwanted.is_empty() {
+            self.send(worker, Command::Forget(pool::Forget { programs: unwanted, buffers: Vec::new() }));
+        }
+    }
+
+    /// For a worker that has been removed.
+    pub(super) fn lose_keeper(&mut self, worker: Id) {
+        let lists = self.programs.entries.values_mut().filter_map(|entry| entry.keepers.as_mut());
+        lists.for_each(|keepers| keepers.retain(|&keeper| keeper != worker));
+        self.archive_programs();
+    }
+
+    /// For a program that [`Self::use_program`] gave back unverified.
+    pub(crate) fn restore_program(&mut self, program: Arc<Compiled>) {
+        self.programs.entries.entry(program.id).and_modify(|entry| entry.verified = Some(program));
     }
 
     /// Remembers an inline graph in place of the least recently used, and returns the program to run.
@@ -90,31 +205,38 @@ impl State {
         }
         self.programs.cached_bytes += bytes;
         self.programs.cached.insert(program.recipe.clone(), program.id);
-        self.programs.entries.insert(program.id, (Arc::clone(&program), CACHED_TTL));
+        let entry =
+            Entry { kept: program.kept(CACHED_TTL), verified: Some(Arc::clone(&program)), keepers: None };
+        self.programs.entries.insert(program.id, entry);
         self.timers.set(Timer::Program(program.id), now + CACHED_TTL);
         program
     }
 
     pub(crate) fn cached_program(&mut self, now: Instant, recipe: &Recipe) -> Option<Arc<Compiled>> {
-        self.use_program(now, *self.programs.cached.get(recipe)?).ok()
+        self.use_program(now, *self.programs.cached.get(recipe)?).ok()?.ok()
     }
 
-    pub(crate) fn use_program(&mut self, now: Instant, id: Id) -> Result<Arc<Compiled>> {
+    /// Gives only its recipe if the program has to be verified again.
+    pub(crate) fn use_program(&mut self, now: Instant, id: Id) -> Result<Result<Arc<Compiled>, Recipe>> {
         let unknown =
             || error!(NotFound, "program {id} is unknown; it may have been released or have expired");
-        let (program, ttl) = self.programs.entries.get(&id).ok_or_else(unknown)?;
-        self.timers.set(Timer::Program(id), now + *ttl);
-        Ok(Arc::clone(program))
+        let Entry { kept, verified, .. } = self.programs.entries.get(&id).ok_or_else(unknown)?;
+        self.timers.set(Timer::Program(id), now + kept.ttl);
+        Ok(verified.clone().ok_or_else(|| kept.recipe.clone()))
     }
 
     pub(crate) fn release_program(&mut self, id: Id) {
-        let Some((program, _)) = self.programs.entries.remove(&id) else { return };
+        self.released.note(id);
+        let Some(Entry { kept, verified, keepers }) = self.programs.entries.remove(&id) else { return };
         self.timers.clear(Timer::Program(id));
-        if self.programs.cached.get(&program.recipe) == Some(&id) {
-            self.programs.cached.remove(&program.recipe);
-            self.programs.cached_bytes -= program.recipe.graph.len();
+        if keepers.is_some() {
+            self.programs.handle_bytes -= kept.recipe.graph.len();
         } else {
-            self.programs.handle_bytes -= program.recipe.graph.len();
+            verified.map(|program| self.programs.cached.remove(&program.recipe));
+            self.programs.cached_bytes -= kept.recipe.graph.len();
+        }
+        for worker in keepers.into_iter().flatten() {
+            self.workers.entry(worker).and_modify(|member| _ = member.programs.insert(id));
         }
         for worker in self.workers.keys().copied().collect::<Vec<_>>() {
             self.unload(worker, id);
@@ -124,13 +246,7 @@ impl State {
     /// Sends `start`, after the program if the worker lacks it.
     pub(super) fn start_on(&mut self, worker: Id, program: &Compiled, start: pool::Start) {
         if self.workers.get_mut(&worker).is_some_and(|member| member.programs.insert(program.id)) {
-            let load = pool::Load {
-                program: program.id.to_string(),
-                graph: program.recipe.graph.clone(),
-                replicas: program.replicas as u32,
-                partitions: program.partitions as u32,
-            };
-            self.send(worker, Command::Load(load));
+            self.send(worker, Command::Load(program.kept(Duration::ZERO).load()));
         }
         self.send(worker, Command::Start(start));
         // It may have been released while the run was queued.

@@ -162,8 +162,12 @@ impl State {
     fn vacate(&mut self, name: &Name) {
         let Some(group) = self.seats.groups.get_mut(&name.group) else { return };
         let Some(Seat { id, slot, phase, .. }) = group.seats.remove(name) else { return };
+        let is_drained = self.draining.contains(&slot.worker);
         group.spare.extend(self.workers.contains_key(&slot.worker).then_some(slot));
-        self.send(slot.worker, Command::Dismiss(pool::Dismiss { seat: id.to_string() }));
+        self.send(slot.worker, Command::Dismiss(pool::Dismiss { seat: id.to_string(), is_drained }));
+        if is_drained {
+            self.free_spare_slots_on(slot.worker);
+        }
         self.effects.extend(phase.is_none().then_some(Effect::RankSeated { seat: id }));
         self.free_spare_slots(&name.group);
     }
@@ -235,7 +239,10 @@ impl State {
                 .get(&member.name)
                 .is_some_and(|other| phase != SeatPhase::Active || !is_repeat(other))
             {
-                self.send(worker, Command::Dismiss(pool::Dismiss { seat: id.to_string() }));
+                self.send(
+                    worker,
+                    Command::Dismiss(pool::Dismiss { seat: id.to_string(), is_drained: false }),
+                );
                 continue;
             }
             self.vacate(&member.name);
@@ -244,16 +251,30 @@ impl State {
         }
     }
 
-    /// For a worker that has been removed.
-    pub(super) fn lose_seats(&mut self, now: Instant, worker: Id, worker_name: &str, reason: &Error) {
-        let mut lost = Vec::new();
+    /// The ranks that they were kept for get others when they come.
+    pub(super) fn free_spare_slots_on(&mut self, worker: Id) {
         for group in self.seats.groups.values_mut() {
+            for slot in group.spare.iter().filter(|slot| slot.worker == worker) {
+                self.workers
+                    .entry(worker)
+                    .and_modify(|member| member.ledger.release(Tenant::Slot(slot.number)));
+            }
             group.spare.retain(|slot| slot.worker != worker);
-            lost.extend(
-                group.seats.values().filter(|seat| seat.slot.worker == worker).map(|it| it.member.clone()),
-            );
         }
-        for member in lost {
+    }
+
+    /// Ends the ranks on a draining worker.
+    pub(super) fn evict_seats(&mut self, now: Instant, worker: Id) {
+        let Some(name) = self.worker_name(worker).map(str::to_owned) else { return };
+        self.lose_seats(now, worker, &name, &error!(Unavailable, "it was drained"));
+    }
+
+    pub(super) fn lose_seats(&mut self, now: Instant, worker: Id, worker_name: &str, reason: &Error) {
+        self.free_spare_slots_on(worker);
+        let seats = self.seats.groups.values().flat_map(|group| group.seats.values());
+        for member in
+            Vec::from_iter(seats.filter(|seat| seat.slot.worker == worker).map(|it| it.member.clone()))
+        {
             let name = &member.name;
             let error = error!(PeerLost, "{name} was lost with worker {}: {reason}", Quoted(worker_name));
             self.vacate(name);

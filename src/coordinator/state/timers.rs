@@ -9,6 +9,14 @@ use crate::system::id::Id;
 pub(super) enum Timer {
     /// The end of the wait for workers after the coordinator's start.
     WarmUp,
+    /// The end of the wait, after a restart, for the other workers of the last coordinator.
+    Regroup,
+    /// Another try at the copies that buffers lack.
+    Replenish,
+    /// The end of the time that a draining worker's hosted ranks may stay.
+    Grace(Id),
+    /// A worker's failures no longer count against it.
+    Pardon(Id),
     /// A worker has been silent for too long.
     Worker(Id),
     /// A run's deadline, or the end of the wait for a stopping run's reports.

@@ -1,17 +1,18 @@
 //! Workers joining and leaving the pool.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
+use super::draining::Drain;
 use super::timers::Timer;
-use super::{Command, Effect, State};
+use super::{Command, Effect, Kept, State};
 use crate::error::{Error, Result, error};
 use crate::rpc::duration;
-use crate::rpc::pool::Holding;
+use crate::rpc::pool::{Holding, Labels};
 use crate::rpc::proto::pool::v1 as pool;
 use crate::system::id::Id;
 use crate::worker::hosting::News;
-use crate::worker::ledger::{Ledger, Resources};
+use crate::worker::ledger::{Ledger, Resources, Tenant};
 
 const WORKERS_MAX: usize = 4096;
 const HEARTBEATS_PER_TIMEOUT: u32 = 5;
@@ -21,30 +22,56 @@ const HEARTBEAT_INTERVAL_MAX: Duration = Duration::from_secs(1);
 const TIMER_LATENESS_MAX: Duration = Duration::from_millis(50);
 /// Time to read the heartbeats that came meanwhile.
 const CATCH_UP_TIME: Duration = Duration::from_millis(500);
+/// Longer than a worker's or a rank's longest pause between two tries to connect.
+pub(crate) const REGROUP_TIME: Duration = Duration::from_millis(1500);
 
 /// A worker's `Hello`, checked.
 pub(crate) struct Registration {
     pub(crate) id: Id,
     pub(crate) name: String,
     pub(crate) capacity: Resources,
-    pub(crate) labels: BTreeMap<String, String>,
+    pub(crate) labels: Labels,
     pub(crate) endpoint: pool::Endpoint,
     pub(crate) transfer_port: u16,
     pub(crate) holdings: Vec<Holding>,
     pub(crate) hosted: News,
+    pub(crate) programs: Vec<Kept>,
     /// The coordinator that it was last attached to.
     pub(crate) incarnation: Option<Id>,
 }
 
 pub(super) struct Member {
     pub(super) name: String,
-    pub(super) labels: BTreeMap<String, String>,
+    pub(super) labels: Labels,
     pub(super) endpoint: pool::Endpoint,
     pub(super) transfer_port: u16,
     pub(super) ledger: Ledger,
     pub(super) load: f64,
     /// The programs that it has loaded.
     pub(super) programs: BTreeSet<Id>,
+    pub(super) drain: Option<Drain>,
+    pub(super) is_set_aside: bool,
+}
+
+impl Member {
+    pub(super) fn matches(&self, selector: &Labels) -> bool {
+        selector.iter().all(|(key, value)| self.labels.get(key) == Some(value))
+    }
+
+    /// Whether it is neither draining nor set aside.
+    pub(super) fn is_sound(&self) -> bool {
+        self.drain.is_none() && !self.is_set_aside
+    }
+
+    /// Those of which it holds shards, or is fetching some.
+    pub(super) fn buffers(&self) -> Vec<Id> {
+        let buffer = |tenant| if let Tenant::Buffer(id) = tenant { Some(id) } else { None };
+        self.ledger.tenants().filter_map(buffer).collect()
+    }
+
+    pub(super) fn as_holder(&self) -> pool::Holder {
+        pool::Holder { endpoint: Some(self.endpoint.clone()), port: self.transfer_port.into() }
+    }
 }
 
 impl State {
@@ -59,6 +86,7 @@ impl State {
             transfer_port,
             holdings,
             hosted,
+            programs,
             incarnation,
         } = registration;
         if self.workers.len() >= WORKERS_MAX {
@@ -69,15 +97,34 @@ impl State {
         let welcome = pool::Welcome {
             name: name.clone(),
             heartbeat_interval: Some(duration::encode(interval)),
+            heartbeat_timeout: Some(duration::encode(self.settings.heartbeat_timeout)),
             incarnation: self.settings.incarnation.to_string(),
         };
-        let (ledger, programs) = (Ledger::new(capacity), BTreeSet::new());
         let load = self.workers_on(endpoint.host_id).next().map_or(0.0, |member| member.load);
-        self.workers.insert(id, Member { name, labels, endpoint, transfer_port, ledger, load, programs });
+        let member = Member {
+            load,
+            is_set_aside: self.strikes.are_too_many(&name),
+            ledger: Ledger::new(capacity),
+            programs: BTreeSet::new(),
+            drain: None,
+            name,
+            labels,
+            endpoint,
+            transfer_port,
+        };
+        let was_ours = incarnation == Some(self.settings.incarnation);
+        if let Some(ends) = self.warm_up_ends().filter(|_| incarnation.is_some() && !was_ours) {
+            self.timers.set(Timer::Regroup, ends.min(now + REGROUP_TIME));
+        }
+        self.workers.insert(id, member);
         self.timers.set(Timer::Worker(id), now + self.settings.heartbeat_timeout);
         self.send(id, Command::Welcome(welcome));
-        self.adopt_holdings(now, id, holdings, incarnation == Some(self.settings.incarnation));
+        self.adopt_holdings(now, id, holdings, was_ours);
+        self.adopt_programs(now, id, programs, was_ours);
         self.adopt_seats(id, hosted);
+        self.archive_programs();
+        self.replenish_all(now);
+        self.unpark_runs();
         self.schedule(now);
         Ok(())
     }
@@ -115,13 +162,26 @@ impl State {
 
     /// Removes a worker, failing its runs. Its shards count as lost until it announces them again.
     pub(crate) fn lose_worker(&mut self, now: Instant, worker: Id, reason: Error) {
+        if self.workers.contains_key(&worker) {
+            self.effects.push_back(Effect::Disconnect { worker, reason: reason.clone() });
+            self.remove_worker(now, worker, &reason);
+            self.schedule(now);
+        }
+    }
+
+    pub(super) fn remove_worker(&mut self, now: Instant, worker: Id, reason: &Error) {
         let Some(member) = self.workers.remove(&worker) else { return };
+        self.draining.remove(&worker);
         self.timers.clear(Timer::Worker(worker));
-        self.effects.push_back(Effect::Disconnect { worker, reason: reason.clone() });
-        self.lose_shards(worker, &member.name);
-        self.lose_seats(now, worker, &member.name, &reason);
-        self.lose_devices(now, worker, &reason);
-        self.schedule(now);
+        self.timers.clear(Timer::Grace(worker));
+        if member.ledger.tenants().any(|tenant| matches!(tenant, Tenant::Run(_))) {
+            self.strike(now, &member.name);
+        }
+        self.lose_shards(worker, &member);
+        self.lose_keeper(worker);
+        self.lose_seats(now, worker, &member.name, reason);
+        self.lose_devices(now, worker, reason);
+        self.replenish_all(now);
     }
 
     pub(crate) fn worker_count(&self) -> usize {

@@ -27,6 +27,9 @@ pub(super) enum Op {
     Split { color: u64, key: i64 },
     SubGroup(Vec<ReplicaGroup>),
     Close,
+    Reform { min_size: usize, accepts_minority: bool },
+    Agree(bool),
+    Newcomers,
 }
 
 #[derive(Clone, PartialEq)]
@@ -81,6 +84,8 @@ impl TryFrom<Option<&v1::Call>> for Call {
             op != Op::Close || message.within.is_some(),
             "close needs a sub-group; leave the whole group"
         );
+        let needs_all = matches!(op, Op::Reform { .. } | Op::Agree(_) | Op::Newcomers);
+        require!(!needs_all || message.within.is_none(), "this op needs the whole group, not a sub-group");
         Ok(Self { sequence: message.sequence, within: message.within, op })
     }
 }
@@ -127,6 +132,11 @@ fn op(message: &v1::Call) -> Result<Op> {
             return bare(Op::SubGroup(op.replica_groups.iter().map(group).collect::<Result<_>>()?));
         }
         call::Op::Close(_) => return bare(Op::Close),
+        call::Op::Reform(op) => {
+            return bare(Op::Reform { min_size: op.min_size as usize, accepts_minority: op.accept_minority });
+        }
+        call::Op::Agree(op) => return bare(Op::Agree(op.vote)),
+        call::Op::Newcomers(_) => return bare(Op::Newcomers),
     };
     let tensor = message.tensor.as_ref().ok_or_else(|| error!(InvalidArgument, "the call has no tensor"))?;
     Ok(Op::Tensor(op, tensor::shape_of(tensor)?))

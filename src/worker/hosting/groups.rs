@@ -2,14 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::communicator::{Breaker, Collective, Communicator};
+use crate::communicator::{Breaker, Collective, Communicator, Epoch, Reform};
 use crate::error::{Error, Result, error};
+use crate::rpc::proto::v1;
 
 /// Each has links of its own.
 const SUB_GROUPS_MAX: usize = 64;
+/// How soon a reform notices that its rank has left.
+const LEAVE_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// A sub-group goes by the number of the call that made it, and the whole group by none.
 type Key = Option<u64>;
@@ -25,6 +29,43 @@ impl Groups {
     /// This rank's rank there, and the size.
     pub(super) fn place_in(&self, key: Key) -> Result<(usize, usize)> {
         self.0.lock().get(&key).map(|group| (group.rank(), group.world_size())).ok_or_else(|| absent(key))
+    }
+
+    pub(super) fn epoch(&self) -> Result<v1::Epoch> {
+        let groups = self.0.lock();
+        let whole = groups.get(&None).ok_or_else(|| absent(None))?;
+        let Epoch { number, stayed, left, vote } = whole.epoch();
+        let [stayed, left] = [stayed, left].map(|ranks| ranks.into_iter().map(|rank| rank as u32).collect());
+        Ok(v1::Epoch {
+            number,
+            rank: whole.rank() as u32,
+            world_size: whole.world_size() as u32,
+            stayed,
+            left,
+            vote,
+        })
+    }
+
+    /// Replaces them all with the whole group's next epoch. If that fails, none is left.
+    pub(super) fn reform(&self, conditions: Reform) -> Result<()> {
+        let sub_groups = self.0.lock().split_off(&Some(0));
+        drop(end(sub_groups.into_values().collect(), None));
+        let old = self.get(None)?;
+        let reformed = old.start_reform(conditions).and_then(|reforming| {
+            while !reforming.pending.wait_until(Some(Instant::now() + LEAVE_POLL_INTERVAL)) {
+                self.get(None)?;
+            }
+            reforming.finish()
+        });
+        let mut groups = self.0.lock();
+        let has_left = groups.remove(&None).is_none();
+        if has_left {
+            drop(groups);
+            reformed.into_iter().for_each(|group| group.abort("it left as the group re-formed"));
+            return Err(absent(None));
+        }
+        groups.insert(None, Arc::new(reformed?));
+        Ok(())
     }
 
     pub(super) fn breaker(&self) -> Option<Breaker> {

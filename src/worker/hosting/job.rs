@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::block::Block;
 use super::call::{Call, Op, TensorOp};
 use super::groups::Groups;
-use crate::communicator::{Collective, Verb};
+use crate::communicator::{Collective, Reform, Verb};
 use crate::engine::Buffers;
 use crate::error::{Error, Result, counted, error, require};
 use crate::rpc::proto::v1;
@@ -21,6 +21,9 @@ pub(super) struct Reply {
     counts: Vec<usize>,
     /// The rank and the size.
     sub_group: Option<(usize, usize)>,
+    pub(super) epoch: Option<v1::Epoch>,
+    agreed: Option<bool>,
+    newcomers: Option<u32>,
 }
 
 impl Reply {
@@ -37,7 +40,15 @@ impl Reply {
         let sub_group =
             |(rank, size)| v1::call_result::SubGroup { rank: rank as u32, world_size: size as u32 };
         let counts = self.counts.iter().map(|&count| count as u64).collect();
-        v1::CallResult { sequence, tensor, counts, sub_group: self.sub_group.map(sub_group) }
+        v1::CallResult {
+            sequence,
+            tensor,
+            counts,
+            sub_group: self.sub_group.map(sub_group),
+            epoch: self.epoch.clone(),
+            agreed: self.agreed,
+            newcomers: self.newcomers,
+        }
     }
 }
 
@@ -114,7 +125,7 @@ impl Job {
                 Err(refusal) => (None, Err(refusal)),
             },
             Op::Split { .. } | Op::SubGroup(_) => groups.check_room().map(|()| (None, Ok(Output::None)))?,
-            Op::Barrier | Op::Close => (None, Ok(Output::None)),
+            _ => (None, Ok(Output::None)),
         };
         Ok(Self { shared: Arc::clone(shared), groups: Arc::clone(groups), call, input, output })
     }
@@ -138,8 +149,13 @@ impl Job {
     /// Blocks until the call is over.
     pub(super) fn run(self) -> Result<Reply> {
         let Self { shared, groups, call, input, output } = self;
-        if call.op == Op::Close {
-            return groups.close(call.within).map(|()| Reply::default());
+        match call.op {
+            Op::Close => return groups.close(call.within).map(|()| Reply::default()),
+            Op::Reform { min_size, accepts_minority } => {
+                groups.reform(Reform::default().min_size(min_size).accept_minority(accepts_minority))?;
+                return Ok(Reply { epoch: Some(groups.epoch()?), ..Reply::default() });
+            }
+            _ => {}
         }
         let group = groups.get(call.within)?;
         let sub_group = match (&call.op, output) {
@@ -149,7 +165,15 @@ impl Job {
             }
             (&Op::Split { color, key }, _) => group.split(color, key)?,
             (Op::SubGroup(replica_groups), _) => group.sub_group(replica_groups)?,
-            (Op::Barrier | Op::Close, _) => return group.barrier().map(|()| Reply::default()),
+            (&Op::Agree(vote), _) => {
+                return Ok(Reply { agreed: Some(group.agree(vote)?), ..Reply::default() });
+            }
+            (Op::Newcomers, _) => {
+                return Ok(Reply { newcomers: Some(group.newcomers()? as u32), ..Reply::default() });
+            }
+            (Op::Barrier | Op::Close | Op::Reform { .. }, _) => {
+                return group.barrier().map(|()| Reply::default());
+            }
         };
         let place = (sub_group.rank(), sub_group.world_size());
         groups.add(call.sequence, sub_group);

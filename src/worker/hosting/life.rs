@@ -2,11 +2,12 @@
 
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tokio::sync::oneshot;
 use tokio::time::timeout;
-use tokio_util::task::AbortOnDropHandle;
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use super::Hosting;
 use super::groups::Groups;
@@ -29,25 +30,29 @@ struct Ending {
 
 pub(super) async fn live(hosting: Arc<Hosting>, rank: Arc<Rank>, process: String) {
     let mut ending = pin!(ending(&rank));
-    let application = rank.member.application(process);
+    let (application, tasks) = (rank.member.application(process), TaskTracker::new());
+    let place = (&hosting.shared.node, hosting.host.as_str());
     let joined = tokio::select! {
-        joined = application.join(&hosting.server, &hosting.shared.node, &hosting.endpoint) => Ok(joined),
+        joined = application.join(rank.member.is_newcomer, &hosting.server, place, &tasks) => Ok(joined),
         ending = &mut ending => Err(ending),
     };
     let (Ending { phase, reason, .. }, closing) = match joined {
-        Ok(Ok((communicator, monitor))) => {
+        Ok(Ok(communicator)) => {
             let groups = Arc::new(Groups::new(communicator));
             hosting.note(&rank, SeatPhase::Active);
             rank.stage.send_replace(Stage::Joined(Arc::clone(&groups)));
-            let mut ending = tokio::select! {
-                ending = &mut ending => ending,
-                () = rank.broken.cancelled() => {
-                    hosting.note(&rank, SeatPhase::Broken);
-                    ending.await
+            let mut broken = rank.broken.subscribe();
+            let mut ending = loop {
+                tokio::select! {
+                    ending = &mut ending => break ending,
+                    Ok(()) = broken.changed() => {
+                        hosting.note(&rank, if *broken.borrow() { SeatPhase::Broken } else { SeatPhase::Active });
+                    }
                 }
             };
             let closing = close(&hosting, &rank, groups, ending.cause.take()).await;
-            drop(timeout(FAREWELL_WAIT_MAX, monitor).await);
+            tasks.close();
+            drop(timeout(FAREWELL_WAIT_MAX, tasks.wait()).await);
             (ending, closing)
         }
         Ok(Err(refusal)) => {
@@ -65,7 +70,7 @@ pub(super) async fn live(hosting: Arc<Hosting>, rank: Arc<Rank>, process: String
     let is_plain_leave = matches!(*rank.farewell.borrow(), Some(Farewell(None)));
     hosting.note_end(&rank, phase, closing.clone().err().filter(|_| is_plain_leave));
     drop(timeout(DISMISSAL_WAIT_MAX, rank.dismissed.cancelled()).await);
-    hosting.dismiss(rank.seat);
+    hosting.dismiss(rank.seat, false);
     rank.stage.send_replace(Stage::Gone(reason, closing));
 }
 
@@ -83,7 +88,10 @@ async fn ending(rank: &Rank) -> Ending {
             Ending { phase: SeatPhase::Expired, reason: rank.member.expired(), cause: Some(cause) }
         }
         () = rank.dismissed.cancelled() => {
-            let cause = error!(Unavailable, "its worker is stopping, or the rank has joined anew");
+            let cause = match rank.is_drained.load(Relaxed) {
+                true => error!(PeerLost, "its worker was drained"),
+                false => error!(Unavailable, "its worker is stopping, or the rank has joined anew"),
+            };
             Ending { phase: SeatPhase::Left, reason: cause.clone().context(name), cause: Some(cause) }
         }
     }

@@ -57,6 +57,7 @@ pub(crate) struct Member {
     pub(crate) name: Name,
     pub(crate) key: String,
     pub(crate) hosted_ranks: usize,
+    pub(super) is_newcomer: bool,
     world_size: usize,
     pub(super) lease: Duration,
     timeout: Duration,
@@ -82,6 +83,7 @@ impl Member {
 
     pub(crate) fn check_world_size(&self, other: &Self) -> Result<()> {
         match (self.world_size, other.world_size) {
+            _ if self.is_newcomer || other.is_newcomer => Ok(()),
             (size, other) if size == other => Ok(()),
             (size, other) => {
                 Err(error!(FailedPrecondition, "the group has a world size of {size}, not {other}"))
@@ -107,9 +109,14 @@ impl TryFrom<Option<&v1::Member>> for Member {
     type Error = Error;
 
     fn try_from(message: Option<&v1::Member>) -> Result<Self> {
-        let v1::Member { group, world_size, rank, key, lease, timeout, hosted_ranks } =
+        let v1::Member { group, world_size, rank, key, lease, timeout, hosted_ranks, newcomer } =
             message.ok_or_else(|| error!(InvalidArgument, "member is not set"))?;
         require!(key.len() <= KEY_BYTES_MAX, "the key has {} bytes; the limit is {KEY_BYTES_MAX}", key.len());
+        require!(
+            !newcomer || rank.is_none() && !key.is_empty(),
+            "a newcomer needs a key, and cannot choose its rank"
+        );
+        let (world_size, hosted_ranks) = if *newcomer { (&1, &1) } else { (world_size, hosted_ranks) };
         require!(rank.is_some() || !key.is_empty(), "set rank, or else set key to be assigned one");
         let member = Self {
             name: Name {
@@ -118,6 +125,7 @@ impl TryFrom<Option<&v1::Member>> for Member {
             },
             key: key.clone(),
             hosted_ranks: *if *hosted_ranks == 0 { world_size } else { hosted_ranks } as usize,
+            is_newcomer: *newcomer,
             world_size: *world_size as usize,
             lease: duration::decode("lease", *lease)?.unwrap_or(DEFAULT_LEASE),
             timeout: duration::decode("timeout", *timeout)?.unwrap_or(DEFAULT_TIMEOUT),
@@ -143,6 +151,7 @@ impl From<&Member> for v1::Member {
             lease: Some(duration::encode(member.lease)),
             timeout: Some(duration::encode(member.timeout)),
             hosted_ranks: member.hosted_ranks as u32,
+            newcomer: member.is_newcomer,
         }
     }
 }

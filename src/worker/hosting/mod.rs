@@ -16,10 +16,12 @@ mod service;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use parking_lot::Mutex;
 use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::task::TaskTracker;
 
 pub(crate) use self::call::Call;
 pub(crate) use self::endings::Endings;
@@ -32,7 +34,6 @@ use crate::rpc::connect::Address;
 use crate::rpc::proto::pool::v1::{self as pool, SeatPhase};
 use crate::rpc::proto::v1;
 use crate::system::id::Id;
-use crate::transport::Endpoint;
 
 #[derive(Default)]
 struct Table {
@@ -49,10 +50,12 @@ struct Table {
 pub(super) struct Hosting {
     shared: Arc<Shared>,
     server: Address,
-    endpoint: Endpoint,
+    /// As it is advertised.
+    host: String,
     grpc_port: u16,
     table: Mutex<Table>,
     stop: CancellationToken,
+    lives: TaskTracker,
 }
 
 fn describe(rank: &Rank, phase: SeatPhase) -> pool::Seat {
@@ -65,8 +68,9 @@ fn has_ended(phase: SeatPhase) -> bool {
 }
 
 impl Hosting {
-    pub(super) fn new(shared: Arc<Shared>, server: Address, endpoint: Endpoint, grpc_port: u16) -> Self {
-        Self { shared, server, endpoint, grpc_port, table: Mutex::default(), stop: CancellationToken::new() }
+    pub(super) fn new(shared: Arc<Shared>, server: Address, host: String, grpc_port: u16) -> Self {
+        let (table, stop, lives) = Default::default();
+        Self { shared, server, host, grpc_port, table, stop, lives }
     }
 
     pub(super) fn stop_on_drop(&self) -> DropGuard {
@@ -77,7 +81,7 @@ impl Hosting {
         let (seat, member) = (host.seat.parse()?, Member::try_from(host.member.as_ref())?);
         let address = v1::Place {
             worker: worker_name.to_owned(),
-            host: self.endpoint.host.clone(),
+            host: self.host.clone(),
             port: self.grpc_port.into(),
             ..Default::default()
         };
@@ -90,12 +94,12 @@ impl Hosting {
         table.seats.insert(seat, (Arc::clone(&rank), SeatPhase::Forming));
         drop(table);
         self.note(&rank, SeatPhase::Forming);
-        tokio::spawn(life::live(Arc::clone(self), rank, host.process));
+        self.lives.spawn(life::live(Arc::clone(self), rank, host.process));
         Ok(())
     }
 
     /// Frees a rank's slot and its name, and ends it if it has not ended.
-    pub(super) fn dismiss(&self, seat: Id) {
+    pub(super) fn dismiss(&self, seat: Id, is_drained: bool) {
         let mut table = self.table.lock();
         let Some((rank, _)) = table.seats.remove(&seat) else { return };
         if table.names.get(&rank.member.name) == Some(&seat) {
@@ -103,7 +107,14 @@ impl Hosting {
         }
         drop(table);
         self.shared.state.lock().free_seat(seat);
+        rank.is_drained.store(is_drained, Relaxed);
         rank.dismissed.cancel();
+    }
+
+    /// Waits until the ranks that were dismissed have told their peers.
+    pub(super) async fn last_words(&self) {
+        self.lives.close();
+        self.lives.wait().await;
     }
 
     /// Records a rank's phase, for the coordinator.

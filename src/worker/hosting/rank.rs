@@ -1,6 +1,7 @@
 //! One hosted rank, as its client's requests see it.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -40,8 +41,10 @@ pub(super) struct Rank {
     pub(super) farewell: watch::Sender<Option<Farewell>>,
     /// Cancelled by the coordinator's Dismiss, or as the worker stops.
     pub(super) dismissed: CancellationToken,
-    /// Cancelled when a call finds the group broken.
-    pub(super) broken: CancellationToken,
+    /// Whether the Dismiss came because the worker is being drained.
+    pub(super) is_drained: AtomicBool,
+    /// Whether a call has found the present epoch broken.
+    pub(super) broken: watch::Sender<bool>,
     shared: Arc<Shared>,
     /// Where it is hosted.
     address: v1::Place,
@@ -59,9 +62,22 @@ impl Rank {
         address: v1::Place,
         dismissed: CancellationToken,
     ) -> Self {
-        let (visitors, farewell, broken, session) = Default::default();
+        let (visitors, farewell, is_drained, broken, session) = Default::default();
         let (stage, calls) = (watch::Sender::new(Stage::Forming), Mutex::new(Sequence::new()));
-        Self { seat, member, stage, visitors, farewell, dismissed, broken, shared, address, calls, session }
+        Self {
+            seat,
+            member,
+            stage,
+            visitors,
+            farewell,
+            dismissed,
+            is_drained,
+            broken,
+            shared,
+            address,
+            calls,
+            session,
+        }
     }
 
     pub(super) fn forget_result(&self) {
@@ -104,9 +120,10 @@ impl Visit {
 
     /// Waits until the group is complete.
     pub(super) async fn place(&self) -> Result<v1::Place> {
-        let (rank, _) = self.joined().await?.place_in(None)?;
+        let epoch = self.joined().await?.epoch()?;
         Ok(v1::Place {
-            rank: rank as u32,
+            rank: epoch.rank,
+            epoch: Some(epoch),
             next_sequence: self.0.calls.lock().next(),
             ..self.0.address.clone()
         })
@@ -191,8 +208,10 @@ impl Intake<'_> {
             job.check_filled(bytes)?;
             let ((sender, outcome), broken) = (watch::channel(None), rank.broken.clone());
             let report = move |reply: Result<Reply>| {
-                if reply.as_ref().is_err_and(|error| error.kind() != ErrorKind::InvalidArgument) {
-                    broken.cancel();
+                match &reply {
+                    Err(error) if error.kind() != ErrorKind::InvalidArgument => _ = broken.send_replace(true),
+                    Ok(Reply { epoch: Some(_), .. }) => _ = broken.send_replace(false),
+                    _ => {}
                 }
                 drop(sender.send(Some(reply)));
             };

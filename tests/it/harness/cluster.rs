@@ -37,6 +37,14 @@ impl Cluster {
         Self { url: coordinator.wait_for_log("listening on "), workers: Vec::new(), coordinator }
     }
 
+    /// Kills the coordinator, and starts another at its address.
+    pub(crate) fn restart(&mut self, flags: &[&str]) {
+        self.coordinator.signal(rustix::process::Signal::KILL);
+        self.coordinator.wait();
+        let listen = format!("--listen={}", self.url.trim_start_matches("http://"));
+        self.coordinator = Self::serve(&[flags, &[&listen]].concat()).coordinator;
+    }
+
     /// Returns once the worker has joined.
     pub(crate) fn add_worker(&mut self, flags: &[&str]) {
         let name = format!("w{}", self.workers.len());

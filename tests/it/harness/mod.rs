@@ -1,6 +1,7 @@
 //! Starts real processes, and ends them.
 
 mod cluster;
+mod network;
 mod process;
 pub(crate) mod proto;
 mod script;
@@ -8,12 +9,18 @@ mod script;
 use std::time::{Duration, Instant};
 
 pub(crate) use self::cluster::Cluster;
+pub(crate) use self::network::{Network, shell};
 pub(crate) use self::process::{Process, crossrep, reserve_port, run};
 pub(crate) use self::script::Script;
 
 /// The bound on every wait. Only a failing test comes near it.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
+
+/// A number from the environment, by which a test is made longer.
+pub(crate) fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |text| text.parse().expect("the setting must be a number"))
+}
 
 /// Polls until `condition` gives a value, and panics with `what` if it never does.
 #[track_caller]

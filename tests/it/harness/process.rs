@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::NamedTempFile;
@@ -117,6 +118,29 @@ impl Process {
     pub(crate) fn proc_status(&self, field: &str) -> String {
         let status = self.proc_file("status");
         status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).unwrap().trim().to_owned()
+    }
+
+    /// A field of it that is in kB, in MiB.
+    pub(crate) fn memory(&self, field: &str) -> usize {
+        self.proc_status(field).trim_end_matches(" kB").parse::<usize>().unwrap() >> 10
+    }
+
+    pub(crate) fn descriptors(&self) -> usize {
+        fs::read_dir(format!("/proc/{}/fd", self.child.id())).unwrap().count()
+    }
+
+    /// What its threads have used, of those that still run.
+    pub(crate) fn cpu_time(&self) -> Duration {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.child.id())).unwrap();
+        let statistics =
+            threads.filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("schedstat")).ok());
+        Duration::from_nanos(
+            statistics.map(|text| text.split(' ').next().unwrap().parse::<u64>().unwrap()).sum(),
+        )
+    }
+
+    pub(crate) fn has_ended(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
     }
 
     pub(crate) fn proc_file(&self, name: &str) -> String {

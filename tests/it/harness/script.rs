@@ -31,6 +31,13 @@ impl Script {
         self.under(without_settings("env"))
     }
 
+    /// In a script, the same script once more.
+    pub(crate) fn again() -> Command {
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        command.args(std::env::args_os().skip(1));
+        command
+    }
+
     /// Adds the script to the arguments of a command that starts others.
     pub(crate) fn under(&self, mut starter: Command) -> Command {
         starter

@@ -3,6 +3,7 @@
 mod calls;
 mod failures;
 mod joining;
+mod reform;
 mod repeats;
 mod sessions;
 

@@ -89,6 +89,10 @@ async fn signals_end_the_servers_cleanly_in_the_middle_of_a_run() {
         let mut cluster = Cluster::start(2, &[]);
         cluster.workers[1].signal(Signal::STOP);
         cluster.start_run(sum_of_ids(2)).await;
+        if signal == Signal::TERM {
+            cluster.workers[0].signal(signal);
+            cluster.workers[0].wait_for_log("draining");
+        }
         for process in [&mut cluster.workers[0], &mut cluster.coordinator] {
             process.signal(signal);
             assert_eq!(process.wait().success(), "");

@@ -4,6 +4,7 @@ mod buffers;
 mod commands;
 mod endings;
 mod large;
+mod restart;
 mod runs;
 mod standard;
 

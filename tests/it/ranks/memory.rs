@@ -41,3 +41,21 @@ fn scratch_memory_does_not_grow_with_the_tensor() {
         }
     }
 }
+
+#[test]
+fn a_tensor_may_pass_four_gibibytes() {
+    const LENGTH: usize = (4096 + 3) * MIB / 8 + 1;
+    const MARKED: [usize; 4] = [0, 2048 * MIB / 8, 4096 * MIB / 8 + 1, LENGTH - 1];
+    let script = Script::new(|| {
+        // Rank 1 only reads its tensor, so the pages that it has not marked take no memory.
+        let (group, mut values) = (Communicator::from_env().unwrap(), vec![0u64; LENGTH]);
+        MARKED.iter().for_each(|&index| values[index] = (index + group.rank()) as u64);
+        group.reduce(&mut values, Reduction::Sum, 0).unwrap();
+        assert!(group.rank() == 1 || MARKED.iter().all(|&index| values[index] == 2 * index as u64 + 1));
+        group.broadcast(&mut values, 1).unwrap();
+        assert!(MARKED.iter().all(|&index| values[index] == index as u64 + 1));
+        assert!(resident_bytes("VmHWM") < [LENGTH * 8, 0][group.rank()] + 64 * MIB);
+    });
+    let cluster = Cluster::serve(&[]);
+    start_ranks(&script, &cluster, 2, "auto").iter_mut().for_each(|rank| drop(rank.wait().success()));
+}

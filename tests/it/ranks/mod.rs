@@ -3,6 +3,7 @@
 mod arithmetic;
 mod calls;
 mod concurrency;
+mod crowding;
 mod disagreement;
 mod joining;
 mod lateness;

@@ -142,3 +142,19 @@ fn survivors_count_the_same_steps_wherever_a_vote_is_cut_short() {
     });
     assert!(counts.iter().all(|of_rank| *of_rank == counts[0]) && counts[0][30] > 0, "{counts:?}");
 }
+
+#[test]
+fn a_group_shows_itself_to_a_new_coordinator_which_then_guards_its_name() {
+    let mut cluster = Cluster::serve(&[]);
+    let groups = on_each(form(&cluster, 2, Links::Shm), |group| group.reform().unwrap());
+    cluster.restart(&[]);
+    let listed = wait_for_groups(&cluster, |groups| groups.iter().any(|it| it["members"][1].is_object()));
+    assert_eq!(
+        (listed.len(), &listed[0]["epoch"], &listed[0]["state"]),
+        (1, &1.into(), &"GROUP_STATE_ACTIVE".into())
+    );
+    let refusal = member(&cluster, "2 on Shm", 2).rank(1).join().unwrap_err();
+    assert_error(&refusal, ErrorKind::FailedPrecondition, &["rank 1 is taken"]);
+    on_each(groups, |group| group.close().unwrap());
+    wait_for_groups(&cluster, <[Value]>::is_empty);
+}

@@ -78,7 +78,9 @@ fn a_lost_shard_is_named_until_its_worker_brings_it_back() {
         pool.run(2, 1, &[&kept]).unwrap_err().to_string(),
         format!(r#"shard 1 of buffer {} was lost with worker "w1""#, kept.id)
     );
-    let holdings = [&kept, &released].map(|spec| Holding { spec: spec.clone(), shards: vec![1] }).into();
+    let holdings = [&kept, &released]
+        .map(|spec| Holding { spec: spec.clone(), shards: vec![1], empty_shards: Vec::new() })
+        .into();
     pool.join(Registration { holdings, incarnation: Some(id(999)), ..registration(1, 2, 100) });
     assert_eq!(holders(&pool), ["w0 w1"]);
     assert!(pool.was_told_to_forget(1, released.id));
@@ -89,7 +91,8 @@ fn a_new_coordinator_adopts_what_workers_hold() {
     let mut pool = Pool::new(&[]);
     let spec = pool.spec(2, 10);
     for worker in 0..2 {
-        let holdings = vec![Holding { spec: spec.clone(), shards: vec![1 - worker] }];
+        let holdings =
+            vec![Holding { spec: spec.clone(), shards: vec![1 - worker], empty_shards: Vec::new() }];
         pool.join(Registration { holdings, incarnation: Some(id(998)), ..registration(worker, 1, 100) });
     }
     let run = pool.run(2, 1, &[&spec]).unwrap();

@@ -1,7 +1,7 @@
 use super::*;
 use crate::coordinator::state::endings::FINISHED_MAX;
 use crate::coordinator::state::programs::CACHED_MAX;
-use crate::coordinator::state::runs::QUEUED_MAX;
+use crate::coordinator::state::queue::QUEUED_MAX;
 use crate::error::ErrorKind;
 
 #[test]
@@ -36,7 +36,7 @@ fn kept_programs_are_bounded_and_expire() {
     let programs: Vec<Id> = std::iter::from_fn(|| keep(&mut pool).ok()).take(5000).collect();
     assert_eq!(programs.len(), 4096);
     pool.advance(TTL - SECOND);
-    pool.call(|state, now| state.use_program(now, programs[0])).unwrap();
+    assert!(pool.call(|state, now| state.use_program(now, programs[0])).is_ok());
     pool.advance(SECOND);
     assert_eq!(
         [0, 1].map(|index| pool.call(|state, now| state.use_program(now, programs[index])).is_ok()),

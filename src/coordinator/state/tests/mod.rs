@@ -1,11 +1,13 @@
 //! The state machine on a virtual clock.
 
 mod buffers;
+mod copies;
+mod draining;
 mod endings;
 mod limits;
 mod placement;
 mod seats;
-mod walk;
+mod simulation;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -48,6 +50,7 @@ fn registration(worker: usize, slots: usize, bytes: u64) -> Registration {
         transfer_port: 1,
         holdings: Vec::new(),
         hosted: Default::default(),
+        programs: Vec::new(),
         incarnation: None,
     }
 }
@@ -83,7 +86,8 @@ impl Pool {
     }
 
     fn new_id(&mut self) -> Id {
-        self.ids_drawn += 1;
+        // A retry takes the next id after a result's.
+        self.ids_drawn += 1000;
         id(self.ids_drawn)
     }
 
@@ -109,14 +113,37 @@ impl Pool {
         BufferSpec::new(self.new_id(), shape(bytes).into(), device_count, TTL).unwrap()
     }
 
-    /// A buffer that its workers have reserved.
+    /// A buffer that has been uploaded.
     fn buffer(&mut self, device_count: usize, bytes: usize, beside: Option<Id>) -> Result<BufferSpec> {
         let spec = self.spec(device_count, bytes);
+        self.upload(spec, beside)
+    }
+
+    fn upload(&mut self, spec: BufferSpec, beside: Option<Id>) -> Result<BufferSpec> {
         self.call(|state, now| state.create_buffer(now, spec.clone(), beside, None))?;
         for worker in self.state.workers.keys().copied().collect::<Vec<_>>() {
             self.call(|state, now| state.handle_reserved(now, worker, spec.id, Ok(())));
+            for shard in 0..spec.shard_count() {
+                self.call(|state, now| state.handle_filled(now, worker, spec.id, shard));
+            }
         }
         Ok(spec)
+    }
+
+    /// Answers for all the copies that are under way.
+    fn end_copies(&mut self, outcome: &Result<()>) {
+        let buffers = self.state.buffers.by_id.iter();
+        let arriving = buffers.flat_map(|(&id, it)| it.copying.arriving.iter().map(move |&copy| (id, copy)));
+        for (buffer, (shard, worker)) in Vec::from_iter(arriving) {
+            self.call(|state, now| state.handle_copied(now, worker, buffer, &[shard], outcome.clone()));
+        }
+    }
+
+    /// Such as `w0+w1 w1+w2`.
+    fn holders(&mut self, buffer: Id) -> String {
+        let shards = self.call(|state, now| state.describe_buffer(now, buffer)).unwrap().shards;
+        let names = |shard: &v1::Shard| Vec::from_iter(shard.holders.iter().map(|it| &*it.worker)).join("+");
+        Vec::from_iter(shards.iter().map(names)).join(" ")
     }
 
     fn release(&mut self, buffer: Id) {
@@ -128,6 +155,7 @@ impl Pool {
         let id = self.new_id();
         Arc::new(Compiled {
             id,
+            digest: id,
             recipe: Recipe { replicas: None, partitions: None, graph: id.to_string().into() },
             name: String::new(),
             replicas: devices,
@@ -146,6 +174,9 @@ impl Pool {
             id: self.new_id(),
             secret: self.new_id(),
             retries: 0,
+            selector: Arc::default(),
+            waits_for_pool: false,
+            request: None,
             name: String::new(),
             program: self.program(devices, peak_bytes, inputs),
             arguments: inputs.iter().map(|spec| Argument::Buffer(spec.id)).collect(),

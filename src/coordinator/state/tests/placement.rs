@@ -64,7 +64,9 @@ fn devices_go_to_their_shards_before_they_go_to_idle_workers() {
         panic!("w2 got no run")
     };
     let hosts = start.arguments[0].sources.iter().map(|source| match &source.kind {
-        Some(pool::source::Kind::Shard(shard)) => shard.host.as_str(),
+        Some(pool::source::Kind::Shard(shard)) => {
+            shard.holder.as_ref().map_or("", |it| &it.endpoint.as_ref().unwrap().host)
+        }
         _ => "",
     });
     assert!(hosts.eq(["host0", "host1"]));

@@ -1,0 +1,70 @@
+//! A limit on the bytes of all the large requests that a server has in hand.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use bytesize::ByteSize;
+use http_body_util::{BodyStream, StreamBody};
+use tokio_stream::StreamExt;
+use tonic::Status;
+use tonic::body::Body;
+
+use crate::error::error;
+
+const BYTES_MAX: usize = 512 << 20;
+
+#[derive(Clone, Default)]
+pub(super) struct Admission(Arc<AtomicUsize>);
+
+/// One request's bytes, which count until this and its body are dropped.
+pub(super) struct Share {
+    all: Admission,
+    own: AtomicUsize,
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.all.0.fetch_sub(*self.own.get_mut(), Relaxed);
+    }
+}
+
+impl Admission {
+    /// Returns a body that fails where it would pass the limit.
+    pub(super) fn meter(&self, body: Body) -> (Body, Arc<Share>) {
+        let share = Arc::new(Share { all: self.clone(), own: AtomicUsize::new(0) });
+        let counted = Arc::clone(&share);
+        let frames = BodyStream::new(body).map(move |frame| {
+            let bytes = frame.as_ref().ok().and_then(|frame| frame.data_ref()).map_or(0, |data| data.len());
+            counted.own.fetch_add(bytes, Relaxed);
+            if counted.all.0.fetch_add(bytes, Relaxed) + bytes <= BYTES_MAX {
+                return frame;
+            }
+            let limit = ByteSize(BYTES_MAX as u64);
+            Err(Status::from(
+                error!(ResourceExhausted, "the requests in progress have reached their limit of {limit}")
+                    .passing(true),
+            ))
+        });
+        (Body::new(StreamBody::new(frames)), share)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use http_body_util::{BodyExt, Full};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_request_past_the_limit_is_refused_until_another_has_ended() {
+        let admission = Admission::default();
+        let read = async |bytes| {
+            let (body, share) = admission.meter(Body::new(Full::new(bytes::Bytes::from(vec![0; bytes]))));
+            body.collect().await.map(|_| share)
+        };
+        let first = read(BYTES_MAX - 10).await.unwrap();
+        assert!(read(11).await.is_err_and(|status| status.code() == tonic::Code::ResourceExhausted));
+        drop((read(10).await.unwrap(), first));
+        assert!(read(BYTES_MAX).await.is_ok());
+    }
+}

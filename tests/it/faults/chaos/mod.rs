@@ -1,0 +1,174 @@
+//! A coordinator, four workers and four ranks, each on a host of its own, go through one fault after another under
+//! a load whose every result is checked. `FAULTS=200` gives the long form, and `SEED` another order.
+
+mod load;
+
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+
+use super::*;
+
+const SERVER: &str = "http://10.9.0.1:7420";
+const COORDINATOR: usize = 0;
+const WORKERS: [usize; 4] = [1, 2, 3, 4];
+const RANKS: [usize; 4] = [5, 6, 7, 8];
+/// These are never ended, so that what they leak adds up. Nor is the coordinator, in the second half.
+const WATCHED: [usize; 3] = [COORDINATOR, WORKERS[0], RANKS[0]];
+const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Fault {
+    Kill,
+    Terminate,
+    Freeze,
+    Isolate,
+    /// From another of its kind.
+    Cut,
+}
+
+const FAULTS: [(Fault, &[usize]); 12] = [
+    (Fault::Kill, &[COORDINATOR]),
+    (Fault::Kill, &WORKERS),
+    (Fault::Kill, &RANKS),
+    (Fault::Isolate, &WORKERS),
+    (Fault::Isolate, &RANKS),
+    (Fault::Freeze, &WORKERS),
+    (Fault::Freeze, &RANKS),
+    (Fault::Terminate, &WORKERS),
+    (Fault::Cut, &WORKERS),
+    (Fault::Cut, &RANKS),
+    (Fault::Freeze, &[COORDINATOR]),
+    (Fault::Isolate, &[COORDINATOR]),
+];
+
+struct Site {
+    network: Network,
+    processes: Vec<Process>,
+}
+
+/// MiB, threads and descriptors.
+type Use = [usize; 3];
+
+impl Site {
+    fn start(&self, host: usize, is_first: bool) -> Process {
+        let mut command = if RANKS.contains(&host) { Script::again() } else { crossrep(&[]) };
+        let timeout = format!("--heartbeat-timeout={HEARTBEAT_TIMEOUT:?}");
+        match host {
+            COORDINATOR => command.args(["serve", "--listen=10.9.0.1:7420", "--workers=0", &timeout]),
+            _ if RANKS.contains(&host) => command.env(load::IS_NEWCOMER, (!is_first).to_string()),
+            _ => command.args([
+                "worker",
+                "--server",
+                SERVER,
+                "--drain-grace=200ms",
+                &format!("--name=w{host}"),
+            ]),
+        };
+        Process::spawn(&mut self.network.on(host, &command))
+    }
+
+    fn strike(&mut self, fault: Fault, [host, other]: [usize; 2], length: Duration) {
+        let process = &mut self.processes[host];
+        match fault {
+            Fault::Kill => process.signal(Signal::KILL),
+            Fault::Terminate => process.signal(Signal::TERM),
+            Fault::Freeze => process.signal(Signal::STOP),
+            Fault::Isolate => self.network.set_isolated(host, true),
+            Fault::Cut => self.network.set_cut([host, other], true),
+        }
+        std::thread::sleep(length);
+        match fault {
+            Fault::Kill | Fault::Terminate => {
+                assert_eq!(process.wait().code, (fault == Fault::Terminate).then_some(0));
+                self.processes[host] = self.start(host, false);
+            }
+            Fault::Freeze => process.signal(Signal::CONT),
+            Fault::Isolate => self.network.set_isolated(host, false),
+            Fault::Cut => self.network.set_cut([host, other], false),
+        }
+    }
+
+    fn wait_for_recovery(&mut self, loads: &[Load]) {
+        for rank in RANKS {
+            let before = self.processes[rank].log().len();
+            wait_for("the group to be whole", || {
+                assert!(!self.processes.iter_mut().any(Process::has_ended), "a process has failed");
+                std::thread::sleep(Duration::from_millis(20));
+                self.processes[rank].log()[before..].find(load::WHOLE)
+            });
+        }
+        loads.iter().for_each(Load::wait_for_progress);
+        wait_for_health(SERVER, WORKERS.len());
+    }
+
+    fn uses(&self) -> [Use; 3] {
+        WATCHED.map(|host| &self.processes[host]).map(|process| {
+            [
+                process.memory("RssAnon") + process.memory("RssShmem"),
+                process.proc_status("Threads").parse().unwrap(),
+                process.descriptors(),
+            ]
+        })
+    }
+}
+
+/// The least of each figure, which leaves out what is in use for the moment.
+fn floor(samples: &[[Use; 3]], process: usize) -> Use {
+    std::array::from_fn(|figure| samples.iter().map(|sample| sample[process][figure]).min().unwrap())
+}
+
+fn play(site: &mut Site, loads: &[Load], errors: &load::Errors) {
+    let (count, mut random) = (setting("FAULTS", 12) as usize, Rng::with_seed(setting("SEED", 0)));
+    let mut samples = Vec::new();
+    site.wait_for_recovery(loads);
+    for number in 0..count {
+        let choices = usize::from(number >= count / 2)..FAULTS.len();
+        let (fault, hosts) = FAULTS[if number < FAULTS.len() { number } else { random.usize(choices) }];
+        let ends = matches!(fault, Fault::Kill | Fault::Terminate);
+        let mut hosts = hosts[usize::from(ends && hosts.len() > 1)..].to_vec();
+        random.shuffle(&mut hosts);
+        let length = HEARTBEAT_TIMEOUT.mul_f64(random.f64() * if ends { 0.3 } else { 1.8 });
+        site.strike(fault, [hosts[0], hosts[hosts.len() - 1]], length);
+        let healed = Instant::now();
+        site.wait_for_recovery(loads);
+        let errors = std::mem::take(&mut *errors.lock().unwrap());
+        println!(
+            "{number}: {fault:?} host {} for {length:.1?}; whole after {:.1?}; {} errors",
+            hosts[0],
+            healed.elapsed(),
+            errors.len()
+        );
+        // A coordinator that is cut off loses all its workers for a while, and says so.
+        assert!(errors.is_empty() || (fault, hosts[0]) == (Fault::Isolate, COORDINATOR), "{errors:?}");
+        samples.push(site.uses());
+    }
+    let (earlier, later) = samples[count / 2..].split_at(count / 4);
+    for (process, name) in ["coordinator", "worker", "rank"].into_iter().enumerate() {
+        let (earlier, later) = (floor(earlier, process), floor(later, process));
+        println!("the {name}'s MiB, threads and descriptors went from {earlier:?} to {later:?}");
+        assert!((0..3).all(|figure| later[figure] <= earlier[figure] + [16, 4, 16][figure]));
+    }
+}
+
+#[test]
+fn chaos_brings_no_wrong_result_no_hang_and_no_growth() {
+    Network::isolate(&Script::new(|| {
+        if let Ok(is_newcomer) = std::env::var(load::IS_NEWCOMER) {
+            load::be_a_rank(is_newcomer == "true");
+        }
+        let mut site = Site { network: Network::with_hosts(9), processes: Vec::new() };
+        site.processes = (0..9).map(|host| site.start(host, true)).collect();
+        wait_for_health(SERVER, WORKERS.len());
+        let (loads, errors): ([Load; 3], load::Errors) = Default::default();
+        std::thread::scope(|scope| {
+            let _endings = loads.each_ref().map(Ending);
+            scope.spawn(|| load::train(&loads[0], &errors));
+            scope.spawn(|| load::run_programs(&loads[1], &errors));
+            scope.spawn(|| load::be_hosted_ranks(&loads[2]));
+            play(&mut site, &loads, &errors);
+        });
+        let [steps, runs, sums] = loads.map(|load| load.rounds.into_inner());
+        println!("checked: {steps} resident steps, {runs} runs and {sums} sums of hosted ranks");
+    }));
+}
