@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import ROOT
+from harness import CROSSREP, ROOT, Process
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_allclose, assert_array_equal
@@ -76,6 +76,24 @@ def test_results_stay_on_the_workers_between_steps(client, name):
     assert_same(ours, theirs)
     total = jax.jit(jnp.sum, **({"in_shardings": on_grid("data")} if name == "shardings" else {}))
     assert_same(client.compile(total, ours["w"])(ours["w"]), theirs["w"].sum())
+
+
+def test_a_loop_with_two_copies_outlives_a_worker_and_keeps_to_its_labels(server):
+    worker = [CROSSREP, "worker", "--server", server, "--labels=pool=spot"]
+    with Process(worker) as one, Process(worker) as other:
+        for process in one, other:
+            process.expect("joined")
+        client = crossrep.Client(server, copies=2, selector={"pool": "spot"})
+        program = client.load(ROOT / "examples/sgd_step.txtpb")
+        weights, gradient = program.upload(np.zeros(3, np.float32), np.ones(3, np.float32))
+        for number in range(10):
+            if number == 5:
+                one.child.kill()
+            (weights,) = program.resident(weights, gradient)
+        assert_array_equal(np.asarray(weights), np.full((2, 3), -5.0))
+        other.child.kill()
+        with pytest.raises(crossrep.Error, match="was lost with worker"):
+            program(weights, gradient)
 
 
 def test_arguments_that_are_sharded_already_give_the_mesh(client):
