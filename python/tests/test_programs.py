@@ -89,7 +89,7 @@ def test_a_loop_with_two_copies_outlives_a_worker_and_keeps_to_its_labels(server
         for number in range(10):
             if number == 5:
                 one.child.kill()
-            (weights,) = program.resident(weights, gradient)
+            weights = program.resident(weights, gradient)[0]
         assert_array_equal(np.asarray(weights), np.full((2, 3), -5.0))
         other.child.kill()
         with pytest.raises(crossrep.Error, match="was lost with worker"):
