@@ -1,6 +1,7 @@
 """A process as one rank of a group."""
 
 import contextlib
+import weakref
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
@@ -111,6 +112,8 @@ class Group:
     def __init__(self, native: _native.Rank) -> None:
         self._native, self._close = native, _lifetime.end_with(self, native)
         self._rank, self._size = native.rank, native.size
+        # All epochs share this list, whose one item is the latest of them.
+        self._latest = [weakref.ref(self)]
 
     @property
     def rank(self) -> int:
@@ -239,7 +242,9 @@ class Group:
         It needs a majority of the members that have not exited, unless all who are there `accept_minority`.
         """
         try:
-            return Group(self._native.reform(max(min_size, 0), accept_minority))
+            successor = Group(self._native.reform(max(min_size, 0), accept_minority))
+            self._latest[:], successor._latest = successor._latest, self._latest
+            return successor
         finally:
             with contextlib.suppress(Error):
                 self.close()
@@ -273,12 +278,13 @@ class Group:
         exception: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        """Closes the group. If an exception leaves the block, the peers are told of it."""
+        """Closes the group's latest epoch. If an exception leaves the block, the peers are told of it."""
+        group = self._latest[0]() or self
         if exception is None or isinstance(exception, SystemExit) and not exception.code:
-            return self.close()
-        self.abort(_lifetime.reason_of(exception))
+            return group.close()
+        group.abort(_lifetime.reason_of(exception))
         with contextlib.suppress(Error):
-            self.close()
+            group.close()
 
     def __repr__(self) -> str:
         return f"<crossrep.Group: rank {self._rank} of {self._size}>"

@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import contextlib
 import os
 import signal
 import sys
@@ -50,6 +51,20 @@ def one_is_late():
 def test_a_timeout_names_the_late_rank(server):
     with ranks(server, one_is_late, 2) as (waiting, _):
         waiting.finish()
+
+
+def one_raises_in_a_later_epoch():
+    with contextlib.suppress(KeyError), crossrep.join(timeout=30) as group:
+        group = group.reform().reform()
+        if group.rank:
+            raise KeyError("no such shard")
+        with pytest.raises(crossrep.PeerLostError, match="rank 1 gave up.*no such shard"):
+            group.barrier()
+        raise KeyError
+
+
+def test_a_with_block_ends_the_latest_epoch(server):
+    all_succeed(ranks(server, one_raises_in_a_later_epoch, 2))
 
 
 def one_raises():

@@ -122,6 +122,11 @@ fn group_row(group: &v1::Group) -> [String; 4] {
     let missing = named("rank", &group.missing_ranks);
     let unranked = group.members.iter().filter(|member| member.rank.is_none()).count();
     let details = match (&group.failure, group.state()) {
+        _ if group.survivors > 0 => {
+            let [survivors, newcomers] = [(group.survivors, "survivor"), (group.newcomers, "newcomer")]
+                .map(|(count, noun)| counted(count as usize, noun));
+            format!("re-forming, with {survivors} and {newcomers} so far")
+        }
         (Some(failure), _) => failure.message.clone(),
         _ if group.newcomers > 0 => format!("{} waiting", counted(group.newcomers as usize, "newcomer")),
         _ if group.missing_ranks.is_empty() => String::new(),

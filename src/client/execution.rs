@@ -250,7 +250,10 @@ impl Call {
             }
         }
         let call = (!large.is_empty()).then(Id::random);
-        let temporary = self.upload(&large, beside, call).await?;
+        let temporary = self.upload(&large, beside, call).await.map_err(|error| match error.kind() {
+            ErrorKind::ResourceExhausted if self.wishes.waits_for_pool => error.passing(true),
+            _ => error,
+        })?;
         for (place, lease) in places.into_iter().zip(&temporary) {
             arguments[place] = Source::Resident(Arc::clone(lease));
         }

@@ -1,7 +1,5 @@
 //! A rank's entry at the coordinator, which it makes again whenever the coordinator has lost it.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use tokio::sync::watch;
@@ -55,14 +53,16 @@ pub(crate) fn claim(
         rank: rank as u32,
         world_size: world_size as u32,
         absent_max: (!is_confirmed).then_some(history.absent_max),
+        stayed: history.previous_ranks.len() as u32,
         ..Default::default()
     }
 }
 
 impl Listing {
     /// Returns once the rank has no more activity to report, and its place is free.
-    pub(super) async fn keep(self, place: impl Fn(bool) -> pool::Claim, is_confirmed: Arc<AtomicBool>) {
+    pub(super) async fn keep(self, place: pool::Claim) {
         let Self { server, application, activity, answers } = self;
+        let application = pool::Application { claim: Some(place), is_returning: true, ..application };
         let mut answers = Some(answers);
         loop {
             if let Some(mut answers) = answers {
@@ -73,10 +73,8 @@ impl Listing {
             if tokio::time::timeout(pause, ended.wait_for(|_| false)).await.is_ok() {
                 return;
             }
-            let claim = Some(place(is_confirmed.load(Relaxed)));
-            let application = pool::Application { claim, is_returning: true, ..application.clone() };
             let news = WatchStream::new(activity.clone()).map(Kind::Activity);
-            answers = open(&server, application, news).await.ok().map(|(_, answers)| answers);
+            answers = open(&server, application.clone(), news).await.ok().map(|(_, answers)| answers);
         }
     }
 }

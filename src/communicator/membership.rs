@@ -32,7 +32,7 @@ pub(crate) struct Membership {
     pub(super) epoch: Epoch,
     pub(super) votes: Mutex<Votes>,
     /// Whether all members are known to have entered this epoch.
-    pub(super) is_confirmed: Arc<AtomicBool>,
+    pub(super) is_confirmed: AtomicBool,
     /// Whether it has asked for a place in the next.
     pub(super) has_claimed: AtomicBool,
     pub(super) newcomers: OnceLock<Arc<AtomicU32>>,

@@ -2,7 +2,6 @@
 
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use prost::Message;
@@ -241,10 +240,8 @@ impl Admission {
         let Self { session, settings, history, accepted, activity, listing } = self;
         let (board, (requests, asked)) = (Arc::<Board>::default(), mpsc::unbounded_channel());
         let driver = Driver::new(settings, Arc::clone(&board), Arc::clone(&session), activity);
-        let (is_confirmed, listed) = (Arc::<AtomicBool>::default(), history.clone());
-        let place =
-            move |is_confirmed| listing::claim(&listed, settings.rank, settings.world_size, is_confirmed);
-        let listing = listing.map(|listing| listing.keep(place, Arc::clone(&is_confirmed)));
+        let listing =
+            listing.map(|it| it.keep(listing::claim(&history, settings.rank, settings.world_size, false)));
         let monitor = async move {
             let mut watching = pin!(driver.run(asked, accepted));
             let Some(listing) = listing else { return watching.await };
@@ -264,7 +261,7 @@ impl Admission {
                 epoch: Epoch::new(&history, None),
                 history,
                 votes: Default::default(),
-                is_confirmed,
+                is_confirmed: false.into(),
                 has_claimed: false.into(),
                 newcomers: Default::default(),
                 requests,

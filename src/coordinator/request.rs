@@ -183,7 +183,8 @@ pub(super) async fn submission(
     let mut destinations = destinations(&program, request.keep_results, encoding, result_ttl)?;
     // A run that leaves nothing behind is safe to repeat as it is.
     let has_effect = request.keep_results || destinations.iter().any(Option::is_some);
-    let request_id = Some(request.request_id).filter(|text| has_effect && !text.is_empty());
+    let request_id =
+        (has_effect && !request.request_id.is_empty()).then(|| format!("{} {custody:?}", request.request_id));
     let (arguments, digest) = offload(inline_bytes > LIGHT_BYTES_MAX, move || {
         let arguments = checked.parameters.iter().zip(values).map(|(parameter, value)| {
             argument(value, &parameter.piece, checked.device_count()).map_err(|error| parameter.blame(error))

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
 use bytesize::ByteSize;
 use http_body_util::{BodyStream, StreamBody};
@@ -12,6 +13,8 @@ use tonic::body::Body;
 use crate::error::error;
 
 const BYTES_MAX: usize = 512 << 20;
+/// A client that stops in the middle of a request must not keep its share.
+const PAUSE_MAX: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Default)]
 pub(super) struct Admission(Arc<AtomicUsize>);
@@ -33,7 +36,8 @@ impl Admission {
     pub(super) fn meter(&self, body: Body) -> (Body, Arc<Share>) {
         let share = Arc::new(Share { all: self.clone(), own: AtomicUsize::new(0) });
         let counted = Arc::clone(&share);
-        let frames = BodyStream::new(body).map(move |frame| {
+        let frames = BodyStream::new(body).timeout(PAUSE_MAX).map(move |frame| {
+            let frame = frame.map_err(|_| error!(Timeout, "the request stood still for {PAUSE_MAX:?}"))?;
             let bytes = frame.as_ref().ok().and_then(|frame| frame.data_ref()).map_or(0, |data| data.len());
             counted.own.fetch_add(bytes, Relaxed);
             if counted.all.0.fetch_add(bytes, Relaxed) + bytes <= BYTES_MAX {

@@ -111,6 +111,11 @@ impl Ledger {
         self.claims.keys().copied()
     }
 
+    /// All of them, starting at `first`.
+    pub(crate) fn tenants_from(&self, first: Tenant) -> impl Iterator<Item = Tenant> {
+        self.claims.range(first..).chain(self.claims.range(..first)).map(|(&tenant, _)| tenant)
+    }
+
     pub(crate) fn has(&self, tenant: Tenant) -> bool {
         self.claims.contains_key(&tenant)
     }

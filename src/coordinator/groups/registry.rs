@@ -253,6 +253,7 @@ impl Registry {
                     missing_ranks: group.missing().map(|rank| rank as u32).collect(),
                     failure: group.failure.clone(),
                     newcomers: 0,
+                    survivors: 0,
                     epoch: group.epoch.map_or(0, |(number, _)| number),
                 }
             })

@@ -1,6 +1,6 @@
 //! `GroupService`, through which ranks join.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -24,6 +24,8 @@ use crate::rpc::proto::v1;
 use crate::system::id::Id;
 
 const APPLICATION_WAIT_MAX: Duration = Duration::from_secs(10);
+/// A status shows so many names that are waited for, and that no group has.
+const UNLISTED_MAX: usize = 100;
 
 #[derive(Clone)]
 pub(crate) struct Groups {
@@ -76,11 +78,20 @@ impl Groups {
 
     pub(crate) fn describe(&self) -> Vec<v1::Group> {
         let inner = self.inner.lock();
-        let with_newcomers = |group: v1::Group| v1::Group {
-            newcomers: inner.successions.newcomers(&group.name).count() as u32,
-            ..group
+        let (mut groups, waiting) = (inner.registry.describe(), inner.successions.waiting());
+        let listed = HashSet::<&str>::from_iter(groups.iter().map(|group| group.name.as_str()));
+        let unlisted = waiting.keys().filter(|name| !listed.contains(*name)).take(UNLISTED_MAX);
+        let forming = |name: &&str| v1::Group {
+            name: (*name).to_owned(),
+            state: v1::GroupState::Forming.into(),
+            ..Default::default()
         };
-        inner.registry.describe().into_iter().map(with_newcomers).collect()
+        groups.extend(Vec::from_iter(unlisted.map(forming)));
+        groups.sort_by(|a, b| a.name.cmp(&b.name));
+        for group in &mut groups {
+            (group.survivors, group.newcomers) = waiting.get(&*group.name).copied().unwrap_or_default();
+        }
+        groups
     }
 
     fn may_be_inherited(&self, lineage: Id) -> bool {
@@ -101,10 +112,8 @@ impl Groups {
         let ticket = if let Some(claim) = claim.as_ref().filter(|_| is_returning) {
             let (lineage, epoch, id) = key_of(claim)?;
             inner.has_had_returns = true;
-            // Until all have entered an epoch, the rest of the last one may still form another.
-            if claim.absent_max.is_none() {
-                inner.successions.note_epoch(lineage, epoch);
-            }
+            inner.successions.note_epoch(lineage, epoch);
+            self.install(inner, None);
             let (world_size, rank) = (claim.world_size as usize, Some(claim.rank as usize));
             drop(admit.send(pool::Formation::default()));
             inner.registry.readmit(Application { world_size, rank, ..application }, endpoint, (epoch, id))?
@@ -133,6 +142,7 @@ impl Groups {
     }
 
     fn install(&self, inner: &mut Inner, successor: Option<Successor>) {
+        inner.successions.outdated.drain(..).for_each(|ticket| drop(inner.applicants.remove(&ticket)));
         let Some(Successor { name, tickets, history }) = successor else { return };
         let ranks =
             tickets.into_iter().map(|ticket| (ticket, inner.candidates.remove(&ticket).unwrap_or_default()));

@@ -1,4 +1,4 @@
-//! Model ranks re-form their group through the real [`Successions`], while they die, the coordinator restarts, answers
+//! Model ranks re-form their group through the real [`Successions`], while they die, newcomers come, the coordinator restarts, answers
 //! are delayed or lost, and any rank may be taken for silent. `SEEDS=17..18` replays one history.
 
 use std::collections::BTreeSet;
@@ -17,6 +17,7 @@ enum Phase {
     Working,
     /// With its ticket, unless it has lost its connection.
     Claiming(Option<Ticket>),
+    Newcomer(Ticket),
     /// The answer with this epoch is on its way.
     Chosen(usize),
     Gone,
@@ -46,10 +47,18 @@ struct World {
 
 impl World {
     fn settle(&mut self, rank: usize, outcome: Result<Option<Successor>>) {
+        for ticket in std::mem::take(&mut self.successions.outdated) {
+            let dropped = self.ranks.iter_mut().filter(|it| it.phase == Phase::Claiming(Some(ticket)));
+            dropped.for_each(|rank| rank.phase = Phase::Claiming(None));
+        }
         let Ok(successor) = outcome else { return self.ranks[rank].phase = Phase::Gone };
         let Some(Successor { tickets, history, .. }) = successor else { return };
-        let holder =
-            |&ticket| self.ranks.iter().position(|it| it.phase == Phase::Claiming(Some(ticket))).unwrap();
+        let holder = |&ticket| {
+            self.ranks
+                .iter()
+                .position(|it| [Phase::Claiming(Some(ticket)), Phase::Newcomer(ticket)].contains(&it.phase))
+                .unwrap()
+        };
         let members = Vec::from_iter(tickets.iter().map(holder));
         members.iter().for_each(|&member| self.ranks[member].phase = Phase::Chosen(self.epochs.len()));
         let history = pool::History { epoch_id: format!("{:032x}", self.epochs.len()), ..history };
@@ -82,13 +91,24 @@ impl World {
     fn restart(&mut self) {
         self.successions = Successions::default();
         for rank in &mut self.ranks {
-            if let Phase::Claiming(_) = rank.phase {
-                rank.phase = Phase::Claiming(None);
-            }
-            if rank.is_confirmed && rank.phase != Phase::Gone && !self.has_amnesia {
-                self.successions.note_epoch(Id::LEAST, self.epochs[rank.epoch].history.epoch);
+            // An answer that is on its way arrives before the new coordinator decides anything.
+            let epoch = if let Phase::Chosen(epoch) = rank.phase { epoch } else { rank.epoch };
+            rank.phase = match rank.phase {
+                Phase::Claiming(_) => Phase::Claiming(None),
+                Phase::Newcomer(_) => Phase::Gone,
+                other => other,
+            };
+            if rank.phase != Phase::Gone && !self.has_amnesia {
+                self.successions.note_epoch(Id::LEAST, self.epochs[epoch].history.epoch);
             }
         }
+    }
+
+    fn add_newcomer(&mut self) {
+        self.tickets += 1;
+        self.ranks.push(Rank { epoch: 0, is_confirmed: false, phase: Phase::Newcomer(self.tickets) });
+        let successor = self.successions.add_newcomer(self.tickets, "group");
+        self.settle(self.ranks.len() - 1, Ok(successor));
     }
 
     fn step(&mut self) {
@@ -96,6 +116,8 @@ impl World {
         let Rank { epoch, phase, .. } = self.ranks[rank];
         match (phase, self.random.u8(..100)) {
             (_, 0..2) => self.restart(),
+            (_, 99) => self.add_newcomer(),
+            (Phase::Newcomer(_), _) => {}
             (Phase::Claiming(Some(ticket)), fate @ 2..8) => {
                 self.successions.leave(ticket);
                 self.ranks[rank].phase = if fate == 2 { Phase::Gone } else { Phase::Claiming(None) };
@@ -106,7 +128,10 @@ impl World {
                 self.settle(rank, outcome);
             }
             (Phase::Claiming(Some(ticket)), _) => self.report(rank, ticket),
-            (Phase::Chosen(_), ..15) => self.ranks[rank].phase = Phase::Claiming(None),
+            (Phase::Chosen(_), ..15) => {
+                let is_survivor = self.epochs[epoch].members.contains(&rank);
+                self.ranks[rank].phase = if is_survivor { Phase::Claiming(None) } else { Phase::Gone };
+            }
             (Phase::Chosen(epoch), _) => {
                 self.ranks[rank] = Rank { epoch, is_confirmed: false, phase: Phase::Working };
                 self.epochs[epoch].entered.insert(rank);

@@ -54,6 +54,8 @@ pub(super) struct Successions {
     latest: BTreeMap<Id, u64>,
     /// The keys of `latest`, oldest first.
     lineages: VecDeque<Id>,
+    /// The claims that a later epoch has overtaken. When they are made again, they are refused.
+    pub(super) outdated: Vec<Ticket>,
 }
 
 impl Ending {
@@ -75,9 +77,11 @@ impl Ending {
     fn check_quorum(&self, newcomers: usize) -> Result<usize> {
         let (claims, absent) = (|| self.survivors.values().map(|it| &it.claim), self.absent());
         let (count, least) = (self.survivors.len(), claims().map(|claim| claim.min_size).max().unwrap_or(0));
-        // Until all are known to have entered this epoch, those who did not may be in another successor of the last.
+        // Until all are known to have entered this epoch, survivors who did not may be in another successor of the last.
         let absent_max = claims().map(|claim| claim.absent_max.unwrap_or(u32::MAX)).max().unwrap_or(0);
-        let has_quorum = count > absent.len() && absent.len() <= absent_max as usize;
+        let stayed = claims().map(|claim| claim.stayed as usize).max().unwrap_or(0);
+        let doubtful = absent.iter().filter(|&&rank| rank < stayed).count();
+        let has_quorum = count > absent.len() && doubtful <= absent_max as usize;
         if !has_quorum && !claims().all(|claim| claim.accepts_minority) {
             let (present, missing) = (counted(count, "survivor"), named("rank", &absent));
             let error =
@@ -106,6 +110,7 @@ impl Successions {
                 "it went on without this rank, and is in epoch {latest}; join as a newcomer"
             ));
         }
+        self.note_epoch(key.0, key.1);
         let new = || Ending { name: name.to_owned(), world_size, survivors: BTreeMap::new() };
         let ending = self.endings.entry(key).or_insert_with(new);
         require!(ending.world_size == world_size, "the survivors differ on the size of their epoch");
@@ -191,6 +196,16 @@ impl Successions {
         Ok(Successor { name, tickets, history })
     }
 
+    /// For each name, how many survivors and how many newcomers wait.
+    pub(super) fn waiting(&self) -> BTreeMap<&str, (u32, u32)> {
+        let mut waiting = BTreeMap::<&str, (u32, u32)>::new();
+        self.endings
+            .values()
+            .for_each(|it| waiting.entry(&it.name).or_default().0 += it.survivors.len() as u32);
+        self.newcomers.values().for_each(|name| waiting.entry(name).or_default().1 += 1);
+        waiting
+    }
+
     pub(super) fn knows(&self, lineage: Id) -> bool {
         self.latest.contains_key(&lineage)
     }
@@ -202,6 +217,11 @@ impl Successions {
             epoch
         });
         *latest = epoch.max(*latest);
+        let earlier = self.endings.range((lineage, 0, Id::LEAST)..(lineage, epoch, Id::LEAST));
+        for ticket in Vec::from_iter(earlier.flat_map(|(_, it)| it.survivors.values().map(|it| it.ticket))) {
+            self.leave(ticket);
+            self.outdated.push(ticket);
+        }
         if self.lineages.len() > LINEAGES_MAX {
             self.lineages.pop_front().map(|oldest| self.latest.remove(&oldest));
         }
@@ -263,11 +283,30 @@ mod tests {
             Some(side(&mut Successions::default(), &[0, 1, 2], 5, &[]).unwrap().history.absent_max);
         for (is_confirmed, goes_on) in [(false, false), (true, true)] {
             let mut successions = Successions::default();
-            successions.claim(1, "g", pool::Claim { absent_max, ..claim(1, 3) }).unwrap();
+            successions.claim(1, "g", pool::Claim { absent_max, stayed: 3, ..claim(1, 3) }).unwrap();
             let absent_max = absent_max.filter(|_| !is_confirmed);
-            successions.claim(2, "g", pool::Claim { absent_max, ..claim(2, 3) }).unwrap();
+            successions.claim(2, "g", pool::Claim { absent_max, stayed: 3, ..claim(2, 3) }).unwrap();
             assert_eq!(successions.time_out(1).unwrap().is_ok(), goes_on);
         }
+    }
+
+    #[test]
+    fn a_newcomer_that_never_enters_does_not_hold_up_the_survivors() {
+        let mut successions = Successions::default();
+        for rank in 0..2 {
+            let claim = pool::Claim { absent_max: Some(0), stayed: 2, ..claim(rank, 3) };
+            successions.claim(rank.into(), "g", claim).unwrap();
+        }
+        assert!(successions.report(0, pool::Absences { silent: vec![2], exited: Vec::new() }).is_some());
+    }
+
+    #[test]
+    fn a_claim_that_waits_is_dropped_once_a_later_epoch_is_heard_of() {
+        let mut successions = Successions::default();
+        successions.claim(1, "g", claim(0, 3)).unwrap();
+        successions.note_epoch(claim(0, 3).lineage.parse().unwrap(), 1);
+        assert_eq!(successions.outdated, [1]);
+        assert!(successions.report(1, pool::Absences { exited: vec![1, 2], silent: Vec::new() }).is_none());
     }
 
     #[test]

@@ -98,6 +98,11 @@ impl Buffers {
         spec.origin.into_iter().flat_map(from_origin).map(|(_, id)| &self.by_id[id])
     }
 
+    /// The one of them that is whole, and that a client may have been given.
+    pub(super) fn earlier_result(&self, spec: &BufferSpec) -> Option<Id> {
+        Some(self.forerunners(spec).find(|it| it.check_shards().is_ok() && !it.is_unpublished)?.spec.id)
+    }
+
     /// A worker's room once the runs have ended, and all temporary buffers are gone but those of `owners`.
     pub(super) fn room_when_quiet(&self, owners: &[&String]) -> impl Fn(&Ledger) -> Resources {
         let is_passing = |id| self.by_id.get(&id)?.temporary_for.as_ref().filter(|it| !owners.contains(it));

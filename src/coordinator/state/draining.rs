@@ -1,5 +1,6 @@
 //! Workers that leave in good order.
 
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use super::timers::Timer;
@@ -14,6 +15,8 @@ pub(super) struct Drain {
     pub(super) last_run: u64,
     /// How many want it to leave, itself included.
     wishes: usize,
+    /// What last held it up. The search goes on from there, since it is made after each of many copies.
+    hindrance: Cell<Tenant>,
 }
 
 impl State {
@@ -25,7 +28,14 @@ impl State {
     /// [`Effect::Drained`] follows, unless the worker is lost first or the wish is withdrawn.
     pub(crate) fn drain(&mut self, now: Instant, worker: Id, grace: Duration) {
         let Some(member) = self.workers.get_mut(&worker) else { return };
-        member.drain.get_or_insert(Drain { last_run: self.runs.submitted, wishes: 0 }).wishes += 1;
+        member
+            .drain
+            .get_or_insert(Drain {
+                last_run: self.runs.submitted,
+                wishes: 0,
+                hindrance: Tenant::HostedTensors.into(),
+            })
+            .wishes += 1;
         self.draining.insert(worker);
         let earlier = self.timers.due(Timer::Grace(worker));
         self.timers.set(Timer::Grace(worker), earlier.map_or(now + grace, |due| due.min(now + grace)));
@@ -61,12 +71,12 @@ impl State {
     /// What keeps a draining worker from leaving.
     pub(crate) fn drain_waits_for(&self, worker: Id) -> Option<String> {
         let member = self.workers.get(&worker)?;
-        let last_run = member.drain.as_ref()?.last_run;
+        let drain = member.drain.as_ref()?;
         if self.is_regrouping() {
             return Some("the other workers to come back".to_owned());
         }
         let is_in_grace = self.timers.due(Timer::Grace(worker)).is_some();
-        let own = member.ledger.tenants().find_map(|tenant| match tenant {
+        let need_of = |tenant| match tenant {
             Tenant::Run(run) => Some(format!("run {run}")),
             Tenant::Slot(_) => Some("its hosted ranks".to_owned()),
             Tenant::Buffer(id) => {
@@ -75,11 +85,16 @@ impl State {
                 Some(format!("{hindrance} of buffer {id}"))
             }
             Tenant::Seat(_) | Tenant::HostedTensors => None,
-        });
+        };
+        let mut tenants = member.ledger.tenants_from(drain.hindrance.get());
+        let own = tenants.find_map(|tenant| need_of(tenant).inspect(|_| drain.hindrance.set(tenant)));
         own.or_else(|| {
             let (id, _) = self.runs.active.iter().find(|(_, run)| match run.placed {
                 Some(_) => run.sources.contains(&worker) || run.needs(worker),
-                None => run.number <= last_run && !run.is_parked,
+                None => {
+                    let may_use_it = run.number <= drain.last_run && member.matches(&run.submission.selector);
+                    may_use_it && !run.is_parked && self.demand(run).is_ok_and(|demand| !demand.is_choosy)
+                }
             })?;
             Some(format!("run {id}"))
         })

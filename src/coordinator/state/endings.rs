@@ -236,19 +236,27 @@ impl State {
     }
 
     /// Hands the results over to the client, or drops them if the run has failed.
-    fn settle_results(&mut self, now: Instant, run: &Run) {
-        let results = || run.submission.kept().map(|spec| spec.id);
-        if run.uncopied.is_some() {
-            for buffer in results() {
-                self.buffers
-                    .by_id
-                    .entry(buffer)
-                    .and_modify(|it| (it.copying.run, it.is_unpublished) = (None, false));
-                self.unpin_buffer(now, buffer);
-                run.failure.iter().for_each(|_| self.retire_buffer(buffer));
+    fn settle_results(&mut self, now: Instant, run: &mut Run) {
+        if run.uncopied.is_none() {
+            for &worker in run.parts.keys().filter(|_| run.failure.is_some()) {
+                self.forget_buffers(worker, run.submission.kept().map(|spec| spec.id));
             }
-        } else if run.failure.is_some() {
-            run.parts.keys().for_each(|&worker| self.forget_buffers(worker, results()));
+            return;
+        }
+        for spec in run.submission.destinations.iter_mut().flatten() {
+            // A request publishes one result, however often it has to run.
+            let (own, earlier) =
+                (spec.id, self.buffers.earlier_result(spec).filter(|_| run.failure.is_none()));
+            self.buffers
+                .by_id
+                .entry(own)
+                .and_modify(|it| (it.copying.run, it.is_unpublished) = (None, false));
+            self.unpin_buffer(now, own);
+            if run.failure.is_some() || earlier.is_some() {
+                self.retire_buffer(own);
+            }
+            spec.id = earlier.unwrap_or(own);
+            self.touch_buffer(now, spec.id);
         }
     }
 
@@ -259,8 +267,11 @@ impl State {
         // Nothing that the last attempt left, on a link or on a worker, may pass for this one's.
         run.submission.secret = run.submission.secret.successor();
         run.submission.destinations.iter_mut().flatten().for_each(|spec| spec.id = spec.id.successor());
-        self.runs
-            .insert(Run { retried: run.retried + 1, ..Run::new(run.submitted, run.number, run.submission) });
+        self.runs.insert(Run {
+            retried: run.retried + 1,
+            suspects: run.suspects,
+            ..Run::new(run.submitted, run.number, run.submission)
+        });
         self.effects.push_back(Effect::RunChanged { run: id });
     }
 
@@ -269,7 +280,7 @@ impl State {
         self.timers.clear(Timer::Run(id));
         self.timers.clear(Timer::Retry(id));
         self.release_claims(&run);
-        self.settle_results(now, &run);
+        self.settle_results(now, &mut run);
         let outcome = match run.failure.take() {
             None => {
                 run.parts.values().for_each(|part| self.strikes.clear(&part.worker_name));
@@ -286,6 +297,11 @@ impl State {
                     let is_blamed =
                         |part: &&Part| cause.ranks().iter().any(|it| part.devices.binary_search(it).is_ok());
                     run.parts.values().filter(is_blamed).for_each(|part| self.strike(now, &part.worker_name));
+                    // Of a cut link it is enough to avoid one end.
+                    let has_last =
+                        |part: &Part| cause.ranks().last().is_some_and(|it| part.devices.contains(it));
+                    run.suspects
+                        .extend(run.parts.iter().find(|(_, part)| has_last(part)).map(|(&worker, _)| worker));
                 }
                 let may_retry = is_workers_fault && !run.is_given_up && run.retried < run.submission.retries;
                 let cause = with_silent_workers(cause, &run);

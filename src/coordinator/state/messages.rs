@@ -23,6 +23,8 @@ impl State {
         worker: Id,
         message: Option<Message>,
     ) -> Result<()> {
+        // A heartbeat may be stuck behind many other messages.
+        self.hear_from(now, worker);
         match message {
             Some(Message::Heartbeat(pool::Heartbeat { load, used_buffers })) => {
                 let used = used_buffers.iter().map(|buffer| buffer.parse()).collect::<Result<Vec<Id>>>()?;

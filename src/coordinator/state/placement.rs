@@ -28,6 +28,8 @@ pub(super) struct Demand<'a> {
     pub(super) number: u64,
     /// Whether it can do without the workers that are set aside or draining.
     pub(super) is_choosy: bool,
+    /// The workers on which it has failed, if it can do without them.
+    pub(super) avoided: Vec<Id>,
 }
 
 /// One worker's part of a run.
@@ -53,9 +55,11 @@ fn pool_of(count: usize, selector: &Labels) -> String {
 }
 
 impl Demand<'_> {
-    fn may_use(&self, member: &Member) -> bool {
+    fn may_use(&self, worker: &Id, member: &Member) -> bool {
         let is_open = member.drain.as_ref().is_none_or(|drain| self.number <= drain.last_run);
-        member.matches(&self.selector) && if self.is_choosy { member.is_sound() } else { is_open }
+        member.matches(&self.selector)
+            && !self.avoided.contains(worker)
+            && if self.is_choosy { member.is_sound() } else { is_open }
     }
 
     /// The bytes of the shards that `device` reads, of one kind of buffer, which `worker` lacks.
@@ -72,7 +76,7 @@ impl Demand<'_> {
         workers: &BTreeMap<Id, Member>,
         room: impl Fn(&Ledger) -> Resources,
     ) -> Option<BTreeMap<Id, Share>> {
-        let workers = Vec::from_iter(workers.iter().filter(|(_, member)| self.may_use(member)));
+        let workers = Vec::from_iter(workers.iter().filter(|(worker, member)| self.may_use(worker, member)));
         if workers.iter().map(|(_, member)| room(&member.ledger).slots).sum::<usize>() < self.device_count {
             return None;
         }
@@ -125,7 +129,12 @@ impl Demand<'_> {
         workers: &BTreeMap<Id, Member>,
         room: impl Fn(&Ledger) -> Resources,
     ) -> String {
-        let rooms = || workers.values().filter(|it| self.may_use(it)).map(|member| room(&member.ledger));
+        let rooms = || {
+            workers
+                .iter()
+                .filter(|(worker, it)| self.may_use(worker, it))
+                .map(|(_, member)| room(&member.ledger))
+        };
         let slots: usize = rooms().map(|room| room.slots).sum();
         let (needed, pool) = (counted(self.device_count, "slot"), pool_of(rooms().count(), &self.selector));
         if slots < self.device_count {

@@ -18,7 +18,7 @@ use crate::worker::ledger::{Ledger, Resources, Tenant};
 pub(super) const QUEUED_MAX: usize = 4096;
 const QUEUED_BYTES_MAX: usize = 256 << 20;
 /// A run that waits for the pool to grow also looks again this often, since buffers and ranks may have gone.
-const PARKING_TIME: Duration = Duration::from_secs(1);
+const PARKING_TIME: Duration = Duration::from_secs(5);
 
 pub(super) struct Finished {
     pub(super) number: u64,
@@ -119,9 +119,14 @@ impl State {
         self.runs.active.values().find(is_going_on).map(|run| run.submission.id)
     }
 
-    /// The run that an earlier try of this request has started, unless it has failed or is forgotten.
+    /// The run that an earlier try of this request has started, unless it has failed or its results are gone.
     pub(crate) fn run_of(&self, request: Option<Id>) -> Option<Id> {
-        let has_succeeded = |it: &&Finished| it.request == request && it.description.failure.is_none();
+        let is_kept = |handle: &String| handle.parse().is_ok_and(|id| self.check_buffer(id).is_ok());
+        let has_succeeded = |Finished { request: other, description, .. }: &&Finished| {
+            *other == request
+                && description.failure.is_none()
+                && description.result_buffers.iter().all(is_kept)
+        };
         request?;
         self.active_run_of(request).or_else(|| Some(self.runs.finished.iter().rfind(has_succeeded)?.id))
     }
@@ -129,11 +134,7 @@ impl State {
     /// The buffers in which an earlier try of the request has left all its results.
     fn earlier_results(&self, run: &Run) -> Option<Vec<Id>> {
         run.submission.request?;
-        let whole = |spec: &Option<_>| {
-            let mut buffers = self.buffers.forerunners(spec.as_ref()?);
-            Some(buffers.find(|it| it.check_shards().is_ok() && !it.is_unpublished)?.spec.id)
-        };
-        run.submission.destinations.iter().map(whole).collect()
+        run.submission.destinations.iter().map(|spec| self.buffers.earlier_result(spec.as_ref()?)).collect()
     }
 
     fn check_buffers(&self, submission: &Submission) -> Result<()> {
@@ -162,7 +163,7 @@ impl State {
     }
 
     /// Fails if a shard that the run reads is lost.
-    fn demand(&self, Run { submission, number, .. }: &Run) -> Result<Demand<'_>> {
+    pub(super) fn demand(&self, Run { submission, number, suspects, .. }: &Run) -> Result<Demand<'_>> {
         let program = &submission.program;
         let result_bytes = program
             .results
@@ -176,6 +177,7 @@ impl State {
             selector: submission.selector.clone(),
             number: *number,
             is_choosy: true,
+            avoided: suspects.clone(),
         };
         for (Parameter { piece, .. }, argument) in program.parameters.iter().zip(&submission.arguments) {
             let bytes = piece.shape.byte_count() as u64;
@@ -196,8 +198,13 @@ impl State {
                 }
             }
         }
-        demand.is_choosy = self.workers.values().all(|member| member.is_sound())
-            || demand.place(&self.workers, Ledger::free_when_idle).is_some();
+        let has_choice = !suspects.is_empty() || !self.workers.values().all(|member| member.is_sound());
+        let fits =
+            |demand: &Demand| !has_choice || demand.place(&self.workers, Ledger::free_when_idle).is_some();
+        demand.is_choosy = fits(&demand);
+        if !demand.is_choosy && !fits(&demand) {
+            demand.avoided.clear();
+        }
         Ok(demand)
     }
 
@@ -209,7 +216,8 @@ impl State {
         // A released buffer goes when the runs that read it end, and the earlier ones do not wait for this one.
         let earlier = self.runs.active.values().filter(|run| run.number < demand.number);
         let mut read = earlier.flat_map(|run| run.submission.buffers());
-        if read.any(|buffer| self.buffers.by_id[&buffer].is_released)
+        if self.buffers.by_id.len() > self.buffers.listed.len()
+            && read.any(|buffer| self.buffers.by_id[&buffer].is_released)
             && demand.place(&self.workers, Ledger::capacity).is_some()
         {
             return Ok(());
@@ -262,6 +270,9 @@ impl State {
         while let Some((_, &id)) = self.runs.queue.first_key_value() {
             let run = &self.runs.active[&id];
             if let Some(buffers) = self.earlier_results(run) {
+                if buffers.iter().any(|id| !self.buffers.by_id[id].copying.arriving.is_empty()) {
+                    break;
+                }
                 self.recall(now, id, &buffers);
                 continue;
             }

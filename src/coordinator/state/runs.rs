@@ -99,6 +99,8 @@ pub(super) struct Run {
     pub(super) submitted: Instant,
     /// How often it has been taken back from its workers, to be placed again.
     pub(super) retried: u32,
+    /// For each of those attempts, a worker that may have been at fault.
+    pub(super) suspects: Vec<Id>,
     pub(super) placed: Option<Instant>,
     pub(super) parts: BTreeMap<Id, Part>,
     /// The workers from which it fetches shards.
@@ -120,6 +122,7 @@ impl State {
         let mut run = self.runs.remove(id).expect("a queued run is active");
         let submission = &run.submission;
         let remains = submission.kept().flat_map(|spec| self.buffers.forerunners(spec));
+        let remains = remains.filter(|buffer| buffer.check_shards().is_err());
         for buffer in Vec::from_iter(remains.map(|buffer| buffer.spec.id)) {
             self.retire_buffer(buffer);
         }
@@ -200,6 +203,7 @@ impl Run {
             submission,
             submitted: now,
             retried: 0,
+            suspects: Vec::new(),
             placed: None,
             parts: BTreeMap::new(),
             sources: BTreeSet::new(),

@@ -148,8 +148,14 @@ impl State {
             let host = member.endpoint.host_id;
             self.workers_on(host).for_each(|member| member.load = load);
         }
-        self.timers.set(Timer::Worker(worker), now + self.settings.heartbeat_timeout);
+        self.hear_from(now, worker);
         used_buffers.iter().for_each(|&buffer| self.touch_buffer(now, buffer));
+    }
+
+    pub(super) fn hear_from(&mut self, now: Instant, worker: Id) {
+        if self.workers.contains_key(&worker) {
+            self.timers.set(Timer::Worker(worker), now + self.settings.heartbeat_timeout);
+        }
     }
 
     pub(super) fn handle_silence(&mut self, now: Instant, worker: Id, lateness: Duration) {

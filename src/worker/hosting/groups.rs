@@ -130,6 +130,9 @@ impl Drop for Groups {
 fn absent(key: Key) -> Error {
     match key {
         Some(sequence) => error!(NotFound, "call {sequence} made no sub-group that is still open"),
-        None => error!(NotFound, "the rank has left its group"),
+        None => error!(
+            NotFound,
+            "the rank has left its group, or failed to re-form it; it can join again after LeaveGroup"
+        ),
     }
 }

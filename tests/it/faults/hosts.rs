@@ -94,7 +94,7 @@ fn a_cut_link_names_both_ends_to_ranks_and_to_a_run_which_then_goes_elsewhere() 
             let names_both = ["rank 0", "rank 1"].iter().all(|name| failure.to_string().contains(name));
             return assert!(failure.kind() == ErrorKind::PeerLost && names_both, "{failure:?}");
         }
-        let network = Network::with_hosts(3);
+        let network = Network::with_hosts(2);
         let cluster = Cluster::serve(&["--listen", SERVER, "--heartbeat-timeout=2s"]);
         let _workers = [0, 1].map(|host| start_worker(&network, host, SERVER));
         let mut ranks = [0, 1].map(|host| Process::spawn(&mut network.on(host, &as_rank(host, 2, SERVER))));
@@ -111,9 +111,9 @@ fn a_cut_link_names_both_ends_to_ranks_and_to_a_run_which_then_goes_elsewhere() 
         );
         assert_eq!(failure.ranks().iter().map(|device| 1 << device).sum::<u8>(), 0b11);
         ranks.iter_mut().for_each(|rank| drop(rank.wait().success()));
-        let _third = start_worker(&network, 2, SERVER);
-        wait_for_health(&cluster.url, 3);
-        model.check_run(&client).unwrap();
-        assert_eq!(status(&cluster.url).unwrap()["workers"][0]["state"], "WORKER_STATE_SET_ASIDE");
+        model.check_run(&client.with_retries(1)).unwrap();
+        model.check_run(&client.with_retries(0)).unwrap_err();
+        // The end that the retry went to has had a success in between.
+        assert_eq!(status(&cluster.url).unwrap().to_string().matches("WORKER_STATE_SET_ASIDE").count(), 1);
     }));
 }

@@ -71,12 +71,17 @@ fn a_run_waits_for_a_worker_with_its_labels_if_it_is_asked_to() {
     let mut command =
         crossrep(&["run", "examples/all_reduce.txtpb", "--selector=zone=east", "--server", &cluster.url]);
     assert!(run(&mut command).failure(1).contains(r#"the pool of 0 workers with "zone=east""#));
+    let client = connect(&cluster.url).with_selector([("zone", "east")]).with_wait_for_pool(true);
+    let large = Model::new(2, 1 << 18, 1);
+    let late = large.check_run(&client.with_timeout(std::time::Duration::from_millis(500))).unwrap_err();
+    assert_eq!(late.kind(), ErrorKind::Timeout, "{late}");
     let mut waiting = Process::spawn(command.arg("--wait-for-pool"));
     wait_for("the run to wait", || {
         status(&cluster.url)?["runs"][0]["waiting_for"].as_str()?.find("the pool to grow")
     });
     cluster.add_worker(&["--labels=disk=ssd,zone=east"]);
     waiting.wait().success();
+    large.check_run(&client).unwrap();
     let status = status(&cluster.url).unwrap();
     assert_eq!(
         status["runs"][0]["placements"].as_array().map(|it| (it.len(), &it[0]["worker"])),

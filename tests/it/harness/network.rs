@@ -1,5 +1,6 @@
 //! Hosts on a bridge, all in namespaces of the test's own. Nothing there can reach the machine's network.
 
+use std::io::Write;
 use std::process::Command;
 
 use super::process::without_settings;
@@ -34,7 +35,8 @@ impl Network {
             .status()
             .is_ok_and(|it| it.success())
         {
-            return eprintln!("skipped: it needs iproute2, and the right to make user namespaces");
+            // Unlike `eprintln!`, this is shown even for a test that passes.
+            return std::io::stderr().write_all(b"SKIPPED: it needs iproute2 and user namespaces\n").unwrap();
         }
         assert!(script.under(unshare()).status().unwrap().success());
     }

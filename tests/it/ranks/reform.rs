@@ -158,3 +158,26 @@ fn a_group_shows_itself_to_a_new_coordinator_which_then_guards_its_name() {
     on_each(groups, |group| group.close().unwrap());
     wait_for_groups(&cluster, <[Value]>::is_empty);
 }
+
+#[test]
+fn ranks_that_froze_together_are_left_out_together_and_status_shows_who_waits() {
+    let script = Script::new(|| {
+        let group = Communicator::from_env().unwrap();
+        group.barrier().unwrap();
+        eprintln!("ready now");
+        await_failure(&group);
+        let group = group.reform_with(Reform::default().min_size(5)).unwrap();
+        assert_eq!((group.epoch().left, total(&group).unwrap()), (vec![1, 5, 6], 5));
+    });
+    let cluster = Cluster::serve(&["--heartbeat-timeout=3s"]);
+    let mut ranks = start_ranks(&script, &cluster, 7, "auto");
+    ranks.iter_mut().for_each(|rank| drop(rank.wait_for_log("ready ")));
+    [1, 5, 6].into_iter().for_each(|rank| ranks[rank].signal(Signal::STOP));
+    let _lost = member(&cluster, "typo", 1).newcomer(true).start();
+    wait_for_groups(&cluster, |groups| {
+        groups.len() == 2 && groups[0]["survivors"] == 4 && groups[1]["newcomers"] == 1
+    });
+    assert!(status_text(&cluster).contains("re-forming, with 4 survivors and 0 newcomers"));
+    assert_eq!(total(&member(&cluster, "job", 1).newcomer(true).join().unwrap()).unwrap(), 5);
+    [0, 2, 3, 4].into_iter().for_each(|rank| drop(ranks[rank].wait().success()));
+}

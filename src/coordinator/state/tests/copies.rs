@@ -109,3 +109,22 @@ fn a_repeated_request_gets_the_first_one_s_result_without_running() {
     assert_eq!(pool.outcome(repeat), pool.outcome(first));
     assert_eq!(pool.used(), [(0, 1)]);
 }
+
+#[test]
+fn a_repeat_that_has_to_run_again_leaves_the_results_that_are_still_kept_as_they_are() {
+    let mut pool = Pool::new(&[(1, 100)]);
+    let results = |pool: &mut Pool| {
+        let destinations =
+            Vec::from([6, 7].map(|origin| Some(BufferSpec { origin: Some(id(origin)), ..pool.spec(1, 1) })));
+        let submission = Submission { destinations, request: Some(id(8)), ..pool.submission(1, 1, &[]) };
+        let run = pool.submit(submission).unwrap();
+        pool.report(0, run, Ok(Vec::new()));
+        Vec::from_iter(pool.outcome(run).unwrap().iter().flatten().filter_map(Output::buffer))
+    };
+    let first = results(&mut pool);
+    pool.release(first[0]);
+    assert_eq!(pool.state.run_of(Some(id(8))), None);
+    let second = results(&mut pool);
+    assert!(second[0] != first[0] && second[1] == first[1]);
+    assert_eq!(pool.used(), [(0, 2)]);
+}

@@ -54,14 +54,13 @@ fn the_only_holder_of_a_shard_stays_and_works_again_if_the_drain_is_withdrawn() 
 #[test]
 fn a_worker_that_keeps_failing_gets_only_what_fits_nowhere_else_until_its_time_is_up() {
     let mut pool = Pool::new(&[(1, 100); 2]);
-    let submission = Submission { retries: 3, ..pool.submission(1, 1, &[]) };
-    let run = pool.submit(submission).unwrap();
     for _ in 0..3 {
+        let run = pool.run(1, 1, &[]).unwrap();
         assert_eq!(pool.placement(run), "w0[0]");
         pool.report(0, run, Err(error!(Io, "too many open files")));
         pool.advance(SECOND);
     }
-    let [small, large] = [1, 2].map(|devices| pool.run(devices, 1, &[]).unwrap());
+    let [run, small, large] = [1, 1, 2].map(|devices| pool.run(devices, 1, &[]).unwrap());
     for (run, placement) in [(run, "w1[0]"), (small, "w1[0]"), (large, "w0[0] w1[1]")] {
         assert_eq!(pool.placement(run), placement);
         pool.succeed(run);
@@ -90,4 +89,25 @@ fn a_run_can_wait_for_a_worker_with_its_labels_while_others_pass_it() {
     assert!(pool.describe(waiting).waiting_for.starts_with("the pool to grow"));
     pool.join(Registration { labels, ..registration(1, 1, 100) });
     assert_eq!(pool.placement(waiting), "w1[0]");
+}
+
+#[test]
+fn a_retry_avoids_one_end_of_a_cut_link_if_the_run_fits_without_it() {
+    for (slots, placement) in [(2, "w0[0, 1]"), (1, "w0[0] w1[1]")] {
+        let mut pool = Pool::new(&[(slots, 100); 2]);
+        let submission = Submission { retries: 1, ..pool.submission(2, 1, &[]) };
+        let run = pool.submit(submission).unwrap();
+        (0..2).for_each(|worker| pool.report(worker, run, Err(error!(PeerLost, "cut").blaming([0, 1]))));
+        pool.advance(SECOND);
+        assert_eq!(pool.placement(run), placement);
+    }
+}
+
+#[test]
+fn a_worker_does_not_stay_for_a_queued_run_that_can_do_without_it() {
+    let mut pool = Pool::new(&[(1, 100), (1, 10)]);
+    let runs = [(); 2].map(|()| pool.run(1, 50, &[]).unwrap());
+    drain(&mut pool, 1);
+    assert!(has_left(&pool, 1));
+    assert_eq!(pool.states(runs), [RunState::Running, RunState::Queued]);
 }

@@ -65,6 +65,8 @@ impl Site {
                 &format!("--name=w{host}"),
             ]),
         };
+        // With this glibc gives freed blocks back, so that resident memory shows what is in use.
+        command.env("MALLOC_MMAP_THRESHOLD_", "65536");
         Process::spawn(&mut self.network.on(host, &command))
     }
 
@@ -141,13 +143,17 @@ fn play(site: &mut Site, loads: &[Load], errors: &load::Errors) {
         );
         // A coordinator that is cut off loses all its workers for a while, and says so.
         assert!(errors.is_empty() || (fault, hosts[0]) == (Fault::Isolate, COORDINATOR), "{errors:?}");
+        let is_honest = |error: &crossrep::Error| {
+            ["was lost", "the pool of"].iter().any(|it| error.to_string().contains(it))
+        };
+        assert!(errors.iter().all(is_honest), "{errors:?}");
         samples.push(site.uses());
     }
     let (earlier, later) = samples[count / 2..].split_at(count / 4);
     for (process, name) in ["coordinator", "worker", "rank"].into_iter().enumerate() {
         let (earlier, later) = (floor(earlier, process), floor(later, process));
         println!("the {name}'s MiB, threads and descriptors went from {earlier:?} to {later:?}");
-        assert!((0..3).all(|figure| later[figure] <= earlier[figure] + [16, 4, 16][figure]));
+        assert!((0..3).all(|figure| later[figure] <= earlier[figure] + [4, 4, 16][figure]));
     }
 }
 

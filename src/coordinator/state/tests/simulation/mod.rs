@@ -68,7 +68,7 @@ impl World {
         let (now, victim) = (self.pool.now, self.random.usize(..WORKERS));
         let length = TICK * self.random.u32(..80);
         match self.random.u8(..if self.weather == Weather::Calm { 1 } else { 4 }) {
-            0 => self.workers[victim].wish_to_leave(),
+            0 => self.workers[victim].wish_to_leave(now),
             1 => self.replace_worker(victim, now + length),
             2 => self.workers[victim].cut_until = now + length,
             _ => {

@@ -42,7 +42,8 @@ pub(super) struct Worker {
     connection: Option<Connection>,
     connects_at: Instant,
     beats_at: Instant,
-    is_leaving: bool,
+    /// When it exits even if it is not drained.
+    leaves_by: Option<Instant>,
 }
 
 /// What a device makes of its input. The second element tells the attempts of a run apart.
@@ -74,12 +75,12 @@ impl Worker {
             connection: None,
             connects_at: starts,
             beats_at: starts,
-            is_leaving: false,
+            leaves_by: None,
         }
     }
 
-    pub(super) fn wish_to_leave(&mut self) {
-        self.is_leaving = true;
+    pub(super) fn wish_to_leave(&mut self, now: Instant) {
+        self.leaves_by.get_or_insert(now + 6 * SECOND);
     }
 
     pub(super) fn post(&mut self, now: Instant, command: Command, random: &mut Rng) {
@@ -252,6 +253,10 @@ impl World {
 
     pub(super) fn step_worker(&mut self, number: usize) {
         let (now, worker) = (self.pool.now, &mut self.workers[number]);
+        if worker.leaves_by.is_some_and(|by| now >= by) {
+            assert!(self.weather == Weather::Stormy, "a drain does not end");
+            return self.replace_worker(number, now + SECOND);
+        }
         if now < worker.cut_until {
             return;
         }
@@ -264,7 +269,7 @@ impl World {
         let runs = Vec::from_iter(connection.runs.extract_if(.., |(ends, _)| *ends <= now));
         let copies = Vec::from_iter(connection.copies.extract_if(.., |(ends, _)| *ends <= now));
         let mut messages = Vec::new();
-        if worker.is_leaving && !std::mem::replace(&mut connection.has_asked_to_leave, true) {
+        if worker.leaves_by.is_some() && !std::mem::replace(&mut connection.has_asked_to_leave, true) {
             messages.push(Message::Leaving(pool::Leaving { grace: Some(duration::encode(2 * SECOND)) }));
         }
         if now >= worker.beats_at {
