@@ -156,7 +156,8 @@ impl World {
             }
             self.tick();
         }
-        self.pass(RESPITE);
+        // Buffers whose handles were lost with an answer may fill the pool until they expire.
+        self.pass(if self.weather == Weather::Stormy { client::TTL + RESPITE } else { RESPITE });
         let before = self.steps();
         self.pass(RESPITE);
         let steps = self.steps();
