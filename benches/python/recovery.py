@@ -21,7 +21,9 @@ FAULTS = {
 }
 
 
-def as_rank(server: str, name: str, fault: signal.Signals, lost: int, times: "SimpleQueue[tuple[float, ...]]") -> None:
+def as_rank(
+    server: str, name: str, fault: signal.Signals, lost: int, times: "SimpleQueue[tuple[float, ...]]"
+) -> None:
     group = crossrep.join(name, RANKS, server=server, timeout=60)
     try:
         for _ in range(100):
@@ -63,9 +65,7 @@ def main() -> None:
         try:
             assert coordinator.stderr is not None
             server = coordinator.stderr.readline().split()[-1]
-            print(
-                "| Fault | All survivors know after | They work again after another |\n| --- | --: | --: |"
-            )
+            print("| Fault | All survivors know after | They work again after another |\n| --- | --: | --: |")
             for word, (fault, lost) in FAULTS.items():
                 columns = zip(*(trial(server, f"{word} {number}", fault, lost) for number in range(trials)))
                 cells = [f"{statistics.median(it) * 1e3:,.0f} ms ({max(it) * 1e3:,.0f})" for it in columns]

@@ -1,9 +1,9 @@
 """A process as one rank of a group."""
 
 import contextlib
-import weakref
 import dataclasses
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any, Generic, Literal, TypeAlias, TypeVar

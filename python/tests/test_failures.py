@@ -2,7 +2,6 @@
 
 import contextlib
 import multiprocessing
-import contextlib
 import os
 import signal
 import sys
