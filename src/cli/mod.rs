@@ -7,6 +7,7 @@ mod job;
 mod launch;
 mod run;
 mod serve;
+mod signals;
 mod status;
 mod worker;
 

@@ -3,7 +3,8 @@
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
-use super::worker::{OfferArgs, Signals};
+use super::signals::Signals;
+use super::worker::OfferArgs;
 use crate::coordinator::{Coordinator, Options};
 use crate::error::{Result, error, require};
 

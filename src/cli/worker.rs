@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use tokio::runtime::Builder;
-use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::drain::grace;
 use super::serve::duration;
+use super::signals::Signals;
 use crate::error::{Result, check_name, error};
 use crate::rpc::connect::{Address, check_host};
 use crate::transport::Transport;
@@ -123,23 +123,4 @@ pub(super) fn run(args: Args) -> Result<()> {
     });
     transfers.shutdown_background();
     outcome
-}
-
-/// Those that ask a server to stop.
-pub(super) struct Signals {
-    interrupt: Signal,
-    terminate: Signal,
-}
-
-impl Signals {
-    pub(super) fn new() -> Result<Self> {
-        Ok(Self { interrupt: signal(SignalKind::interrupt())?, terminate: signal(SignalKind::terminate())? })
-    }
-
-    pub(super) async fn next(&mut self) -> &'static str {
-        tokio::select! {
-            _ = self.interrupt.recv() => "SIGINT",
-            _ = self.terminate.recv() => "SIGTERM",
-        }
-    }
 }

@@ -9,9 +9,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use tokio::signal::unix::{SignalKind, signal};
-
 use super::check::ProgramArgs;
+use super::signals::Signals;
 use super::worker::label;
 use crate::client::{Argument, Client, Cluster, Value, files, inputs};
 use crate::collective::groups::Grid;
@@ -91,14 +90,13 @@ async fn attend<T: Send + 'static>(
     interrupted: &AtomicBool,
     meanwhile: impl Future<Output = Infallible>,
 ) -> Result<T> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut signals = Signals::new()?;
     let (mut work, mut meanwhile) = (tokio::task::spawn_blocking(work), std::pin::pin!(meanwhile));
     loop {
         tokio::select! {
             ended = &mut work => return ended.map_err(|cause| error!(Internal, "the run failed: {cause}"))?,
             never = &mut meanwhile => match never {},
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
+            _ = signals.next() => {}
         }
         if interrupted.swap(true, Ordering::Relaxed) {
             return Err(error!(Cancelled, "interrupted"));

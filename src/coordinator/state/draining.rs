@@ -58,9 +58,7 @@ impl State {
         for buffer in self.workers[&worker].buffers() {
             self.review_shards(buffer, 0..);
         }
-        self.archive_programs();
-        self.replenish_all(now);
-        self.schedule(now);
+        self.rebalance(now);
     }
 
     pub(super) fn end_grace(&mut self, now: Instant, worker: Id) {

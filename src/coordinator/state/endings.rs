@@ -275,6 +275,19 @@ impl State {
         self.effects.push_back(Effect::RunChanged { run: id });
     }
 
+    fn blame_workers(&mut self, now: Instant, run: &mut Run, devices: &[usize]) {
+        let has = |part: &Part, device| part.devices.binary_search(device).is_ok();
+        for (&worker, part) in &run.parts {
+            if devices.iter().any(|device| has(part, device)) {
+                self.strike(now, &part.worker_name);
+            }
+            // Of a cut link it is enough to avoid one end.
+            if devices.last().is_some_and(|device| has(part, device)) {
+                run.suspects.push(worker);
+            }
+        }
+    }
+
     fn finish(&mut self, now: Instant, id: Id) {
         let Some(mut run) = self.runs.remove(id) else { return };
         self.timers.clear(Timer::Run(id));
@@ -294,14 +307,7 @@ impl State {
                 };
                 // A worker that is lost gets its strike then, and only one for all its runs.
                 if is_workers_fault && certainty != Certainty::LostWorker {
-                    let is_blamed =
-                        |part: &&Part| cause.ranks().iter().any(|it| part.devices.binary_search(it).is_ok());
-                    run.parts.values().filter(is_blamed).for_each(|part| self.strike(now, &part.worker_name));
-                    // Of a cut link it is enough to avoid one end.
-                    let has_last =
-                        |part: &Part| cause.ranks().last().is_some_and(|it| part.devices.contains(it));
-                    run.suspects
-                        .extend(run.parts.iter().find(|(_, part)| has_last(part)).map(|(&worker, _)| worker));
+                    self.blame_workers(now, &mut run, cause.ranks());
                 }
                 let may_retry = is_workers_fault && !run.is_given_up && run.retried < run.submission.retries;
                 let cause = with_silent_workers(cause, &run);

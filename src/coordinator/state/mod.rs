@@ -162,8 +162,8 @@ impl State {
         while let Some((due, timer)) = self.timers.pop_due(now) {
             match timer {
                 Timer::WarmUp => self.schedule(now),
-                Timer::Regroup | Timer::Replenish => {
-                    self.archive_programs();
+                Timer::Regroup => self.rebalance(now),
+                Timer::Replenish => {
                     self.replenish_all(now);
                     self.schedule(now);
                 }

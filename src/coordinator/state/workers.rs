@@ -122,11 +122,16 @@ impl State {
         self.adopt_holdings(now, id, holdings, was_ours);
         self.adopt_programs(now, id, programs, was_ours);
         self.adopt_seats(id, hosted);
+        self.unpark_runs();
+        self.rebalance(now);
+        Ok(())
+    }
+
+    /// Gives programs, copies and runs to the workers that can take them now.
+    pub(super) fn rebalance(&mut self, now: Instant) {
         self.archive_programs();
         self.replenish_all(now);
-        self.unpark_runs();
         self.schedule(now);
-        Ok(())
     }
 
     fn workers_on(&mut self, host: u64) -> impl Iterator<Item = &mut Member> {
@@ -148,7 +153,6 @@ impl State {
             let host = member.endpoint.host_id;
             self.workers_on(host).for_each(|member| member.load = load);
         }
-        self.hear_from(now, worker);
         used_buffers.iter().for_each(|&buffer| self.touch_buffer(now, buffer));
     }
 

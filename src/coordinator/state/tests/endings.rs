@@ -1,6 +1,7 @@
 use super::*;
 use crate::coordinator::state::endings::REPORT_WAIT_MAX;
 use crate::error::ErrorKind;
+use crate::rpc::proto::pool::v1::attach_request::Kind as Message;
 
 fn echo() -> Result<Vec<Bytes>> {
     Err(error!(PeerLost, "lost a peer"))
@@ -61,7 +62,8 @@ fn a_silent_worker_is_dropped_at_the_timeout() {
     let mut pool = Pool::with(5 * SECOND, Duration::ZERO, &[(1, 100); 2]);
     let run = pool.run(2, 10, &[]).unwrap();
     pool.advance(4 * SECOND);
-    pool.call(|state, now| state.handle_heartbeat(now, id(0), 0.0, &[]));
+    pool.call(|state, now| state.handle_message(now, id(0), Some(Message::Heartbeat(Default::default()))))
+        .unwrap();
     assert_eq!(pool.state.worker_count(), 2);
     pool.advance(SECOND);
     assert_eq!((pool.state.worker_count(), aborts(&pool, 0)), (1, 1));
@@ -77,7 +79,8 @@ fn a_coordinator_that_stood_still_reads_heartbeats_before_it_blames_workers() {
     let mut pool = Pool::with(5 * SECOND, Duration::ZERO, &[(1, 100); 2]);
     pool.now += 60 * SECOND;
     pool.call(State::handle_timeout);
-    pool.call(|state, now| state.handle_heartbeat(now, id(0), 0.0, &[]));
+    pool.call(|state, now| state.handle_message(now, id(0), Some(Message::Heartbeat(Default::default()))))
+        .unwrap();
     pool.advance(SECOND);
     assert!(pool.state.describe_workers().iter().map(|worker| &worker.name).eq(["w0"]));
 }
