@@ -1,0 +1,43 @@
+{{/* Short enough that the coordinator's StatefulSet stays within its 52 characters. */}}
+{{- define "crossrep.name" -}}
+{{- $name := contains .Chart.Name .Release.Name | ternary .Release.Name (printf "%s-%s" .Release.Name .Chart.Name) }}
+{{- $name | trunc 40 | trimSuffix "-" }}
+{{- end }}
+
+{{/* The name that the cluster's certificate must bear. It needs no knowledge of the cluster's domain. */}}
+{{- define "crossrep.host" -}}
+{{ include "crossrep.name" . }}.{{ .Release.Namespace }}.svc
+{{- end }}
+
+{{- define "crossrep.url" -}}
+https://{{ include "crossrep.host" . }}:7420
+{{- end }}
+
+{{- define "crossrep.tlsSecret" -}}
+{{ .Values.tls.existingSecret | default (printf "%s-tls" (include "crossrep.name" .)) }}
+{{- end }}
+
+{{- define "crossrep.tokensSecret" -}}
+{{ .Values.tokens.existingSecret | default (printf "%s-tokens" (include "crossrep.name" .)) }}
+{{- end }}
+
+{{- define "crossrep.selector" -}}
+app.kubernetes.io/name: crossrep
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "crossrep.labels" -}}
+{{ include "crossrep.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
+{{- end }}
+
+{{/* An object's metadata. Takes the root and a suffix for the name. */}}
+{{- define "crossrep.metadata" -}}
+{{- $root := first . -}}
+name: {{ include "crossrep.name" $root }}{{ last . }}
+namespace: {{ $root.Release.Namespace | quote }}
+labels:
+  {{- include "crossrep.labels" $root | nindent 2 }}
+{{- end }}

@@ -1,0 +1,36 @@
+{{- /* A Deployment would start a deleted pod's successor while that pod still runs. A StatefulSet never does. */ -}}
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  {{- include "crossrep.metadata" (list . "-coordinator") | nindent 2 }}
+spec:
+  replicas: 1
+  serviceName: {{ include "crossrep.name" . }}
+  {{- /* With the default policy, no upgrade or rollback replaces a pod that never became ready. */}}
+  podManagementPolicy: Parallel
+  selector:
+    matchLabels:
+      {{- include "crossrep.selector" . | nindent 6 }}
+      app.kubernetes.io/component: coordinator
+  template:
+    metadata:
+      {{- include "crossrep.podMetadata" (list . "coordinator") | nindent 6 }}
+    spec:
+      {{- include "crossrep.podSpec" (list . "coordinator") | nindent 6 }}
+      {{- /* It has nothing to save, and its successor waits for it. */}}
+      terminationGracePeriodSeconds: 5
+      containers:
+        - name: coordinator
+          {{- include "crossrep.container" . | nindent 10 }}
+          args: [serve, --workers=0]
+          env:
+            {{- $shared := include "crossrep.serverVariables" . | fromYaml }}
+            {{- $own := dict "CROSSREP_LISTEN" "0.0.0.0:7420" }}
+            {{- include "crossrep.env" (list $shared $own .Values.env .Values.coordinator.env) | trim | nindent 12 }}
+          ports:
+            - {name: grpc, containerPort: 7420}
+            - {name: metrics, containerPort: 7429}
+          {{- include "crossrep.probes" . | nindent 10 }}
+          resources:
+            {{- toYaml .Values.coordinator.resources | nindent 12 }}
+      {{- include "crossrep.volumes" . | nindent 6 }}
