@@ -29,6 +29,10 @@ pub enum ErrorKind {
     Cancelled,
     /// The coordinator or a worker cannot be reached. Trying again may help.
     Unavailable,
+    /// A token or a certificate is missing, or one end does not trust the other's.
+    Unauthenticated,
+    /// The token is a client's, and the call is for workers and operators.
+    PermissionDenied,
     /// The operating system refused something, such as opening a file.
     Io,
     /// A fault in crossrep itself.

@@ -3,12 +3,15 @@
 import pkgutil
 
 from ._client import Buffer, Client, Program
-from ._errors import Error, ExpelledError, InvalidArgumentError, MismatchError, PeerLostError, TimeoutError
+from ._credentials import Credentials
+from ._errors import AccessError, Error, ExpelledError, InvalidArgumentError, MismatchError, PeerLostError, TimeoutError
 from ._group import Epoch, Group, Pending, join
 
 __all__ = [
+    "AccessError",
     "Buffer",
     "Client",
+    "Credentials",
     "Epoch",
     "Error",
     "ExpelledError",

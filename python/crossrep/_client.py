@@ -1,7 +1,9 @@
 """Programs on a pool of workers."""
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
+from multiprocessing import util
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from . import _arrays, _native
 from ._arrays import Array
+from ._credentials import Credentials
 from ._errors import InvalidArgumentError
 
 
@@ -98,6 +101,12 @@ class Program:
         return [value._native if isinstance(value, Buffer) else _arrays.readable(value) for value in values]
 
 
+@functools.cache
+def _export_spans() -> None:
+    # Unlike `atexit`, this does not run in a forked child, which has none of the exporter's threads.
+    util.Finalize(None, _native.SpanExporter().close, exitpriority=-1)
+
+
 class Client:
     """Runs programs on the cluster at `server`, or else on one inside this process.
 
@@ -115,9 +124,11 @@ class Client:
         copies: int = 1,
         selector: Mapping[str, str] | None = None,
         wait_for_pool: bool = False,
+        credentials: Credentials | None = None,
     ) -> None:
+        _export_spans()
         labels = list((selector or {}).items())
-        self._native = _native.Client(server, timeout, retries, copies, labels, wait_for_pool)
+        self._native = _native.Client(server, timeout, retries, copies, labels, wait_for_pool, credentials)
 
     def compile(self, function: Any, /, *args: Any, **kwargs: Any) -> Program:
         """Takes a JAX function, jitted or not, and example arguments. Calls leave out the static ones."""

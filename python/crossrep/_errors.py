@@ -38,6 +38,12 @@ class ExpelledError(Error):
     __module__ = "crossrep"
 
 
+class AccessError(Error):
+    """A token or a certificate is missing, is not trusted, or does not allow the call."""
+
+    __module__ = "crossrep"
+
+
 class TimeoutError(Error, builtins.TimeoutError):
     """A deadline passed."""
 
@@ -49,7 +55,9 @@ _CLASSES = {
     "InvalidArgument": InvalidArgumentError,
     "Mismatch": MismatchError,
     "PeerLost": PeerLostError,
+    "PermissionDenied": AccessError,
     "Timeout": TimeoutError,
+    "Unauthenticated": AccessError,
 }
 
 

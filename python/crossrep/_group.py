@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 
 from . import _arrays, _background, _lifetime, _native, _trees
 from ._arrays import Array
+from ._credentials import Credentials
 from ._errors import Error, InvalidArgumentError, TimeoutError
 
 T = TypeVar("T")
@@ -32,12 +33,15 @@ def join(
     transport: Literal["auto", "shm", "tcp"] | None = None,
     bind: str | None = None,
     advertise: str | None = None,
+    data_ports: tuple[int, int] | None = None,
+    credentials: Credentials | None = None,
     newcomer: bool = False,
 ) -> "Group":
     """Blocks until every rank of the group has joined.
 
     Without a name, the group is the one that `crossrep launch` or the environment describes, or else a world of one.
     `timeout` is in seconds, for the group to form and for each call to wait with nothing moving.
+    The rank listens on one of the `data_ports`, given as the first and the last.
     A `newcomer` waits for the next `reform` of a group that is running, and needs no `world_size` or `rank`.
     """
     if newcomer and name is not None:
@@ -47,7 +51,10 @@ def join(
         raise InvalidArgumentError("give both the group's name and its world_size, or neither")
     if min(rank or 0, world_size or 0) < 0:
         raise InvalidArgumentError("neither the rank nor the world_size may be negative")
-    return Group(_native.Builder(group, rank, timeout, server, transport, bind, advertise).join(newcomer))
+    if data_ports is not None and not all(0 < port < 1 << 16 for port in data_ports):
+        raise InvalidArgumentError(f"data_ports is {data_ports}, but ports go from 1 to 65535")
+    builder = _native.Builder(group, rank, timeout, server, transport, bind, advertise, data_ports, credentials)
+    return Group(builder.join(newcomer))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

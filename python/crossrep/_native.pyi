@@ -4,6 +4,8 @@ from typing import Any, NoReturn, TypeAlias, TypeVar
 
 from numpy.typing import NDArray
 
+from ._credentials import Credentials
+
 _T = TypeVar("_T")
 # A dense array; or an owner, an address, the name of a type and a count.
 _Span: TypeAlias = NDArray[Any] | tuple[object, int, str, int]
@@ -23,6 +25,8 @@ class Builder:
         transport: str | None = None,
         bind: str | None = None,
         advertise: str | None = None,
+        data_ports: tuple[int, int] | None = None,
+        credentials: Credentials | None = None,
     ) -> None: ...
     def join(self, is_newcomer: bool) -> Rank: ...
     def meet(self, routed: str, exchange: Callable[[bytes], list[bytes]]) -> Rank: ...
@@ -66,6 +70,9 @@ class SharedMemory:
     address: int
     def __init__(self, bytes: int) -> None: ...
 
+class SpanExporter:
+    def close(self) -> None: ...
+
 class Graph:
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Graph: ...
@@ -85,6 +92,7 @@ class Client:
         copies: int,
         selector: list[tuple[str, str]],
         wait_for_pool: bool,
+        credentials: Credentials | None,
     ) -> None: ...
     def compile(self, graph: Graph) -> Program: ...
 

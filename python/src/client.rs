@@ -7,6 +7,7 @@ use crossrep::graph::{self, Tiling};
 use crossrep::{Result, Shape, Tensor, bindings};
 use pyo3::prelude::*;
 
+use crate::credentials::Credentials;
 use crate::errors::exception;
 use crate::process::{Unforked, blocking, is_interrupted};
 use crate::rank::duration;
@@ -61,6 +62,7 @@ pub(crate) struct Client(Unforked<client::Client>);
 #[pymethods]
 impl Client {
     #[new]
+    #[expect(clippy::too_many_arguments, reason = "they are those of `crossrep.Client`")]
     fn new(
         py: Python<'_>,
         server: Option<&str>,
@@ -69,8 +71,10 @@ impl Client {
         copies: u32,
         selector: Vec<(String, String)>,
         wait_for_pool: bool,
+        credentials: Option<Credentials>,
     ) -> PyResult<Self> {
         let cluster = server.map_or(Ok(Cluster::local()), Cluster::remote).map_err(exception)?;
+        let cluster = credentials.map(Into::into).into_iter().fold(cluster, Cluster::with_credentials);
         let client = blocking(py, None, || client::Client::connect(cluster))?.with_interrupt(is_interrupted);
         let client = client
             .with_retries(retries)

@@ -2,11 +2,13 @@
 
 mod call;
 mod client;
+mod credentials;
 mod dlpack;
 mod errors;
 mod process;
 mod rank;
 mod span;
+mod telemetry;
 
 #[pyo3::pymodule]
 mod _native {
@@ -20,6 +22,8 @@ mod _native {
     use crate::dlpack::relabel_bfloat16;
     #[pymodule_export]
     use crate::rank::{Builder, Rank, SharedMemory, Task};
+    #[pymodule_export]
+    use crate::telemetry::SpanExporter;
 
     #[pyfunction]
     fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {

@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 
 use crate::call::Call;
+use crate::credentials::Credentials;
 use crate::errors::{exception, invalid};
 use crate::process::{Unforked, blocking, is_in_handler, is_interrupted};
 use crate::span::{Span, plain_output};
@@ -33,7 +34,8 @@ pub(crate) struct Builder(CommunicatorBuilder);
 #[pymethods]
 impl Builder {
     #[new]
-    #[pyo3(signature = (group, rank, timeout, server=None, transport=None, bind=None, advertise=None))]
+    #[pyo3(signature = (group, rank, timeout, server=None, transport=None, bind=None, advertise=None, data_ports=None, credentials=None))]
+    #[expect(clippy::too_many_arguments, reason = "they are those of `crossrep.join`")]
     fn new(
         group: Option<(String, usize)>,
         rank: Option<usize>,
@@ -42,6 +44,8 @@ impl Builder {
         transport: Option<&str>,
         bind: Option<&str>,
         advertise: Option<String>,
+        data_ports: Option<(u16, u16)>,
+        credentials: Option<Credentials>,
     ) -> PyResult<Self> {
         fn set<T>(
             builder: CommunicatorBuilder,
@@ -61,6 +65,8 @@ impl Builder {
             CommunicatorBuilder::transport,
         );
         builder = set(builder, bind.map(ip_address).transpose()?, CommunicatorBuilder::bind);
+        builder = set(builder, data_ports.map(|(first, last)| first..=last), CommunicatorBuilder::data_ports);
+        builder = set(builder, credentials.map(Into::into), CommunicatorBuilder::credentials);
         Ok(Self(set(builder, advertise, CommunicatorBuilder::advertise)))
     }
 

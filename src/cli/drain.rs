@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
+use super::security::CoordinatorArgs;
 use super::serve::duration;
 use crate::error::Result;
-use crate::rpc::connect::Address;
 use crate::rpc::duration::encode;
 use crate::rpc::proto::v1::{self, cluster_service_client::ClusterServiceClient};
 
@@ -12,9 +12,6 @@ use crate::rpc::proto::v1::{self, cluster_service_client::ClusterServiceClient};
 pub(super) struct Args {
     /// The worker's name, as status shows it
     worker: String,
-    /// The coordinator
-    #[arg(long, env = "CROSSREP_SERVER", value_name = "URL", default_value = "http://127.0.0.1:7420")]
-    server: Address,
     /// How long its hosted ranks may stay. Then their groups break, and can re-form
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = grace)]
     grace: Duration,
@@ -22,6 +19,8 @@ pub(super) struct Args {
     #[arg(long, value_name = "DURATION", default_value = "10m")]
     #[arg(value_parser = |text: &str| duration(text, Duration::from_millis(1)))]
     timeout: Duration,
+    #[command(flatten)]
+    coordinator: CoordinatorArgs,
 }
 
 /// Durations on the wire are more than zero.
@@ -29,7 +28,8 @@ pub(super) fn grace(text: &str) -> Result<Duration> {
     Ok(duration(text, Duration::ZERO)?.max(Duration::from_nanos(1)))
 }
 
-pub(super) fn run(Args { worker, server, grace, timeout }: Args) -> Result<()> {
+pub(super) fn run(Args { worker, grace, timeout, coordinator }: Args) -> Result<()> {
+    let server = coordinator.address()?;
     super::block_on(async {
         let request =
             v1::DrainWorkerRequest { worker, grace: Some(encode(grace)), timeout: Some(encode(timeout)) };

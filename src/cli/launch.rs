@@ -7,10 +7,12 @@ use std::time::Duration;
 use tokio::process::Command;
 
 use super::job::{Failure, Job};
+use super::security::switch;
 use super::serve::{duration, socket_address};
 use crate::communicator::WORLD_SIZE_MAX;
 use crate::coordinator::{Coordinator, Options};
-use crate::error::Result;
+use crate::error::{Result, error};
+use crate::security::{Credentials, Gate, Rules, variables};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -21,6 +23,9 @@ pub(super) struct Args {
     /// Where the job's coordinator listens, and `crossrep status` finds it. Port 0 picks a free one
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:0", value_parser = socket_address)]
     listen: SocketAddr,
+    /// Let it listen beyond loopback, where anyone who reaches it can join the job
+    #[arg(long, env = variables::INSECURE, value_parser = switch)]
+    insecure: bool,
     /// How long a rank may be frozen, as by a debugger, before the group breaks
     #[arg(long, env = "CROSSREP_HEARTBEAT_TIMEOUT", value_name = "DURATION", default_value = "5s")]
     #[arg(value_parser = |text: &str| duration(text, Duration::from_millis(100)))]
@@ -30,10 +35,16 @@ pub(super) struct Args {
     command: Vec<OsString>,
 }
 
-pub(super) fn run(Args { ranks, listen, heartbeat_timeout, command }: Args) -> Result<Option<Failure>> {
+pub(super) fn run(
+    Args { ranks, listen, insecure, heartbeat_timeout, command }: Args,
+) -> Result<Option<Failure>> {
+    let gate = Gate::new(Credentials::default().insecure(insecure), Rules::default(), None)?;
+    let exposed =
+        |_| error!(InvalidArgument, "other hosts can reach {listen}; if you trust them, pass --insecure");
+    gate.check_exposure(listen.ip()).map_err(exposed)?;
     super::block_on(async {
         // The worker inside is for ranks that join through gRPC, and for their programs.
-        let options = Options { listen, heartbeat_timeout, ..Options::local(WORLD_SIZE_MAX) };
+        let options = Options { listen, gate, heartbeat_timeout, ..Options::local(WORLD_SIZE_MAX) };
         let coordinator = Coordinator::start(options).await?;
         tracing::info!("listening on {}", coordinator.address());
         let command = || {

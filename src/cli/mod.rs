@@ -5,10 +5,13 @@ mod check;
 mod drain;
 mod job;
 mod launch;
+mod monitoring;
 mod run;
+mod security;
 mod serve;
 mod signals;
 mod status;
+pub mod telemetry;
 mod worker;
 
 use std::ffi::OsString;
@@ -17,6 +20,7 @@ use std::io::Write;
 use clap::{Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
 
+use self::telemetry::{LogFormat, TelemetryArgs};
 use crate::error::{Error, Result};
 use crate::system::limits;
 
@@ -26,10 +30,8 @@ use crate::system::limits;
 struct Cli {
     #[command(subcommand)]
     command: Command,
-    /// What to log to standard error: off, error, warn, info, debug or trace
-    /// [default: info for serve and worker, else warn]
-    #[arg(long, global = true, env = "CROSSREP_LOG", value_name = "LEVEL", display_order = 900)]
-    log: Option<LevelFilter>,
+    #[command(flatten)]
+    telemetry: TelemetryArgs,
 }
 
 #[derive(Subcommand)]
@@ -61,8 +63,22 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
             return usage.exit_code() as u8;
         }
     };
-    let is_server = matches!(cli.command, Command::Serve(_) | Command::Worker(_));
-    start_logging(cli.log.unwrap_or(if is_server { LevelFilter::INFO } else { LevelFilter::WARN }));
+    let (service, level) = match cli.command {
+        Command::Serve(_) => ("crossrep-coordinator", LevelFilter::INFO),
+        Command::Worker(_) => ("crossrep-worker", LevelFilter::INFO),
+        _ => ("crossrep-client", LevelFilter::WARN),
+    };
+    let fail = |error: &Error, exit_status: u8| {
+        match cli.telemetry.log_format {
+            LogFormat::Json if tracing::enabled!(tracing::Level::ERROR) => tracing::error!("{error}"),
+            _ => drop(writeln!(std::io::stderr(), "error: {error}")),
+        }
+        exit_status
+    };
+    let _exporter = match cli.telemetry.start(service, level) {
+        Ok(exporter) => exporter,
+        Err(error) => return fail(&error, 1),
+    };
     limits::raise_descriptor_limit();
     let outcome = match cli.command {
         Command::Serve(args) => serve::run(args),
@@ -78,20 +94,6 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Bench(args) => bench::run(args),
     };
     outcome.map_or_else(|error| fail(&error, 1), |()| 0)
-}
-
-fn fail(error: &Error, exit_status: u8) -> u8 {
-    let _ = writeln!(std::io::stderr(), "error: {error}");
-    exit_status
-}
-
-fn start_logging(level: LevelFilter) {
-    use tracing_subscriber::filter::Targets;
-    use tracing_subscriber::prelude::*;
-    let lines = tracing_subscriber::fmt::layer().with_target(false).with_writer(std::io::stderr);
-    let filter = Targets::new().with_target("crossrep", level).with_default(level.min(LevelFilter::WARN));
-    // This fails only if the process that calls `main` has a subscriber of its own.
-    let _ = tracing_subscriber::registry().with(lines).with(filter).try_init();
 }
 
 /// Runs a subcommand's async part. Blocking work that is still going on when it ends is left behind.

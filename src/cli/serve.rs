@@ -3,6 +3,8 @@
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
+use super::monitoring::{self, MonitoringArgs};
+use super::security::ServerArgs;
 use super::signals::Signals;
 use super::worker::OfferArgs;
 use crate::coordinator::{Coordinator, Options};
@@ -26,16 +28,31 @@ pub(super) struct Args {
     #[arg(long, env = "CROSSREP_WARM_UP", value_name = "DURATION", default_value = "5s")]
     #[arg(value_parser = |text: &str| duration(text, Duration::ZERO))]
     warm_up: Duration,
+    #[command(flatten)]
+    monitoring: MonitoringArgs,
     #[command(flatten, next_help_heading = "Each worker inside")]
     offer: OfferArgs,
+    #[command(flatten)]
+    security: ServerArgs,
 }
 
-pub(super) fn run(Args { listen, workers, heartbeat_timeout, warm_up, offer }: Args) -> Result<()> {
+pub(super) fn run(
+    Args { listen, workers, heartbeat_timeout, warm_up, monitoring, offer, security }: Args,
+) -> Result<()> {
+    let gate = security.gate(None)?;
     let workers = vec![offer.for_one_of(workers.into()); workers.into()];
     let serve = async {
         let mut coordinator =
-            Coordinator::start(Options { listen, heartbeat_timeout, warm_up, workers }).await?;
-        tracing::info!("listening on http://{}", coordinator.bound());
+            Coordinator::start(Options { listen, gate, heartbeat_timeout, warm_up, workers }).await?;
+        let vitals = coordinator.vitals();
+        monitoring.start(
+            || Ok(()),
+            move |metrics, registry| {
+                metrics.register_for_coordinator(registry);
+                monitoring::of_coordinator(registry, vitals());
+            },
+        )?;
+        tracing::info!("listening on {}", coordinator.bound());
         Err(coordinator.failure().await)
     };
     super::block_on(async {

@@ -1,24 +1,27 @@
 //! `crossrep worker`, and what `serve` shares with it.
 
 use std::net::IpAddr;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytesize::ByteSize;
 use tokio::runtime::Builder;
 
 use super::drain::grace;
+use super::monitoring::{self, MonitoringArgs};
+use super::security::ServerArgs;
 use super::serve::duration;
 use super::signals::Signals;
-use crate::error::{Result, check_name, error};
-use crate::rpc::connect::{Address, check_host};
+use crate::error::{Result, check_name, error, require};
+use crate::rpc::connect::{Url, check_host};
 use crate::transport::Transport;
-use crate::worker::{Departure, Listening, Offer, Worker};
+use crate::worker::{Departure, Listening, Offer, Vitals, Worker};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
     /// The coordinator. The worker waits until it is up, and joins again if it restarts
     #[arg(long, env = "CROSSREP_SERVER", value_name = "URL")]
-    server: Address,
+    server: Url,
     /// A name for status and errors. One that is taken gets a number [default: the host's name]
     #[arg(long, env = "CROSSREP_NAME")]
     #[arg(value_parser = |text: &str| check_name("the name", text).map(|()| text.to_owned()))]
@@ -47,6 +50,10 @@ pub(super) struct Args {
     #[arg(long, env = "CROSSREP_DRAIN_GRACE", value_name = "DURATION", default_value = "10s")]
     #[arg(value_parser = grace)]
     drain_grace: Duration,
+    #[command(flatten)]
+    monitoring: MonitoringArgs,
+    #[command(flatten)]
+    security: ServerArgs,
 }
 
 #[derive(clap::Args)]
@@ -88,18 +95,56 @@ pub(super) fn label(text: &str) -> Result<(String, String)> {
     Ok((key.to_owned(), value.to_owned()))
 }
 
+type VitalsCell = Arc<OnceLock<Box<dyn Fn() -> Vitals + Send + Sync>>>;
+
+/// The port opens while the worker still waits for its coordinator. Losing the coordinator later leaves it ready,
+/// since it goes on serving its buffers and ranks.
+fn monitor(args: &MonitoringArgs, departure: &Departure) -> Result<VitalsCell> {
+    let (cell, wish) = (VitalsCell::default(), departure.wish.clone());
+    let (probed, scraped) = (Arc::clone(&cell), Arc::clone(&cell));
+    let readiness = move || match probed.get().and_then(|vitals| vitals().is_attached) {
+        _ if wish.is_cancelled() => Err("draining"),
+        None => Err("waiting for the coordinator"),
+        Some(_) => Ok(()),
+    };
+    args.start(readiness, move |_, registry| {
+        monitoring::of_worker(registry, scraped.get().map(|vitals| vitals()))
+    })?;
+    Ok(cell)
+}
+
 pub(super) fn run(args: Args) -> Result<()> {
-    let Args { server, name, offer, bind, advertise, grpc_port, data_port, drain_timeout, drain_grace } =
-        args;
+    let Args {
+        server,
+        name,
+        offer,
+        bind,
+        advertise,
+        grpc_port,
+        data_port,
+        drain_timeout,
+        drain_grace,
+        monitoring,
+        security,
+    } = args;
+    let gate = security.gate(Some(&server.host))?;
+    require!(
+        server.has_tls.is_none_or(|has_tls| has_tls == gate.tls().is_some()),
+        "a worker needs --tls-ca, --tls-cert and --tls-key for an https:// coordinator, and none for an http:// one"
+    );
+    let server = server.with_pass(gate.pass.clone())?;
     let listening = Listening { bind, advertise, transfer_port: grpc_port, data_port };
     let departure = Departure { grace: drain_grace, ..Departure::default() };
     // Control traffic has a thread to itself, which saves each command the wake-ups among a pool's threads.
     let (control, transfers) =
         (Builder::new_current_thread(), Builder::new_multi_thread().enable_all().build()?);
     let work = async {
-        let bind = Worker::bind(server, name, offer.for_one_of(1), listening);
+        let vitals = monitor(&monitoring, &departure)?;
+        let bind = Worker::bind(server, name, offer.for_one_of(1), listening, gate);
         let Some(worker) = departure.wish.run_until_cancelled(bind).await else { return Ok(()) };
-        worker?.run(transfers.handle().clone(), departure.clone()).await
+        let worker = worker?;
+        vitals.get_or_init(|| Box::new(worker.vitals()));
+        worker.run(transfers.handle().clone(), departure.clone()).await
     };
     let outcome = super::block_on_runtime(control, async {
         let (mut signals, mut work) = (Signals::new()?, std::pin::pin!(work));

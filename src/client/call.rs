@@ -1,10 +1,9 @@
 //! The connection to a cluster, and one call's use of it.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use tonic::transport::Channel;
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
 use super::Cluster;
@@ -14,9 +13,12 @@ use super::routes::Routes;
 use crate::collective::groups::DEVICES_MAX;
 use crate::coordinator::{Coordinator, Options};
 use crate::error::{ErrorKind, Result};
+use crate::rpc::Channel;
+use crate::rpc::proto::v1;
 use crate::rpc::proto::v1::buffer_service_client::BufferServiceClient;
 use crate::rpc::proto::v1::program_service_client::ProgramServiceClient;
 use crate::rpc::tuning::REQUEST_BYTES_MAX;
+use crate::security::Credentials;
 
 /// How long a call waits for a coordinator that has gone away.
 const ABSENCE_MAX: Duration = Duration::from_secs(60);
@@ -33,6 +35,8 @@ pub(super) struct Wishes {
     pub(super) copies: u32,
     pub(super) selector: HashMap<String, String>,
     pub(super) waits_for_pool: bool,
+    /// Where to put the description of a run that has succeeded, with its timelines.
+    pub(super) recording: Option<Arc<OnceLock<v1::Run>>>,
 }
 
 pub(super) struct Connection {
@@ -45,7 +49,9 @@ pub(super) struct Connection {
 impl Connection {
     pub(super) async fn open(cluster: Cluster) -> Result<Self> {
         let (server, local) = match cluster.server {
-            Some(server) => (server, None),
+            Some(url) => {
+                (url.with(&cluster.credentials.map_or_else(Credentials::from_env, Ok)?, false)?, None)
+            }
             None => {
                 // A slot costs nothing until a device runs in it, so every program fits.
                 let local = Coordinator::start(Options::local(DEVICES_MAX)).await?;

@@ -190,6 +190,7 @@ impl Call {
                 selector: self.wishes.selector.clone(),
                 wait_for_pool: self.wishes.waits_for_pool,
                 request_id: request_id.to_string(),
+                record_timelines: self.wishes.recording.is_some(),
                 ..Default::default()
             };
             self.programs().execute(request).await.map_err(Error::from)
@@ -215,7 +216,8 @@ impl Call {
                 }
             }
         }
-        let results = response?.into_inner().results;
+        let v1::ExecuteResponse { results, run } = response?.into_inner();
+        self.wishes.recording.iter().zip(run).for_each(|(recording, run)| drop(recording.set(run)));
         if results.len() != program.results.len() {
             return Err(unexpected_results());
         }

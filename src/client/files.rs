@@ -17,7 +17,7 @@ impl Client {
     ) -> Result<()> {
         let (names, leases): (Vec<String>, Vec<_>) =
             buffers.into_iter().map(|(name, buffer)| (name.into(), Arc::clone(&buffer.lease))).unzip();
-        let values = self.call(|call| async move { call.download(&leases).await })?;
+        let values = self.call("download", |call| async move { call.download(&leases).await })?;
         write(path.as_ref(), names.into_iter().zip(&values))
     }
 
@@ -36,7 +36,7 @@ impl Client {
             numbered.filter_map(|(number, value)| Some(program.shards(number, value.as_ref().ok()?)));
         let shards = shards.collect::<Result<Vec<_>>>()?;
         let mut leases = self
-            .call(|call| async move { call.persist(|| call.upload(&shards, None, None)).await })?
+            .call("upload", |call| async move { call.persist(|| call.upload(&shards, None, None)).await })?
             .into_iter();
         Ok(found
             .values

@@ -7,9 +7,9 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
-use tonic::transport::Channel;
 
 use super::value::Layout;
+use crate::rpc::Channel;
 use crate::rpc::proto::v1::buffer_service_client::BufferServiceClient;
 use crate::rpc::proto::v1::{self, program_service_client::ProgramServiceClient};
 

@@ -42,8 +42,10 @@ mod transfer;
 mod value;
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
+
+use tracing::Instrument;
 
 use self::background::Background;
 use self::call::{Call, Connection, Wishes};
@@ -56,6 +58,7 @@ use self::value::Shards;
 pub use self::value::{Argument, Value};
 use crate::error::{Result, error, require};
 use crate::graph::Graph;
+use crate::rpc::proto::v1;
 
 /// How long past its deadline a call waits for the cluster to say what was late.
 const VERDICT_WAIT_MAX: Duration = Duration::from_millis(500);
@@ -154,6 +157,11 @@ impl Client {
         self.wishing(|wishes| wishes.waits_for_pool = waits)
     }
 
+    /// A clone that records the timelines of its first run.
+    pub(crate) fn recording(&self, into: Arc<OnceLock<v1::Run>>) -> Self {
+        self.wishing(|wishes| wishes.recording = Some(into))
+    }
+
     fn wishing(&self, change: impl FnOnce(&mut Wishes)) -> Self {
         let mut client = self.clone();
         change(&mut client.wishes);
@@ -176,8 +184,9 @@ impl Client {
     /// Hands a graph to the cluster once, to be executed many times.
     pub fn compile(&self, graph: &Graph) -> Result<Program> {
         let prepared = Prepared::new(graph)?;
-        let prepared = self
-            .call(|call| async move { call.persist(|| call.compile(&prepared)).await.map(|()| prepared) })?;
+        let prepared = self.call("compile", |call| async move {
+            call.persist(|| call.compile(&prepared)).await.map(|()| prepared)
+        })?;
         Ok(Program { prepared, session: Arc::clone(&self.session) })
     }
 
@@ -198,7 +207,8 @@ impl Client {
     ) -> Result<Vec<Buffer>> {
         let program = self.own(program)?;
         let (arguments, _handles) = program.bind(arguments)?;
-        let leases = self.call(|call| async move { call.execute_resident(&program, arguments).await })?;
+        let leases =
+            self.call("execute", |call| async move { call.execute_resident(&program, arguments).await })?;
         Ok(leases.into_iter().map(|lease| self.buffer(lease)).collect())
     }
 
@@ -222,7 +232,7 @@ impl Client {
     /// Copies a buffer's tensors into this process. Tiles come back as their whole array.
     pub fn download(&self, buffer: &Buffer) -> Result<Value> {
         let lease = Arc::clone(&buffer.lease);
-        Ok(self.call(|call| async move { call.download(&[lease]).await })?.remove(0))
+        Ok(self.call("download", |call| async move { call.download(&[lease]).await })?.remove(0))
     }
 
     fn execute_prepared(
@@ -231,12 +241,12 @@ impl Client {
         arguments: impl IntoIterator<Item = Argument>,
     ) -> Result<Vec<Value>> {
         let (arguments, _handles) = program.bind(arguments)?;
-        self.call(|call| async move { call.execute(&program, arguments).await })
+        self.call("execute", |call| async move { call.execute(&program, arguments).await })
     }
 
     fn upload_shards(&self, shards: Shards, beside: Option<Arc<BufferLease>>) -> Result<Buffer> {
         Ok(self.buffer(
-            self.call(|call| async move {
+            self.call("upload", |call| async move {
                 call.persist(|| call.upload(std::slice::from_ref(&shards), beside.clone(), None)).await
             })?
             .remove(0),
@@ -256,6 +266,7 @@ impl Client {
     /// Its own temporary buffers are released before it returns.
     fn call<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
         &self,
+        name: &str,
         work: impl FnOnce(Call) -> F,
     ) -> Result<T> {
         let deadline = self.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
@@ -266,8 +277,9 @@ impl Client {
             let late = |_| error!(Timeout, "the timeout of {} passed", humantime::format_duration(limit));
             tokio::time::timeout(limit.saturating_add(VERDICT_WAIT_MAX), work).await.map_err(late)?
         };
+        let span = tracing::debug_span!("client", otel.name = name, otel.kind = "client");
         self.session.release_dropped();
-        let outcome = self.session.background.wait(bounded, &*self.is_interrupted);
+        let outcome = self.session.background.wait(bounded.instrument(span), &*self.is_interrupted);
         self.session.release_dropped();
         outcome
     }

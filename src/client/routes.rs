@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
-use tonic::transport::Channel;
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
 use crate::error::{Error, ErrorKind, Quoted, Result, error};
+use crate::rpc::Channel;
 use crate::rpc::connect::Address;
 use crate::rpc::proto::v1::buffer_service_client::BufferServiceClient;
 use crate::rpc::proto::v1::{self, transfer_service_server::SERVICE_NAME};

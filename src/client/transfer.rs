@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tokio::task::JoinSet;
-use tonic::transport::Channel;
+use tracing::Instrument;
 
 use super::Value;
 use super::call::Call;
@@ -12,6 +12,7 @@ use super::progress::{Direction, Progress};
 use super::routes::Routes;
 use super::value::Shards;
 use crate::error::{ErrorKind, Result, error};
+use crate::rpc::Channel;
 use crate::rpc::proto::v1::{self, transfer_service_client::TransferServiceClient};
 use crate::rpc::shard::{self, Assembly, next_piece};
 use crate::system::id::Id;
@@ -131,7 +132,7 @@ impl Call {
         let (mut waiting, mut running) = (transfers.into_iter().enumerate(), JoinSet::new());
         loop {
             for (index, (_, transfer)) in waiting.by_ref().take(TRANSFERS_AT_ONCE_MAX - running.len()) {
-                running.spawn(async move { (index, transfer.await) });
+                running.spawn(async move { (index, transfer.await) }.in_current_span());
             }
             let Some(ended) = running.join_next().await else { break };
             let (index, output) = ended.map_err(|cause| error!(Internal, "a transfer failed: {cause}"))?;

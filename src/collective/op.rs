@@ -58,6 +58,21 @@ pub(crate) enum Op {
 }
 
 impl Op {
+    pub(crate) fn name(&self) -> &'static str {
+        match self {
+            Self::Barrier => "barrier",
+            Self::AllReduce { .. } => "all_reduce",
+            Self::Reduce { .. } => "reduce",
+            Self::ReduceScatter { .. } => "reduce_scatter",
+            Self::Broadcast { .. } => "broadcast",
+            Self::AllGather { .. } | Self::RaggedAllGather { .. } => "all_gather",
+            Self::Gather { .. } => "gather",
+            Self::Scatter { .. } => "scatter",
+            Self::AllToAll { .. } | Self::RaggedAllToAll { .. } => "all_to_all",
+            Self::Permute { .. } => "permute",
+        }
+    }
+
     pub(crate) fn reduction(&self) -> Option<Reduction> {
         match *self {
             Self::AllReduce { reduction, .. }

@@ -1,8 +1,7 @@
 //! How a process says which group it joins.
 
-use std::fmt::Display;
-use std::net::{IpAddr, SocketAddr};
-use std::str::FromStr;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -13,11 +12,14 @@ use super::membership::{Home, MonitorThread};
 use super::pending::Promise;
 use super::rendezvous::{self, Admission, Application, Standing, persist};
 use super::{Communicator, Pending};
-use crate::error::{Quoted, Result, error, require};
-use crate::rpc::connect::{Address, check_host};
+use crate::error::{Result, error, require};
+use crate::rpc::connect::{Url, check_host};
 use crate::rpc::duration::DURATION_MAX;
 use crate::rpc::reach::{bind_and_advertise, locate};
-use crate::system::{limits, net};
+use crate::security::{Credentials, Tls};
+use crate::system::environment::variable;
+use crate::system::limits;
+use crate::system::net::{self, Ports};
 use crate::transport::{Endpoint, Node, Transport};
 
 /// Where no coordinator sets it.
@@ -34,6 +36,7 @@ pub(crate) mod variables {
     pub(crate) const HEARTBEAT_TIMEOUT: &str = "CROSSREP_HEARTBEAT_TIMEOUT";
     pub(crate) const BIND: &str = "CROSSREP_BIND";
     pub(crate) const ADVERTISE: &str = "CROSSREP_ADVERTISE";
+    pub(crate) const DATA_PORTS: &str = "CROSSREP_DATA_PORTS";
 }
 
 /// Describes a group, and this process's place in it.
@@ -59,6 +62,9 @@ pub struct CommunicatorBuilder {
     transport: Transport,
     bind: Option<IpAddr>,
     advertise: Option<String>,
+    data_ports: Result<Ports>,
+    /// None for those of the environment.
+    credentials: Option<Credentials>,
 }
 
 impl CommunicatorBuilder {
@@ -79,11 +85,14 @@ impl CommunicatorBuilder {
             transport: Transport::Auto,
             bind: None,
             advertise: None,
+            data_ports: Ok(Ports::default()),
+            credentials: None,
         }
     }
 
     /// Reads `CROSSREP_GROUP` and `CROSSREP_WORLD_SIZE`, and the optional `CROSSREP_RANK`, `CROSSREP_SERVER`,
-    /// `CROSSREP_TIMEOUT` (such as `90s`), `CROSSREP_TRANSPORT`, `CROSSREP_BIND` and `CROSSREP_ADVERTISE`.
+    /// `CROSSREP_TIMEOUT` (such as `90s`), `CROSSREP_TRANSPORT`, `CROSSREP_BIND`, `CROSSREP_ADVERTISE` and
+    /// `CROSSREP_DATA_PORTS` (such as `7430-7439`).
     ///
     /// If none of the first three is set, joining gives a world of one rank, with no thread or socket.
     pub fn from_env() -> Result<Self> {
@@ -109,6 +118,7 @@ impl CommunicatorBuilder {
             transport: variable(TRANSPORT)?.unwrap_or_default(),
             bind: variable(BIND)?,
             advertise: variable(ADVERTISE)?,
+            data_ports: Ok(variable(DATA_PORTS)?.unwrap_or_default()),
             ..self
         })
     }
@@ -153,6 +163,17 @@ impl CommunicatorBuilder {
         Self { advertise: Some(host.into()), ..self }
     }
 
+    /// The ports of which the rank listens on the first that is free, for a firewall's sake. By default, any.
+    pub fn data_ports(self, ports: RangeInclusive<u16>) -> Self {
+        Self { data_ports: Ports::new(*ports.start(), *ports.end()), ..self }
+    }
+
+    /// The certificates and the token, in place of [those in the environment](Credentials::from_env). A rank that
+    /// reaches the coordinator by TLS uses it with its peers too, and so needs a certificate of its own.
+    pub fn credentials(self, credentials: Credentials) -> Self {
+        Self { credentials: Some(credentials), ..self }
+    }
+
     /// Blocks until every rank has joined. If the coordinator is not up yet, it keeps trying until the timeout.
     ///
     /// It fails at once if the rank is taken or the group has another size. A timeout lists who is missing.
@@ -180,7 +201,9 @@ impl CommunicatorBuilder {
         let heartbeat_timeout = heartbeat_timeout.map_or(HEARTBEAT_TIMEOUT, Into::into);
         let ((issue, card), (deal, cards)) = (Pending::new(), tokio::sync::oneshot::channel::<Vec<_>>());
         let joining = start_rank(async move {
-            let (node, endpoint) = self.listen(routed)?;
+            let credentials = self.credentials.clone().map_or_else(Credentials::from_env, Ok)?;
+            let tls = credentials.has_tls().then(|| credentials.tls(true)).transpose()?;
+            let (node, endpoint) = self.listen(routed, tls)?;
             issue.keep(Ok(rendezvous::card(&endpoint, heartbeat_timeout)));
             let cards = cards.await.map_err(|_| error!(Cancelled, "the rank withdrew"))?;
             let admission = self.application.admit_by_cards(&node, &cards)?;
@@ -193,10 +216,10 @@ impl CommunicatorBuilder {
         joining.wait()
     }
 
-    fn listen(&self, routed: IpAddr) -> Result<(Node, Endpoint)> {
+    fn listen(&self, routed: IpAddr, tls: Option<Tls>) -> Result<(Node, Endpoint)> {
         self.advertise.as_deref().map_or(Ok(()), check_host)?;
         let (ip, host) = bind_and_advertise(routed, self.bind, self.advertise.clone());
-        let node = Node::bind(SocketAddr::new(ip, 0), self.transport)?;
+        let node = Node::new(net::listen_within(ip, self.data_ports.clone()?)?, self.transport, tls)?;
         let endpoint = node.endpoint(host);
         Ok((node, endpoint))
     }
@@ -204,10 +227,12 @@ impl CommunicatorBuilder {
     async fn apply(self) -> Result<(Admission, Home)> {
         self.application.check()?;
         self.advertise.as_deref().map_or(Ok(()), check_host)?;
-        let (server, deadline) = (self.server.parse::<Address>()?, Instant::now() + self.application.timeout);
+        let credentials = self.credentials.clone().map_or_else(Credentials::from_env, Ok)?;
+        let server = self.server.parse::<Url>()?.with(&credentials, true)?;
+        let deadline = Instant::now() + self.application.timeout;
         let found = persist(deadline, || locate(&server)).await;
         let routed = net::local_ip_towards(found.map_err(|error| self.application.refused(error))?)?;
-        let (node, endpoint) = self.listen(routed)?;
+        let (node, endpoint) = self.listen(routed, server.pass.tls.clone().map(|(tls, _)| tls))?;
         let standing = if self.is_newcomer { Standing::Newcomer } else { Standing::Founder };
         let admission = self.application.submit(&server, &node, &endpoint, &standing, deadline).await?;
         Ok((admission, Home::new(self.application, Some(server), node, endpoint)))
@@ -260,14 +285,4 @@ fn live(
     });
     // A name lookup that is stuck must not hold up the rank.
     runtime.shutdown_background();
-}
-
-/// An empty variable counts as unset.
-fn variable<T: FromStr<Err: Display>>(name: &str) -> Result<Option<T>> {
-    let value = std::env::var_os(name).unwrap_or_default();
-    let text = value.to_string_lossy();
-    let parse = |text: &str| {
-        text.parse().map_err(|cause| error!(InvalidArgument, "{name} is {}: {cause}", Quoted(text)))
-    };
-    Some(text.trim()).filter(|text| !text.is_empty()).map(parse).transpose()
 }

@@ -90,7 +90,7 @@ impl Drop for MonitorThread {
 
 impl Membership {
     pub(super) fn open(&self, channel: u64, scope: Scope, role: Role) -> Result<(Arc<Journal>, Engine)> {
-        let signal = Arc::new(Signal::new()?);
+        let signal = Arc::new(Signal::timed_by(Arc::clone(&self.board.waited))?);
         let journal = Arc::new(Journal::new(channel, scope, Arc::clone(&signal)));
         self.board.add(&journal);
         Ok((journal, Engine::with_role(Arc::clone(&self.session), channel, signal, role)))

@@ -18,9 +18,10 @@ use super::monitor::{Board, Driver, Settings};
 use crate::error::{Error, ErrorKind, Quoted, Result, check_name, error, require};
 use crate::rpc::connect::Address;
 use crate::rpc::duration;
-use crate::rpc::pool::{PROTOCOL_VERSION, endpoint};
+use crate::rpc::pool::{OLDEST_PROTOCOL_VERSION, PROTOCOL_VERSION, endpoint};
 use crate::rpc::proto::pool::v1::{self as pool, join_request::Kind};
 use crate::rpc::reach::{Retries, locate};
+use crate::security::Stream;
 use crate::system::id::Id;
 use crate::transport::{Endpoint, Node, Roster, Session};
 
@@ -54,7 +55,7 @@ pub(super) struct Admission {
     session: Arc<Session>,
     settings: Settings,
     history: pool::History,
-    accepted: mpsc::Receiver<(usize, tokio::net::TcpStream)>,
+    accepted: mpsc::Receiver<(usize, Stream)>,
     activity: watch::Sender<pool::Activity>,
     /// None where there is no coordinator.
     listing: Option<Listing>,
@@ -130,7 +131,7 @@ impl Application {
         standing: &Standing,
         deadline: Instant,
     ) -> Result<Admission> {
-        let found = Address::from(locate(server).await?);
+        let found = server.at(locate(server).await?);
         let remaining = deadline.saturating_duration_since(Instant::now()).max(Duration::from_millis(1));
         let (claim, absences) = match standing {
             Standing::Survivor(claim, absences) => (Some(claim.clone()), absences.clone()),
@@ -141,6 +142,7 @@ impl Application {
             is_newcomer: matches!(standing, Standing::Newcomer),
             is_returning: false,
             protocol_version: PROTOCOL_VERSION,
+            oldest_protocol_version: OLDEST_PROTOCOL_VERSION,
             group: self.group.clone(),
             world_size: self.world_size as u32,
             rank: self.rank.map(|rank| rank as u32),

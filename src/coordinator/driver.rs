@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, oneshot, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
-use tonic::transport::Channel;
 
 use super::state::{Effect, Output, Registration, Seating, State, Submission};
 use crate::error::{Error, ErrorKind, Quoted, Result, error};
+use crate::metrics::{Fault, Outcome, count_faults, metrics};
+use crate::rpc::Channel;
 use crate::rpc::connect::Address;
 use crate::rpc::pool::BufferSpec;
 use crate::rpc::proto::pool::v1::attach_response::Kind as Command;
@@ -287,6 +288,18 @@ impl Driver {
     }
 }
 
+fn count_run(run: &v1::Run) {
+    let Some(metrics) = metrics() else { return };
+    let outcome = match run.state() {
+        v1::RunState::Succeeded => Outcome::Succeeded,
+        v1::RunState::Cancelled => Outcome::Cancelled,
+        _ => Outcome::Failed,
+    };
+    let [queued, ran] = [run.queued_for, run.ran_for].map(|time| time.and_then(|time| time.try_into().ok()));
+    metrics.count_run(outcome, queued.unwrap_or_default(), ran);
+    count_faults(Fault::RunRetried, run.retries.into());
+}
+
 fn left() -> Error {
     error!(Unavailable, "the worker has left the pool")
 }
@@ -305,6 +318,7 @@ impl Inner {
                 Effect::Send { worker, command } => self.send(now, worker, command),
                 Effect::Disconnect { worker, reason } => self.disconnect(worker, reason),
                 Effect::SetAside { name } => {
+                    count_faults(Fault::WorkerSetAside, 1);
                     tracing::warn!(
                         "worker {} keeps failing runs, and is set aside for a while",
                         Quoted(&name)
@@ -333,6 +347,7 @@ impl Inner {
                 }
                 Effect::RunFinished { run, description, outcome } => {
                     tracing::debug!(%run, failure = ?outcome.as_ref().err().map(Error::to_string), "run finished");
+                    count_run(&description);
                     if let Some(watchers) = self.watchers.remove(&run) {
                         watchers.send_replace(description.clone());
                     }
@@ -360,6 +375,7 @@ impl Inner {
 
     fn disconnect(&mut self, worker: Id, reason: Error) {
         if let Some(connection) = self.connections.remove(&worker) {
+            count_faults(Fault::WorkerLost, 1);
             tracing::warn!("worker {} was lost: {reason}", Quoted(&connection.name));
             drop(connection.outbox.try_send(Err(reason.context("the coordinator dropped this worker"))));
         }

@@ -14,18 +14,22 @@ use tokio::task::JoinSet;
 
 use self::driver::Driver;
 use self::groups::Groups;
+pub(crate) use self::state::Census;
 use self::state::{REGROUP_TIME, Settings, State};
 use crate::error::{Error, Result, error};
 use crate::rpc::connect::Address;
+use crate::rpc::proto::v1;
 use crate::rpc::server;
 use crate::rpc::tuning::Window;
+use crate::security::{Gate, Pass};
 use crate::system::id::Id;
 use crate::system::net;
 use crate::worker::{Departure, Listening, Offer, Worker};
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub(crate) struct Options {
     pub(crate) listen: SocketAddr,
+    pub(crate) gate: Gate,
     pub(crate) heartbeat_timeout: Duration,
     /// For this long after the start, what does not fit the pool waits for more workers.
     pub(crate) warm_up: Duration,
@@ -38,6 +42,7 @@ impl Options {
     pub(crate) fn local(slots: usize) -> Self {
         Self {
             listen: (Ipv4Addr::LOCALHOST, 0).into(),
+            gate: Gate::default(),
             // The worker can only fall silent together with the coordinator, as when the process is suspended.
             heartbeat_timeout: Duration::from_secs(7 * 24 * 3600),
             warm_up: Duration::ZERO,
@@ -49,6 +54,7 @@ impl Options {
 /// A running coordinator. Dropping it stops it, and the workers inside it.
 pub(crate) struct Coordinator {
     bound: SocketAddr,
+    pass: Pass,
     driver: Arc<Driver>,
     pub(crate) groups: Groups,
     /// None of them ends unless it fails.
@@ -58,13 +64,15 @@ pub(crate) struct Coordinator {
 impl Coordinator {
     /// Returns once it serves, and the workers inside it have joined.
     pub(crate) async fn start(options: Options) -> Result<Self> {
-        let Options { listen, heartbeat_timeout, warm_up, workers } = options;
+        let Options { listen, gate, heartbeat_timeout, warm_up, workers } = options;
+        gate.check_exposure(listen.ip())?;
         let listener = net::listen(listen)?;
         let settings = Settings { incarnation: Id::random(), heartbeat_timeout, warm_up };
         let driver = Arc::new(Driver::new(State::new(Instant::now(), settings)));
         let groups = Groups::new(heartbeat_timeout, warm_up.min(REGROUP_TIME));
         let mut coordinator = Self {
             bound: listener.local_addr()?,
+            pass: gate.pass.clone(),
             driver: Arc::clone(&driver),
             groups,
             tasks: JoinSet::new(),
@@ -73,8 +81,9 @@ impl Coordinator {
         let routes = service::routes(Arc::clone(&driver), coordinator.groups.clone(), coordinator.address());
         let clock = Arc::clone(&driver);
         coordinator.tasks.spawn(async move { match clock.keep_time().await {} });
+        let serve = server::serve(listener, routes, &service::PUBLIC, Window::Narrow, gate.clone());
         coordinator.tasks.spawn(async move {
-            let ended = server::serve(listener, routes, &service::PUBLIC, Window::Narrow).await;
+            let ended = serve.await;
             ended.err().unwrap_or_else(|| error!(Io, "the gRPC server stopped"))
         });
 
@@ -83,8 +92,14 @@ impl Coordinator {
             // They listen where the coordinator does, so whoever reaches it reaches them at the same host.
             let listening =
                 Listening { bind: Some(listen.ip()), advertise: Some(String::new()), ..Listening::default() };
-            let worker =
-                Worker::bind(coordinator.address(), Some(format!("local-{index}")), offer, listening).await?;
+            let worker = Worker::bind(
+                coordinator.address(),
+                Some(format!("local-{index}")),
+                offer,
+                listening,
+                gate.clone(),
+            )
+            .await?;
             coordinator.tasks.spawn(async move {
                 match worker.run(tokio::runtime::Handle::current(), Departure::default()).await {
                     Ok(()) => std::future::pending().await,
@@ -105,22 +120,22 @@ impl Coordinator {
     }
 
     /// The address that it listens on, with the port that the system chose.
-    pub(crate) fn bound(&self) -> SocketAddr {
-        self.bound
+    pub(crate) fn bound(&self) -> Address {
+        Address { host: self.bound.ip().to_string(), port: self.bound.port(), pass: self.pass.clone() }
     }
 
     /// Where this host reaches it.
     pub(crate) fn address(&self) -> Address {
-        match self.bound {
-            SocketAddr::V4(any) if any.ip().is_unspecified() => {
-                SocketAddr::from((Ipv4Addr::LOCALHOST, any.port()))
-            }
-            SocketAddr::V6(any) if any.ip().is_unspecified() => {
-                SocketAddr::from((Ipv6Addr::LOCALHOST, any.port()))
-            }
+        self.bound().at(match self.bound {
+            SocketAddr::V4(any) if any.ip().is_unspecified() => (Ipv4Addr::LOCALHOST, any.port()).into(),
+            SocketAddr::V6(any) if any.ip().is_unspecified() => (Ipv6Addr::LOCALHOST, any.port()).into(),
             specific => specific,
-        }
-        .into()
+        })
+    }
+
+    pub(crate) fn vitals(&self) -> impl Fn() -> (v1::GetStatusResponse, Census) + Send + Sync + use<> {
+        let (driver, groups) = (Arc::clone(&self.driver), self.groups.clone());
+        move || (service::status(&driver, &groups), driver.with(|state, now| state.census(now)))
     }
 
     /// Waits for a fault that it cannot carry on from.

@@ -15,7 +15,7 @@ use crate::graph::{Graph, Parameter, Piece, Program};
 use crate::rpc::pool::{BufferSpec, Custody};
 use crate::rpc::proto::v1::{self, TensorEncoding, execute_request::Source, value::Kind};
 use crate::rpc::tuning::STOCK_MESSAGE_BYTES_MAX;
-use crate::rpc::{self, duration, tensor};
+use crate::rpc::{self, duration, tensor, trace};
 use crate::system::id::Id;
 use crate::system::limits;
 use crate::tensor::Tensor;
@@ -27,6 +27,8 @@ const DEFAULT_TTL: Duration = Duration::from_secs(3600);
 pub(super) const LIGHT_BYTES_MAX: usize = 64 << 10;
 /// Bounds the commands to workers, which list every argument and result of every device.
 const DEVICE_VALUES_MAX: usize = 1 << 19;
+/// For all of a run's devices together.
+const TIMELINE_BYTES: usize = 3 << 20;
 
 pub(super) fn ttl(field: &str, message: Option<prost_types::Duration>) -> Result<Duration> {
     Ok(duration::decode(field, message)?.unwrap_or(DEFAULT_TTL))
@@ -180,7 +182,9 @@ pub(super) async fn submission(
     let program = program_for(driver, &mut request).await?;
     let values = bind(&program, request.arguments, request.named_arguments)?;
     let (inline_bytes, checked) = (inline_bytes(&program, &values)?, Arc::clone(&program));
-    let mut destinations = destinations(&program, request.keep_results, encoding, result_ttl)?;
+    let timeline_bytes = if request.record_timelines { TIMELINE_BYTES } else { 0 };
+    let room = STOCK_MESSAGE_BYTES_MAX - timeline_bytes;
+    let mut destinations = destinations(&program, request.keep_results, encoding, result_ttl, room)?;
     // A run that leaves nothing behind is safe to repeat as it is.
     let has_effect = request.keep_results || destinations.iter().any(Option::is_some);
     let request_id =
@@ -213,6 +217,8 @@ pub(super) async fn submission(
         destinations,
         deadline: deadline.into_iter().flatten().min(),
         verdict_by: call_ends.map(|ends| ends - margin(ends) / 2),
+        trace: trace::carrier(&tracing::Span::current()),
+        timeline_bytes: timeline_bytes / program.device_count(),
         program,
     };
     driver.await_buffers(&Vec::from_iter(submission.buffers())).await;
@@ -308,10 +314,11 @@ fn destinations(
     keep: bool,
     encoding: TensorEncoding,
     ttl: Duration,
+    room: usize,
 ) -> Result<Vec<Option<BufferSpec>>> {
     // Upper bounds on the rest of the response: the run, a worker's name for each device, and handles.
     let devices = program.device_count();
-    let mut room = STOCK_MESSAGE_BYTES_MAX.saturating_sub(1024 + devices * 300 + program.results.len() * 80);
+    let mut room = room.saturating_sub(1024 + devices * 300 + program.results.len() * 80);
     let destination = |piece: &Piece| {
         let bytes = tensor::encoded_bytes_max(&piece.shape, encoding).saturating_mul(devices);
         if keep || bytes > room {

@@ -5,6 +5,7 @@ mod fault;
 mod links;
 mod plan;
 mod signal;
+mod stopwatch;
 #[cfg(test)]
 pub(crate) mod testing;
 #[cfg(test)]
@@ -13,22 +14,24 @@ mod transfer;
 mod waiter;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub use buffers::Buffers;
 pub(crate) use fault::Fault;
 pub(crate) use links::Role;
 pub(crate) use plan::Plan;
 pub(crate) use signal::Signal;
+pub(crate) use stopwatch::Stopwatch;
 
 use self::links::Links;
 use self::transfer::{Progress, Transfer};
 use self::waiter::Waiter;
 use crate::collective::{Network, Op, Planner};
 use crate::error::{Result, error};
+use crate::metrics::{Metrics, metrics};
 use crate::system::limits;
 use crate::tensor::{ElementType, Storage};
-use crate::transport::{SEGMENT_BYTES_MAX, Session};
+use crate::transport::{LinkKind, SEGMENT_BYTES_MAX, Session};
 
 const _: () = assert!(Network::ETHERNET.segment_bytes <= SEGMENT_BYTES_MAX);
 const _: () = assert!(Network::LOOPBACK.segment_bytes <= SEGMENT_BYTES_MAX);
@@ -99,6 +102,7 @@ impl Engine {
         patience: Option<Duration>,
     ) -> Result<(), Fault> {
         let stamp = Stamp { fingerprint: stamp.fingerprint ^ self.salt, ..stamp };
+        let metered = metrics().map(|metrics| (metrics, Instant::now(), self.signal.waited.elapsed()));
         self.links.begin_call(&plan.peers);
         let outcome = self.drive(plan, stamp, buffers, patience);
         self.waiter.finish(&self.signal, outcome.is_ok());
@@ -106,7 +110,25 @@ impl Engine {
             Ok(()) => self.links.finish_call(),
             Err(_) => self.links.revoke_loans(),
         }
+        if let Some((metrics, began, waited)) = metered {
+            metrics.count_wait(self.links.rank(), self.signal.waited.elapsed().saturating_sub(waited));
+            outcome.iter().for_each(|()| self.count(metrics, plan, began.elapsed()));
+        }
         outcome.map_err(|fault| fault.unsalted(self.salt))
+    }
+
+    #[cold]
+    fn count(&self, metrics: &Metrics, plan: &Plan, time: Duration) {
+        let kind = |peer: usize| self.links.get(peer).map_or(LinkKind::Process, |link| link.kind()) as usize;
+        let slowest = plan.peers.iter().map(|&peer| kind(peer)).max().unwrap_or(0);
+        metrics.count_call(plan.op_name, LinkKind::NAMES[slowest], time);
+        let mut sent = [0; LinkKind::NAMES.len()];
+        plan.schedule
+            .sends()
+            .for_each(|send| sent[kind(send.to)] += (send.span.len * plan.element_bytes) as u64);
+        for (transport, bytes) in LinkKind::NAMES.into_iter().zip(sent).filter(|&(_, bytes)| bytes > 0) {
+            metrics.count_bytes(plan.op_name, transport, bytes);
+        }
     }
 
     #[inline]

@@ -6,6 +6,7 @@ use crate::kernel::Fold;
 
 #[derive(Debug)]
 pub(crate) struct Plan {
+    pub(super) op_name: &'static str,
     /// In the roster's ranks, not the group's.
     pub(super) schedule: Schedule,
     pub(super) peers: Vec<usize>,
@@ -36,6 +37,7 @@ impl Plan {
         };
         let mut schedule = planner.schedule(estimate, rank);
         Ok(Self {
+            op_name: op.name(),
             peers: schedule.relabel(members),
             longest_send: schedule.sends().map(|send| send.span.len).fold(0, usize::max)
                 * element_type.size(),

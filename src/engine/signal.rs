@@ -4,6 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
+use super::Stopwatch;
 use crate::error::{Error, Result};
 use crate::system::waker::Waker;
 
@@ -13,11 +14,21 @@ pub(crate) struct Signal {
     reason: OnceLock<Error>,
     waker: Arc<Waker>,
     waiting_for: Mutex<Vec<usize>>,
+    pub(crate) waited: Arc<Stopwatch>,
 }
 
 impl Signal {
     pub(crate) fn new() -> Result<Self> {
-        Ok(Self { reason: OnceLock::new(), waker: Arc::new(Waker::new()?), waiting_for: Mutex::default() })
+        Self::timed_by(Arc::default())
+    }
+
+    pub(crate) fn timed_by(waited: Arc<Stopwatch>) -> Result<Self> {
+        Ok(Self {
+            reason: OnceLock::new(),
+            waker: Arc::new(Waker::new()?),
+            waiting_for: Mutex::default(),
+            waited,
+        })
     }
 
     /// Ends the present call and all later ones. The first reason stands.

@@ -5,7 +5,9 @@ use std::sync::{Arc, LazyLock};
 use tokio::runtime::Runtime;
 
 use super::{Engine, Signal};
+use crate::security::{Credentials, Tls};
 use crate::system::id::Id;
+use crate::system::net::listen;
 use crate::transport::{Node, Roster, Transport};
 
 pub(crate) static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
@@ -17,28 +19,41 @@ pub(crate) enum Wiring {
     InProcess,
     SharedMemory,
     Tcp,
+    Tls,
     /// Ranks 0 and 1 share a node, rank 2 is held to TCP, and so on in threes.
     Mixed,
 }
 
 impl Wiring {
-    pub(crate) const ALL: [Self; 4] = [Self::InProcess, Self::SharedMemory, Self::Tcp, Self::Mixed];
+    pub(crate) const ALL: [Self; 5] =
+        [Self::InProcess, Self::SharedMemory, Self::Tcp, Self::Tls, Self::Mixed];
 
     /// The node of each rank.
     pub(crate) fn nodes(self, size: usize) -> Vec<Node> {
         let _context = RUNTIME.enter();
-        let bind = |transport| Node::bind(([127, 0, 0, 1], 0).into(), transport).unwrap();
+        let tls = matches!(self, Self::Tls).then(tls);
+        let bind = |transport| {
+            Node::new(listen(([127, 0, 0, 1], 0).into()).unwrap(), transport, tls.clone()).unwrap()
+        };
         let mut nodes: Vec<Node> = Vec::new();
         for rank in 0..size {
             nodes.push(match (self, rank % 3) {
                 (Self::InProcess, _) if rank > 0 => nodes[0].clone(),
                 (Self::Mixed, 1) => nodes[rank - 1].clone(),
-                (Self::Tcp, _) | (Self::Mixed, 2) => bind(Transport::Tcp),
+                (Self::Tcp | Self::Tls, _) | (Self::Mixed, 2) => bind(Transport::Tcp),
                 _ => bind(Transport::Auto),
             });
         }
         nodes
     }
+}
+
+/// With a certificate that is its own authority.
+fn tls() -> Tls {
+    let (made, file) =
+        (rcgen::generate_simple_self_signed([]).unwrap(), tempfile::NamedTempFile::new().unwrap());
+    std::fs::write(&file, made.cert.pem() + &made.signing_key.serialize_pem()).unwrap();
+    Credentials::default().tls_ca(file.path()).tls_cert(file.path()).tls_key(file.path()).tls(true).unwrap()
 }
 
 pub(crate) fn roster(nodes: &[Node]) -> Roster {

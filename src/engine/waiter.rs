@@ -98,7 +98,7 @@ impl Waiter {
             prepared.push((peer, socket_index));
         }
         let timeout = remaining.and_then(|remaining| Timespec::try_from(remaining).ok());
-        match poll(&mut sockets, timeout.as_ref()) {
+        match signal.waited.time(|| poll(&mut sockets, timeout.as_ref())) {
             Ok(_) | Err(Errno::INTR) => {}
             Err(error) => return Err(Fault::Aborted(std::io::Error::from(error).into())),
         }

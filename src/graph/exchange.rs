@@ -39,6 +39,20 @@ impl Exchange {
         if let Self::Collective(Collective::AllReduce { reducer }, _) = self { Some(*reducer) } else { None }
     }
 
+    pub(super) fn name(&self) -> &'static str {
+        match self {
+            Self::Permute(_) => "permute",
+            Self::Folded(..) | Self::Collective(Collective::AllReduce { .. }, _) => "all_reduce",
+            Self::Collective(Collective::AllGather { .. }, _) => "all_gather",
+            Self::Collective(Collective::ReduceScatter { .. }, _) => "reduce_scatter",
+            Self::Collective(Collective::Broadcast, _) => "broadcast",
+            Self::Collective(
+                Collective::AllToAll { .. } | Collective::TupleAllToAll | Collective::RaggedAllToAll,
+                _,
+            ) => "all_to_all",
+        }
+    }
+
     pub(super) fn groups(&self) -> &Groups {
         match self {
             Self::Collective(_, groups) | Self::Folded(_, groups) => groups,

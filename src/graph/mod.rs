@@ -26,7 +26,7 @@ mod whole;
 pub(crate) use attributes::SliceDimension;
 pub use attributes::{Convolution, Dot, Indexing, Padding, WindowDimension};
 pub use builder::{Builder, Function, Groups, Node};
-pub(crate) use evaluate::{Argument, evaluate};
+pub(crate) use evaluate::{Argument, Timeline, evaluate};
 pub(crate) use listing::Listing;
 pub(crate) use program::{Parameter, Program};
 pub(crate) use syntax::{Collective, Computation, Instruction, Op, Reducer};

@@ -1,6 +1,7 @@
-//! The tower layer around every call: it traces the call, keeps its deadline, and counts its size.
+//! The tower layer around every call: it checks the caller, traces the call, keeps its deadline, and counts its size.
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
@@ -8,11 +9,14 @@ use http::{Request, Response};
 use tonic::body::Body;
 use tonic::{Code, Status};
 use tower::{Layer, Service};
-use tracing::Instrument;
+use tracing::{Instrument, Span};
 
 use super::admission::Admission;
 use super::proto::v1::program_service_server::SERVICE_NAME as PROGRAM_SERVICE;
+use super::{access, trace};
 use crate::error::{Error, Quoted, error};
+use crate::metrics::{Metrics, metrics};
+use crate::security::Gate;
 
 /// tonic has a timer of its own, which answers `CANCELLED`. Ours must fire on an earlier tick.
 const HEAD_START: Duration = Duration::from_millis(2);
@@ -21,19 +25,29 @@ const HEAD_START: Duration = Duration::from_millis(2);
 #[derive(Clone, Copy)]
 pub(crate) struct Deadline(pub(crate) Instant);
 
-#[derive(Clone, Default)]
-pub(super) struct CallLayer(Admission);
+#[derive(Clone)]
+pub(super) struct CallLayer(Admission, Arc<Gate>);
+
+impl CallLayer {
+    pub(super) fn new(gate: Gate) -> Self {
+        Self(Admission::default(), Arc::new(gate))
+    }
+}
 
 impl<S> Layer<S> for CallLayer {
     type Service = Calls<S>;
 
     fn layer(&self, inner: S) -> Calls<S> {
-        Calls(inner, self.0.clone())
+        Calls { inner, admission: self.0.clone(), gate: Arc::clone(&self.1) }
     }
 }
 
 #[derive(Clone)]
-pub(super) struct Calls<S>(S, Admission);
+pub(super) struct Calls<S> {
+    inner: S,
+    admission: Admission,
+    gate: Arc<Gate>,
+}
 
 impl<S, Out> Service<Request<Body>> for Calls<S>
 where
@@ -45,12 +59,17 @@ where
     type Future = Pin<Box<dyn Future<Output = Result<Response<Out>, S::Error>> + Send>>;
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
-        self.0.poll_ready(context)
+        self.inner.poll_ready(context)
     }
 
     fn call(&mut self, mut request: Request<Body>) -> Self::Future {
         let started = Instant::now();
-        let span = tracing::debug_span!("call", method = %Quoted(request.uri().path()));
+        if let Err(refusal) = access::admit(&self.gate, &mut request) {
+            metrics().into_iter().for_each(Metrics::count_refusal);
+            tracing::debug!(method = %Quoted(request.uri().path()), "refused a call: {refusal}");
+            return Box::pin(async { Ok(Status::from(refusal).into_http()) });
+        }
+        let span = span_of(&request);
         let timeout =
             request.headers().get("grpc-timeout").and_then(|value| parse_timeout(value.to_str().ok()?));
         let deadline = timeout.map(|timeout| started + timeout.saturating_sub(HEAD_START));
@@ -60,11 +79,11 @@ where
         // Other services take small messages, one at a time.
         let has_graphs = request.uri().path().trim_start_matches('/').starts_with(PROGRAM_SERVICE);
         let share = has_graphs.then(|| {
-            let (body, share) = self.1.meter(std::mem::take(request.body_mut()));
+            let (body, share) = self.admission.meter(std::mem::take(request.body_mut()));
             *request.body_mut() = body;
             share
         });
-        let handler = self.0.call(request);
+        let handler = self.inner.call(request);
         let call = async move {
             let _share = share;
             let response = match deadline {
@@ -90,6 +109,19 @@ where
         };
         Box::pin(call.instrument(span))
     }
+}
+
+/// Probes and a worker's stay in the pool are part of nobody's trace.
+fn span_of(request: &Request<Body>) -> Span {
+    let method = request.uri().path().trim_start_matches('/');
+    if !method.starts_with("crossrep.v1.") {
+        return Span::none();
+    }
+    let span = tracing::debug_span!("call", otel.name = method, otel.kind = "server");
+    if !span.is_disabled() {
+        trace::adopt(&span, &trace::attached(request.headers()));
+    }
+    span
 }
 
 /// Reads up to eight digits and a unit.

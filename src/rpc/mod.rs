@@ -1,7 +1,9 @@
 //! The gRPC edge: generated code, and conversion between its messages and checked types.
 
+pub(crate) mod access;
 mod admission;
 pub(crate) mod call;
+mod channel;
 pub(crate) mod connect;
 pub(crate) mod duration;
 mod graph;
@@ -14,7 +16,9 @@ pub(crate) mod server;
 pub(crate) mod shard;
 mod status;
 pub(crate) mod tensor;
+pub(crate) mod trace;
 pub(crate) mod tuning;
 
+pub(crate) use channel::Channel;
 pub(crate) use graph::{decode_graph, graph_message, piece, reduction};
 pub(crate) use status::printable;

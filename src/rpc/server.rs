@@ -3,13 +3,14 @@
 use tokio::net::TcpListener;
 use tonic::service::Routes;
 use tonic::transport::Server;
-use tonic::transport::server::TcpIncoming;
 use tonic_health::ServingStatus;
 
+use super::access;
 use super::call::CallLayer;
 use super::proto::DESCRIPTORS;
 use super::tuning::{self, Window};
 use crate::error::{Result, error};
+use crate::security::Gate;
 
 /// The coordinator may relay a call for every rank of the largest group to one worker, and they wait for each other.
 const STREAMS_PER_CONNECTION_MAX: u32 = 8192;
@@ -20,6 +21,7 @@ pub(crate) async fn serve(
     routes: Routes,
     services: &[&str],
     window: Window,
+    gate: Gate,
 ) -> Result<()> {
     let (reporter, health) = tonic_health::server::health_reporter();
     for service in services {
@@ -39,6 +41,7 @@ pub(crate) async fn serve(
         .add_service(health)
         .add_service(reflection().build_v1().map_err(unreadable)?)
         .add_service(reflection().build_v1alpha().map_err(unreadable)?);
+    let connections = access::connections(listener, gate.tls().cloned());
     Server::builder()
         .initial_stream_window_size(window.bytes())
         .initial_connection_window_size(tuning::CONNECTION_WINDOW_BYTES)
@@ -46,10 +49,9 @@ pub(crate) async fn serve(
         .max_concurrent_streams(STREAMS_PER_CONNECTION_MAX)
         .http2_keepalive_interval(Some(tuning::PING_INTERVAL))
         .http2_keepalive_timeout(Some(tuning::PING_TIMEOUT))
-        .layer(CallLayer::default())
+        .layer(CallLayer::new(gate))
         .add_routes(routes)
-        // The builder's own setting does not apply to a listener that it did not bind.
-        .serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true)))
+        .serve_with_incoming(connections)
         .await
         .map_err(|cause| error!(Io, "the gRPC server failed: {cause}"))
 }

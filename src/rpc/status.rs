@@ -19,7 +19,7 @@ const RANKS_MAX: usize = 128;
 const RETRY_DELAY: Duration = Duration::from_millis(100);
 
 /// Where kinds share a code, the first is the one that the bare code means.
-const KINDS: [(ErrorKind, FailureKind, Code); 12] = [
+const KINDS: [(ErrorKind, FailureKind, Code); 14] = [
     (ErrorKind::Internal, FailureKind::Internal, Code::Internal),
     (ErrorKind::InvalidArgument, FailureKind::InvalidArgument, Code::InvalidArgument),
     (ErrorKind::NotFound, FailureKind::NotFound, Code::NotFound),
@@ -31,6 +31,8 @@ const KINDS: [(ErrorKind, FailureKind, Code); 12] = [
     (ErrorKind::Timeout, FailureKind::Timeout, Code::DeadlineExceeded),
     (ErrorKind::Cancelled, FailureKind::Cancelled, Code::Cancelled),
     (ErrorKind::Unavailable, FailureKind::Unavailable, Code::Unavailable),
+    (ErrorKind::Unauthenticated, FailureKind::Unauthenticated, Code::Unauthenticated),
+    (ErrorKind::PermissionDenied, FailureKind::PermissionDenied, Code::PermissionDenied),
     (ErrorKind::Io, FailureKind::Io, Code::Internal),
 ];
 
@@ -45,7 +47,9 @@ fn kind_of(failure: FailureKind) -> ErrorKind {
 
 /// Another process's text must not steer a terminal or forge a line of a log.
 pub(crate) fn printable(text: &str) -> String {
-    text.replace(char::is_control, " ")
+    // These break a line, or turn the text around.
+    let is_layout = |it| matches!(it, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.replace(|it: char| it.is_control() || is_layout(it), " ")
 }
 
 /// Keeps both ends: the context is at the front and the cause at the back.
@@ -117,9 +121,7 @@ fn from_bare_status(status: &Status, message: String) -> Error {
 
 fn kind_of_code(code: Code) -> ErrorKind {
     match code {
-        Code::Unimplemented | Code::Unauthenticated | Code::PermissionDenied | Code::AlreadyExists => {
-            ErrorKind::FailedPrecondition
-        }
+        Code::Unimplemented | Code::AlreadyExists => ErrorKind::FailedPrecondition,
         _ => KINDS.into_iter().find(|entry| entry.2 == code).unwrap_or(KINDS[0]).0,
     }
 }

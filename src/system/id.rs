@@ -62,3 +62,27 @@ impl FromStr for Id {
         }
     }
 }
+
+/// The text with only the first 8 digits of each id, which are enough to recognise it by and too few to use it.
+pub(crate) fn abridged(text: &str) -> String {
+    let words = text.split_inclusive(|it: char| !it.is_ascii_alphanumeric()).flat_map(|word| {
+        let digits = word.bytes().take_while(u8::is_ascii_hexdigit).count();
+        let is_id = digits == 32 && !word[digits..].starts_with(|it: char| it.is_ascii_alphanumeric());
+        if is_id { [&word[..8], "..", &word[digits..]] } else { [word, "", ""] }
+    });
+    words.collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_whole_ids_are_abridged() {
+        let id = "0123456789abcdef0123456789abcdef";
+        assert_eq!(abridged(&format!("{id}: é\"{id}\" {id}")), "01234567..: é\"01234567..\" 01234567..");
+        for text in [format!("{id}0"), format!("{id}x"), format!("x{id}"), id[1..].to_owned()] {
+            assert_eq!(abridged(&text), text);
+        }
+    }
+}

@@ -21,6 +21,13 @@ pub(crate) fn memory_bytes() -> u64 {
     cgroup_memory_bytes(Path::new("/sys/fs/cgroup"), &cgroups).map_or(installed, |limit| limit.min(installed))
 }
 
+pub(crate) fn resident_bytes() -> u64 {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let kibibytes =
+        status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB")?.trim().parse().ok());
+    kibibytes.unwrap_or(0) << 10
+}
+
 /// The lowest limit on the process's cgroup and its ancestors, under cgroup v1 or v2.
 fn cgroup_memory_bytes(mount: &Path, cgroups: &str) -> Option<u64> {
     let hierarchies = cgroups.lines().filter_map(|line| match line.split_once(':')?.1.split_once(':')? {

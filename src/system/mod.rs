@@ -1,6 +1,7 @@
 //! What the operating system offers and limits.
 
 pub(crate) mod cpu;
+pub(crate) mod environment;
 pub(crate) mod fork;
 pub(crate) mod id;
 pub(crate) mod limits;

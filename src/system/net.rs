@@ -2,10 +2,12 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::str::FromStr;
+use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpSocket};
 
-use crate::error::{Result, error};
+use crate::error::{Error, Result, error, require};
 
 /// Listens with a backlog that holds a thousand ranks who connect at once.
 pub(crate) fn listen(address: SocketAddr) -> Result<TcpListener> {
@@ -18,6 +20,56 @@ pub(crate) fn listen(address: SocketAddr) -> Result<TcpListener> {
         socket.listen(BACKLOG)
     };
     bind().map_err(|cause| error!(Io, "cannot listen on {address}: {cause}"))
+}
+
+/// Listens on the first of the ports that is free.
+pub(crate) fn listen_within(ip: IpAddr, ports: Ports) -> Result<TcpListener> {
+    let Ports(first, last) = ports;
+    (first..last).find_map(|port| listen((ip, port).into()).ok()).map_or_else(
+        || {
+            listen((ip, last).into()).map_err(|error| match first < last {
+                true => error.context(format_args!("no port from {first} to {last} is free")),
+                false => error,
+            })
+        },
+        Ok,
+    )
+}
+
+/// The first and the last of a range of ports. The default lets the system choose.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Ports(u16, u16);
+
+impl Ports {
+    pub(crate) fn new(first: u16, last: u16) -> Result<Self> {
+        require!(0 < first && first <= last, "there are no ports from {first} to {last}");
+        Ok(Self(first, last))
+    }
+}
+
+/// Reads `7430-7439`, or one port.
+impl FromStr for Ports {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (first, last) = text.split_once('-').unwrap_or((text, text));
+        let ports = first.trim().parse().ok().zip(last.trim().parse().ok());
+        let (first, last) =
+            ports.ok_or_else(|| error!(InvalidArgument, "write a range of ports as 7430-7439"))?;
+        Self::new(first, last)
+    }
+}
+
+/// Tries until a connection comes.
+pub(crate) async fn accept<T, F: Future<Output = io::Result<T>>>(attempt: impl Fn() -> F) -> T {
+    loop {
+        match attempt().await {
+            Ok(connection) => return connection,
+            Err(error) => tracing::warn!(%error, "cannot accept a connection"),
+        }
+        // Most likely out of descriptors, which takes time to pass.
+        tokio::time::sleep(Duration::from_millis(200)).await;
+    }
 }
 
 /// The local address that routes to `remote`. Unlike the host's name, it is never loopback by accident.

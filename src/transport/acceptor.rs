@@ -1,24 +1,27 @@
 //! Takes connections from peers, and hands each to the rank that it is for.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::net::TcpStream;
+use tokio::io::{AsyncRead, AsyncWrite, Interest};
+use tokio::net::{TcpStream, UnixStream};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use super::handshake::{Hello, Reply};
+use super::handshake::{Hello, PartialHello, Reply};
 use super::link::Link;
 use super::mailbox::{Directory, Mailbox};
 use super::memory_link::MemoryLink;
 use super::pool::IDLE_TIME_MAX;
 use super::ring;
+use super::socket::Socket;
 use super::tcp_link::TcpLink;
+use crate::security::{Caller, Plane, Stream, Tls};
 use crate::system::id::Id;
 use crate::system::shared_memory::send_descriptor;
-use crate::system::{fork, readiness};
+use crate::system::{fork, net, readiness};
 
 /// How long a new connection may take to say hello, and then how long it may wait for its rank.
 const HANDSHAKE_TIME_MAX: Duration = Duration::from_secs(10);
@@ -26,8 +29,8 @@ const HANDSHAKE_TIME_MAX: Duration = Duration::from_secs(10);
 const HANDSHAKES_MAX: usize = 4096;
 
 pub(super) enum Connection {
-    Tcp(OwnedFd),
-    Unix(OwnedFd),
+    Tcp(TcpStream, Option<Tls>),
+    Unix(UnixStream),
 }
 
 /// Runs until dropped. A bad connection ends only itself.
@@ -38,14 +41,9 @@ where
     let mut handshakes = JoinSet::new();
     loop {
         tokio::select! {
-            accepted = accept(), if handshakes.len() < HANDSHAKES_MAX => match accepted {
-                Ok(connection) => drop(handshakes.spawn(welcome(node, Arc::clone(&directory), connection))),
-                Err(error) => {
-                    tracing::warn!(%error, "cannot accept a link");
-                    // Most likely out of descriptors, which takes time to pass.
-                    tokio::time::sleep(Duration::from_millis(200)).await;
-                }
-            },
+            connection = net::accept(&accept), if handshakes.len() < HANDSHAKES_MAX => {
+                handshakes.spawn(welcome(node, Arc::clone(&directory), connection));
+            }
             Some(finished) = handshakes.join_next() => {
                 if let Ok(Err(error)) = finished {
                     tracing::debug!(%error, "closed a connection to the data port");
@@ -55,53 +53,71 @@ where
     }
 }
 
-/// None if it was only a knock, which is answered here.
+/// None if it was only a knock, which is answered here. A knock holds no secret, and so needs no TLS.
 async fn identify(
     node: Id,
     directory: &Directory,
-    socket: BorrowedFd<'_>,
+    stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
+    lacks_tls: bool,
 ) -> io::Result<Option<(Hello, Arc<Mailbox>)>> {
-    let hello = timeout(HANDSHAKE_TIME_MAX, Hello::receive(&readiness::readable(socket)?)).await??;
+    let hello = timeout(HANDSHAKE_TIME_MAX, Hello::receive(stream)).await??;
     let refusal = match hello.check(node) {
         Ok(()) if hello.channel == Hello::KNOCK => {
             let is_here = hello.from == 0 || directory.tenants.lock().contains(&hello.from);
-            return if is_here { Reply::Welcome } else { Reply::Unknown }.send(socket).map(|()| None);
+            return if is_here { Reply::Welcome } else { Reply::Unknown }.send(stream).await.map(|()| None);
         }
+        Ok(()) if lacks_tls => Reply::NeedsTls,
         Ok(()) => match timeout(HANDSHAKE_TIME_MAX, directory.wait_for(&hello.to)).await {
             Ok(mailbox) => return Ok(Some((hello, mailbox))),
             Err(_) => Reply::Unknown,
         },
         Err(refusal) => refusal,
     };
-    refusal.send(socket)?;
+    refusal.send(stream).await?;
     Err(io::Error::other(refusal))
 }
 
 async fn welcome(node: Id, directory: Arc<Directory>, connection: Connection) -> io::Result<()> {
-    let (Connection::Tcp(socket) | Connection::Unix(socket)) = &connection;
-    fork::close_in_children(socket);
-    let Some((hello, mailbox)) = identify(node, &directory, socket.as_fd()).await? else { return Ok(()) };
-    fn socket_of(link: &Link) -> BorrowedFd<'_> {
-        link.socket().expect("the link was made from a socket")
-    }
     match connection {
-        Connection::Tcp(socket) if hello.channel == Hello::WATCH => {
-            mailbox.check(&hello)?;
-            let watches = mailbox.watches.as_ref().ok_or_else(|| io::Error::other("nobody is watching"))?;
-            Reply::Welcome.send(socket.as_fd())?;
-            let watch = (hello.from as usize, TcpStream::from_std(socket.into())?);
-            watches.send(watch).await.map_err(io::Error::other)
-        }
-        Connection::Tcp(socket) => {
-            mailbox.deliver(&hello, TcpLink::new(socket)?.into(), |link, reply| reply.send(socket_of(link)))
-        }
-        Connection::Unix(socket) => {
-            let (rings, memory) = ring::create()?;
-            let answer =
-                |link: &Link, reply: Reply| send_descriptor(socket_of(link), reply as u8, memory.as_fd());
-            mailbox.deliver(&hello, MemoryLink::between_processes(rings, socket).into(), answer)
-        }
+        Connection::Tcp(tcp, tls) => welcome_over_tcp(node, &directory, tcp, tls).await,
+        Connection::Unix(unix) => welcome_neighbour(node, &directory, unix).await,
     }
+}
+
+async fn welcome_over_tcp(
+    node: Id,
+    directory: &Directory,
+    tcp: TcpStream,
+    tls: Option<Tls>,
+) -> io::Result<()> {
+    fork::close_in_children(&tcp);
+    tcp.set_nodelay(true)?;
+    let mut stream = match &tls {
+        Some(tls) => timeout(HANDSHAKE_TIME_MAX, tls.accept(tcp, Plane::Data)).await??,
+        None => Stream::Plain(tcp),
+    };
+    let lacks_tls = tls.is_some() && stream.caller() != Caller::Certified;
+    let Some((hello, mailbox)) = identify(node, directory, &mut stream, lacks_tls).await? else {
+        return Ok(());
+    };
+    if hello.channel != Hello::WATCH {
+        let link = TcpLink::new(Socket::new(stream)?)?.into();
+        return mailbox.deliver(&hello, link, |link, reply| link.say(&[reply as u8]));
+    }
+    mailbox.check(&hello)?;
+    let watches = mailbox.watches.as_ref().ok_or_else(|| io::Error::other("nobody is watching"))?;
+    Reply::Welcome.send(&mut stream).await?;
+    watches.send((hello.from as usize, stream)).await.map_err(|_| io::Error::other("the rank has left"))
+}
+
+async fn welcome_neighbour(node: Id, directory: &Directory, mut unix: UnixStream) -> io::Result<()> {
+    fork::close_in_children(&unix);
+    let Some((hello, mailbox)) = identify(node, directory, &mut unix, false).await? else { return Ok(()) };
+    let (rings, memory) = ring::create()?;
+    let answer = |link: &mut Link, reply: Reply| {
+        send_descriptor(link.socket().expect("the link was made from a socket"), reply as u8, memory.as_fd())
+    };
+    mailbox.deliver(&hello, MemoryLink::between_processes(rings, unix.into_std()?.into()).into(), answer)
 }
 
 /// Holds a released link until the end that opened it binds it anew, or closes it.
@@ -110,7 +126,22 @@ pub(super) async fn park(directory: Arc<Directory>, link: Link) -> io::Result<()
     const RANK_WAIT_MAX: Duration = Duration::from_secs(3600);
     let Some(socket) = link.socket() else { return Ok(()) };
     let socket = readiness::readable(socket)?;
-    let hello = timeout(2 * IDLE_TIME_MAX, Hello::receive(&socket)).await??;
+    let hello = async {
+        let mut partial = PartialHello::new();
+        loop {
+            // What TLS has taken from the kernel already makes no socket readable.
+            let count = match link.hear(partial.room()) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    socket.async_io(Interest::READABLE, |_| link.hear(partial.room())).await
+                }
+                heard => heard,
+            };
+            if let Some(hello) = partial.advance(count?)? {
+                return io::Result::Ok(hello);
+            }
+        }
+    };
+    let hello = timeout(2 * IDLE_TIME_MAX, hello).await??;
     let closed = async {
         loop {
             let mut guard = socket.readable().await?;

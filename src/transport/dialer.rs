@@ -1,10 +1,9 @@
 //! Opens a connection to a peer, of the fastest kind that reaches it.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
-use tokio::io::Interest;
+use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::{TcpStream, UnixStream};
 
 use super::handshake::{Hello, Reply};
@@ -13,10 +12,12 @@ use super::mailbox::Mailbox;
 use super::memory_link::MemoryLink;
 use super::node::{Endpoint, Transport, socket_path};
 use super::ring;
+use super::socket::Socket;
 use super::tcp_link::TcpLink;
+use crate::security::{Expected, Plane, Stream, Tls, handshake_failure};
+use crate::system::fork;
 use crate::system::net::authority;
 use crate::system::shared_memory::receive_descriptor;
-use crate::system::{fork, readiness};
 
 const CONNECT_TIME_MAX: Duration = Duration::from_secs(10);
 
@@ -27,20 +28,25 @@ pub(super) fn within_process(mailbox: &Mailbox, hello: &Hello) -> io::Result<Lin
 }
 
 /// Waits for as long as the peer's rank has not started. Its caller has the deadline.
-pub(super) async fn link(transport: Transport, endpoint: &Endpoint, hello: &Hello) -> io::Result<Link> {
+pub(super) async fn link(
+    transport: Transport,
+    tls: Option<&Tls>,
+    endpoint: &Endpoint,
+    hello: &Hello,
+) -> io::Result<Link> {
     if transport != Transport::Tcp
         && let Some(link) = shared_memory(transport, endpoint, hello).await?
     {
         return Ok(link);
     }
-    Ok(TcpLink::new(tcp(endpoint, hello).await?)?.into())
+    Ok(TcpLink::new(Socket::new(tcp(tls, endpoint, hello).await?)?)?.into())
 }
 
 /// Two ranks share a host if this socket connects, whatever their host names say. `None` if TCP is to be tried.
 async fn shared_memory(transport: Transport, endpoint: &Endpoint, hello: &Hello) -> io::Result<Option<Link>> {
     loop {
-        let socket = match UnixStream::connect(socket_path(endpoint.node)).await {
-            Ok(socket) => socket.into_std()?.into(),
+        let mut unix = match UnixStream::connect(socket_path(endpoint.node)).await {
+            Ok(unix) => unix,
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                 tokio::time::sleep(Duration::from_millis(5)).await;
                 continue;
@@ -54,42 +60,58 @@ async fn shared_memory(transport: Transport, endpoint: &Endpoint, hello: &Hello)
                 return Err(io::Error::other(format!("cannot reach it through shared memory: {error}")));
             }
         };
-        if let Some(memory) = greet(&socket, hello).await? {
+        fork::close_in_children(&unix);
+        hello.send(&mut unix).await?;
+        let mut reply = [0];
+        let memory = unix.async_io(Interest::READABLE, || receive_descriptor(&unix, &mut reply)).await?;
+        if is_welcome(reply[0])? {
             let memory = memory.ok_or_else(|| io::Error::other("its shared memory did not arrive"))?;
-            return Ok(Some(MemoryLink::between_processes(ring::open(memory)?, socket).into()));
+            return Ok(Some(
+                MemoryLink::between_processes(ring::open(memory)?, unix.into_std()?.into()).into(),
+            ));
         }
     }
 }
 
-pub(super) async fn tcp(endpoint: &Endpoint, hello: &Hello) -> io::Result<OwnedFd> {
+pub(super) async fn tcp(tls: Option<&Tls>, endpoint: &Endpoint, hello: &Hello) -> io::Result<Stream> {
     loop {
         let connect = TcpStream::connect((endpoint.host.as_str(), endpoint.port));
         let connected =
             tokio::time::timeout(CONNECT_TIME_MAX, connect).await.unwrap_or_else(|late| Err(late.into()));
-        let socket = connected.map_err(|error| {
+        let tcp = connected.map_err(|error| {
             io::Error::other(format!(
                 "cannot connect to {}: {error}",
                 authority(&endpoint.host, endpoint.port)
             ))
         })?;
-        let socket = socket.into_std()?.into();
-        if greet(&socket, hello).await?.is_some() {
-            return Ok(socket);
+        fork::close_in_children(&tcp);
+        tcp.set_nodelay(true)?;
+        let greet = async {
+            let mut stream = match tls {
+                Some(tls) => tls.connect(tcp, Plane::Data, Expected::Anyone).await?,
+                None => Stream::Plain(tcp),
+            };
+            hello.send(&mut stream).await?;
+            io::Result::Ok((stream.read_u8().await?, stream))
+        };
+        let (reply, stream) = greet.await.map_err(|cause| match tls {
+            Some(_) => io::Error::other(handshake_failure(cause)),
+            None if cause.kind() == io::ErrorKind::UnexpectedEof => {
+                io::Error::other("it closed the connection")
+            }
+            None => cause,
+        })?;
+        if is_welcome(reply)? {
+            return Ok(stream);
         }
     }
 }
 
-/// `None` if it is worth trying again; otherwise the descriptor that came with the welcome, if any.
-async fn greet(socket: &OwnedFd, hello: &Hello) -> io::Result<Option<Option<OwnedFd>>> {
-    fork::close_in_children(socket);
-    hello.send(socket.as_fd())?;
-    let socket = readiness::readable(socket.as_fd())?;
-    let mut byte = [0];
-    let descriptor =
-        socket.async_io(Interest::READABLE, |socket| receive_descriptor(socket, &mut byte)).await?;
-    match Reply::from_byte(byte[0])? {
-        Reply::Welcome => Ok(Some(descriptor)),
-        Reply::Unknown => Ok(None),
+/// False if it is worth trying again.
+fn is_welcome(reply: u8) -> io::Result<bool> {
+    match Reply::from_byte(reply)? {
+        Reply::Welcome => Ok(true),
+        Reply::Unknown => Ok(false),
         refusal => Err(io::Error::other(refusal)),
     }
 }

@@ -8,8 +8,10 @@ use fastrand::Rng;
 
 use super::frame::Header;
 use super::handshake::{Address, Hello, Reply};
+use super::socket::Socket;
 use super::tcp_link::TcpLink;
 use super::{Node, Transport, knock};
+use crate::system::net::listen;
 
 /// Returns how many bytes at the front are as they were.
 fn damage(bytes: &mut Vec<u8>, random: &mut Rng) -> usize {
@@ -41,7 +43,7 @@ fn a_link_takes_a_message_only_if_its_header_is_the_expected_one_and_all_of_it_h
         socket.set_nonblocking(true).unwrap();
         peer.set_nodelay(true).unwrap();
         let (mut link, mut pieces) =
-            (TcpLink::new(socket.into()).unwrap(), stream.chunks(random.usize(1..80)));
+            (TcpLink::new(Socket::plain(socket.into())).unwrap(), stream.chunks(random.usize(1..80)));
         let mut rest = &stream[..];
         for header in &headers {
             let (mut payload, is_staged) = (vec![0; header.payload_len()], random.bool());
@@ -72,7 +74,9 @@ fn a_link_takes_a_message_only_if_its_header_is_the_expected_one_and_all_of_it_h
 #[test]
 fn a_damaged_handshake_is_never_welcome_and_the_port_goes_on_serving() {
     let runtime = tokio::runtime::Runtime::new().unwrap();
-    let node = runtime.block_on(async { Node::bind(([127, 0, 0, 1], 0).into(), Transport::Tcp).unwrap() });
+    let node = runtime.block_on(async {
+        Node::new(listen(([127, 0, 0, 1], 0).into()).unwrap(), Transport::Tcp, None).unwrap()
+    });
     let (endpoint, _tenancy) = node.add_tenant("127.0.0.1".to_owned());
     let hello = Hello::new(endpoint.node, Address::zeroed(), endpoint.tenant as usize, Hello::KNOCK);
     for seed in 0..2000 {

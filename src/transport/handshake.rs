@@ -1,12 +1,9 @@
 //! The first bytes on a connection, which say whom it is for and prove that the sender belongs.
 
 use std::io;
-use std::os::fd::BorrowedFd;
 
 use bytemuck::{Pod, Zeroable};
-use rustix::net::{RecvFlags, SendFlags};
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::memory_link::DOORBELL;
 use crate::system::id::Id;
@@ -55,32 +52,50 @@ impl Hello {
         }
     }
 
-    /// Never blocks, because it is the only thing in the socket's buffer.
-    pub(super) fn send(&self, socket: BorrowedFd<'_>) -> io::Result<()> {
-        let sent = rustix::net::send(socket, bytemuck::bytes_of(self), SendFlags::NOSIGNAL)?;
-        if sent == size_of::<Self>() { Ok(()) } else { Err(io::ErrorKind::WriteZero.into()) }
+    pub(super) async fn send(&self, stream: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
+        stream.write_all(bytemuck::bytes_of(self)).await?;
+        stream.flush().await
     }
 
-    /// Skips doorbells left from the link's last use, and reads nothing past the end.
-    pub(super) async fn receive(socket: &AsyncFd<BorrowedFd<'_>>) -> io::Result<Self> {
-        let mut bytes = [0; size_of::<Self>()];
-        let mut filled = 0;
-        while filled < bytes.len() {
-            let read = |socket: &BorrowedFd<'_>| {
-                Ok(rustix::net::recv(socket, &mut bytes[filled..], RecvFlags::empty())?.0)
-            };
-            match socket.async_io(Interest::READABLE, read).await? {
-                0 => return Err(io::ErrorKind::UnexpectedEof.into()),
-                count => filled += count,
-            }
-            let doorbells = bytes[..filled].iter().take_while(|&&byte| byte == DOORBELL).count();
-            bytes.copy_within(doorbells..filled, 0);
-            filled -= doorbells;
-            if !MAGIC.starts_with(&bytes[..filled.min(MAGIC.len())]) {
-                return Err(io::Error::other("not a crossrep handshake"));
+    pub(super) async fn receive(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Self> {
+        let mut partial = PartialHello::new();
+        loop {
+            let count = stream.read(partial.room()).await?;
+            if let Some(hello) = partial.advance(count)? {
+                return Ok(hello);
             }
         }
-        Ok(bytemuck::pod_read_unaligned(&bytes))
+    }
+}
+
+/// Skips doorbells left from the link's last use, and has no room for anything past the end.
+pub(super) struct PartialHello {
+    bytes: [u8; size_of::<Hello>()],
+    filled: usize,
+}
+
+impl PartialHello {
+    pub(super) fn new() -> Self {
+        Self { bytes: [0; size_of::<Hello>()], filled: 0 }
+    }
+
+    pub(super) fn room(&mut self) -> &mut [u8] {
+        &mut self.bytes[self.filled..]
+    }
+
+    /// Takes note of so many bytes read into the room.
+    pub(super) fn advance(&mut self, count: usize) -> io::Result<Option<Hello>> {
+        if count == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        let end = self.filled + count;
+        let doorbells = self.bytes[..end].iter().take_while(|&&byte| byte == DOORBELL).count();
+        self.bytes.copy_within(doorbells..end, 0);
+        self.filled = end - doorbells;
+        if !MAGIC.starts_with(&self.bytes[..self.filled.min(MAGIC.len())]) {
+            return Err(io::Error::other("not a crossrep handshake"));
+        }
+        Ok(self.room().is_empty().then(|| bytemuck::pod_read_unaligned(&self.bytes)))
     }
 }
 
@@ -98,17 +113,21 @@ pub(super) enum Reply {
     Unknown = 4,
     #[error("it has too many links from this rank that it has not read from")]
     Full = 5,
+    #[error("it takes only TLS, for which this process has no settings")]
+    NeedsTls = 6,
 }
 
 impl Reply {
     pub(super) fn from_byte(byte: u8) -> io::Result<Self> {
-        let all = [Self::Welcome, Self::OtherVersion, Self::OtherNode, Self::Unknown, Self::Full];
+        let all =
+            [Self::Welcome, Self::OtherVersion, Self::OtherNode, Self::Unknown, Self::Full, Self::NeedsTls];
         all.into_iter()
             .find(|&reply| reply as u8 == byte)
             .ok_or_else(|| io::Error::other("it is not a crossrep peer"))
     }
 
-    pub(super) fn send(self, socket: BorrowedFd<'_>) -> io::Result<()> {
-        Ok(rustix::net::send(socket, &[self as u8], SendFlags::NOSIGNAL).map(drop)?)
+    pub(super) async fn send(self, stream: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
+        stream.write_u8(self as u8).await?;
+        stream.flush().await
     }
 }

@@ -1,9 +1,11 @@
 //! One interface over every kind of link. Nothing here blocks: `Ok(false)` means "not yet".
 
-use std::os::fd::BorrowedFd;
+use std::io::{self, IoSliceMut};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use rustix::event::PollFlags;
+use rustix::net::{RecvFlags, SendFlags};
 
 use super::frame::{Header, LinkError};
 use super::memory_link::MemoryLink;
@@ -32,7 +34,29 @@ pub(crate) enum Sleep<'a> {
     OnWaker,
 }
 
+/// From the fastest to the slowest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum LinkKind {
+    Process,
+    Shm,
+    Tcp,
+    Tls,
+}
+
+impl LinkKind {
+    pub(crate) const NAMES: [&str; 4] = ["process", "shm", "tcp", "tls"];
+}
+
 impl Link {
+    pub(crate) fn kind(&self) -> LinkKind {
+        match self {
+            Self::Memory(link) if link.socket().is_none() => LinkKind::Process,
+            Self::Memory(_) => LinkKind::Shm,
+            Self::Tcp(link) if link.socket.is_encrypted() => LinkKind::Tls,
+            Self::Tcp(_) => LinkKind::Tcp,
+        }
+    }
+
     /// Takes a whole message, or nothing. Some of it may stay behind until [`Self::try_flush`] succeeds.
     #[inline]
     pub(crate) fn try_send(&mut self, header: &Header, payload: &[u8]) -> Result<bool, LinkError> {
@@ -67,14 +91,14 @@ impl Link {
     pub(crate) fn is_flushed(&self) -> bool {
         match self {
             Self::Memory(link) => link.is_flushed(),
-            Self::Tcp(link) => link.is_flushed(),
+            Self::Tcp(link) => link.socket.is_flushed(),
         }
     }
 
     pub(crate) fn try_flush(&mut self) -> Result<bool, LinkError> {
         match self {
             Self::Memory(link) => link.try_flush(),
-            Self::Tcp(link) => link.try_flush(),
+            Self::Tcp(link) => Ok(link.socket.try_flush()?),
         }
     }
 
@@ -131,8 +155,11 @@ impl Link {
     pub(crate) fn prepare_sleep(&self, want: Want, waker: &Arc<Waker>) -> Sleep<'_> {
         match (self, want) {
             (Self::Memory(link), _) => link.prepare_sleep(want, waker),
-            (Self::Tcp(link), Want::Message) => Sleep::OnSocket(link.socket(), PollFlags::IN),
-            (Self::Tcp(link), Want::Room | Want::Flush) => Sleep::OnSocket(link.socket(), PollFlags::OUT),
+            (Self::Tcp(link), Want::Message) if link.socket.holds_input() => Sleep::Ready,
+            (Self::Tcp(link), Want::Message) => Sleep::OnSocket(link.socket.as_fd(), PollFlags::IN),
+            (Self::Tcp(link), Want::Room | Want::Flush) => {
+                Sleep::OnSocket(link.socket.as_fd(), PollFlags::OUT)
+            }
         }
     }
 
@@ -161,7 +188,30 @@ impl Link {
     pub(super) fn socket(&self) -> Option<BorrowedFd<'_>> {
         match self {
             Self::Memory(link) => link.socket(),
-            Self::Tcp(link) => Some(link.socket()),
+            Self::Tcp(link) => Some(link.socket.as_fd()),
+        }
+    }
+
+    /// Sends a part of a handshake. It never has to wait, because nothing else is on its way.
+    pub(super) fn say(&mut self, bytes: &[u8]) -> io::Result<()> {
+        let is_sent = match self {
+            Self::Memory(link) => {
+                let socket = link.socket().ok_or(io::ErrorKind::NotConnected)?;
+                rustix::net::send(socket, bytes, SendFlags::NOSIGNAL)? == bytes.len()
+            }
+            Self::Tcp(link) => link.socket.send(bytes, &[]).map(|()| link.socket.is_flushed())?,
+        };
+        if is_sent { Ok(()) } else { Err(io::ErrorKind::WriteZero.into()) }
+    }
+
+    /// Reads a part of a handshake, or fails with `WouldBlock`.
+    pub(super) fn hear(&self, into: &mut [u8]) -> io::Result<usize> {
+        match self {
+            Self::Memory(link) => {
+                let socket = link.socket().ok_or(io::ErrorKind::NotConnected)?;
+                Ok(rustix::net::recv(socket, into, RecvFlags::empty())?.0)
+            }
+            Self::Tcp(link) => link.socket.receive(&mut [IoSliceMut::new(into)]),
         }
     }
 }

@@ -6,11 +6,11 @@ use std::io;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tokio::net::TcpStream;
 use tokio::sync::{Notify, mpsc};
 
 use super::handshake::{Address, Hello, Reply};
 use super::link::Link;
+use crate::security::Stream;
 use crate::system::waker::Waker;
 
 const UNCLAIMED_PER_PEER_MAX: usize = 1024;
@@ -22,7 +22,7 @@ pub(super) struct Mailbox {
     pub watches: Option<Watches>,
 }
 
-pub(super) type Watches = mpsc::Sender<(usize, TcpStream)>;
+pub(super) type Watches = mpsc::Sender<(usize, Stream)>;
 
 #[derive(Default)]
 struct Peer {
@@ -43,16 +43,16 @@ impl Mailbox {
     pub(super) fn deliver(
         &self,
         hello: &Hello,
-        link: Link,
-        answer: impl FnOnce(&Link, Reply) -> io::Result<()>,
+        mut link: Link,
+        answer: impl FnOnce(&mut Link, Reply) -> io::Result<()>,
     ) -> io::Result<()> {
         self.check(hello)?;
         let mut peers = self.peers.lock();
         let peer = peers.entry(hello.from).or_default();
         if peer.unclaimed.len() >= UNCLAIMED_PER_PEER_MAX {
-            return answer(&link, Reply::Full).and(Err(io::Error::other(Reply::Full)));
+            return answer(&mut link, Reply::Full).and(Err(io::Error::other(Reply::Full)));
         }
-        answer(&link, Reply::Welcome)?;
+        answer(&mut link, Reply::Welcome)?;
         peer.unclaimed.push_back((hello.channel, link));
         if let Some(waker) = peer.waiting.remove(&hello.channel) {
             waker.wake();

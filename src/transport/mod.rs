@@ -19,10 +19,11 @@ mod pool;
 mod presence;
 mod ring;
 mod session;
+mod socket;
 mod tcp_link;
 
 pub(crate) use frame::{Header, LinkError, SEGMENT_BYTES_MAX};
-pub(crate) use link::{Link, Sleep, Want};
+pub(crate) use link::{Link, LinkKind, Sleep, Want};
 pub use node::Transport;
 pub(crate) use node::{Endpoint, Node};
 pub(crate) use presence::{Tenancy, knock, silence};

@@ -1,10 +1,9 @@
 //! A process's presence on the data plane: one TCP port, and one Unix socket for its neighbours.
 
-use std::net::SocketAddr;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use tokio::net::UnixListener;
+use tokio::net::{TcpListener, UnixListener};
 use tokio::runtime::Handle;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
@@ -14,8 +13,9 @@ use super::pool::{IDLE_TIME_MAX, Pool};
 use super::presence::Tenancy;
 use super::session::{Roster, Session};
 use crate::error::{Error, Result, error};
+use crate::security::Tls;
 use crate::system::id::Id;
-use crate::system::{fork, limits, net};
+use crate::system::{fork, limits};
 
 /// The kinds of link that a process may use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -79,6 +79,8 @@ pub(crate) struct Node(pub(super) Arc<Shared>);
 pub(super) struct Shared {
     pub id: Id,
     pub transport: Transport,
+    /// For all its links over TCP.
+    pub tls: Option<Tls>,
     pub directory: Arc<Directory>,
     pub pool: Arc<Pool>,
     pub runtime: Handle,
@@ -96,11 +98,11 @@ impl Shared {
 
 impl Node {
     /// Must be called inside the tokio runtime that is to run the handshakes.
-    pub(crate) fn bind(listen: SocketAddr, transport: Transport) -> Result<Self> {
-        let tcp = net::listen(listen)?;
+    pub(crate) fn new(tcp: TcpListener, transport: Transport, tls: Option<Tls>) -> Result<Self> {
         let node = Shared {
             id: Id::random(),
             transport,
+            tls: tls.clone(),
             directory: Arc::default(),
             pool: Arc::default(),
             runtime: Handle::current(),
@@ -110,14 +112,14 @@ impl Node {
         };
         let (id, directory) = (node.id, Arc::clone(&node.directory));
         node.spawn(async move {
-            let accept = || async { Ok(Connection::Tcp(tcp.accept().await?.0.into_std()?.into())) };
+            let accept = || async { Ok(Connection::Tcp(tcp.accept().await?.0, tls.clone())) };
             acceptor::serve(id, directory, accept).await;
         });
         if transport != Transport::Tcp {
             let (unix, directory) = (UnixListener::bind(socket_path(id))?, Arc::clone(&node.directory));
             fork::close_in_children(&unix);
             node.spawn(async move {
-                let accept = || async { Ok(Connection::Unix(unix.accept().await?.0.into_std()?.into())) };
+                let accept = || async { Ok(Connection::Unix(unix.accept().await?.0)) };
                 acceptor::serve(id, directory, accept).await;
             });
         }

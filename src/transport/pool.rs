@@ -46,7 +46,7 @@ impl Pool {
             }
             let Idle { mut link, since, .. } = links.remove(index)?;
             let usable = released.is_ok() && since.elapsed() < IDLE_TIME_MAX && !link.is_spent();
-            if usable && link.socket().is_some_and(|socket| hello.send(socket).is_ok()) {
+            if usable && link.say(bytemuck::bytes_of(hello)).is_ok() {
                 return Some(link);
             }
         }

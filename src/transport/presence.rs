@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytemuck::Zeroable;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
@@ -47,7 +47,7 @@ pub(crate) async fn knock(endpoint: &Endpoint) -> io::Result<bool> {
         connected => connected?,
     };
     let hello = Hello::new(endpoint.node, Address::zeroed(), endpoint.tenant as usize, Hello::KNOCK);
-    socket.write_all(bytemuck::bytes_of(&hello)).await?;
+    hello.send(&mut socket).await?;
     Ok(Reply::from_byte(socket.read_u8().await?)? == Reply::Welcome)
 }
 

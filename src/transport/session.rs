@@ -5,7 +5,6 @@ use std::io;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -17,6 +16,7 @@ use super::node::{Endpoint, Node, Shared, Transport};
 use super::{acceptor, dialer};
 use crate::collective::{Network, Topology};
 use crate::error::{Result, error, require};
+use crate::security::Stream;
 use crate::system::id::Id;
 use crate::system::waker::Waker;
 
@@ -150,10 +150,11 @@ impl Session {
             return Dialing { result, _task: None };
         }
         let (endpoint, waker) = (self.roster.endpoints[peer].clone(), Arc::clone(waker));
+        let tls = self.node.tls.clone();
         let task = self.node.runtime.spawn(async move {
             let _ = finish.send(match is_local {
                 true => dialer::within_process(&*directory.wait_for(&hello.to).await, &hello),
-                false => dialer::link(transport, &endpoint, &hello).await,
+                false => dialer::link(transport, tls.as_ref(), &endpoint, &hello).await,
             });
             waker.wake();
         });
@@ -182,10 +183,10 @@ impl Session {
         }
     }
 
-    /// Opens a plain connection to a peer, for heartbeats.
-    pub(crate) async fn watch(&self, peer: usize) -> io::Result<TcpStream> {
-        let socket = dialer::tcp(&self.roster.endpoints[peer], &self.hello(peer, Hello::WATCH)).await?;
-        TcpStream::from_std(socket.into())
+    /// Opens a connection to a peer, for heartbeats.
+    pub(crate) async fn watch(&self, peer: usize) -> io::Result<Stream> {
+        dialer::tcp(self.node.tls.as_ref(), &self.roster.endpoints[peer], &self.hello(peer, Hello::WATCH))
+            .await
     }
 }
 

@@ -1,26 +1,21 @@
 //! A link over TCP. A message is one system call on each side, and lands where it is needed.
 
-use std::io::{self, IoSlice, IoSliceMut};
+use std::io::{self, IoSliceMut};
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use bytemuck::Zeroable;
-use rustix::io::Errno;
-use rustix::net::{RecvAncillaryBuffer, RecvFlags, SendAncillaryBuffer, SendFlags};
 
 use super::frame::{Header, LinkError, SEGMENT_BYTES_MAX};
+use super::socket::Socket;
 use crate::tensor::Storage;
 
 const HEADER_BYTES: usize = size_of::<Header>();
 
 pub(crate) struct TcpLink {
-    socket: OwnedFd,
+    pub(super) socket: Socket,
     incoming: Incoming,
     /// Holds a payload that is folded, not stored.
     stage: Option<Storage>,
-    /// What the socket did not take of the last message. With this, a link always has room for one.
-    unsent: Vec<u8>,
-    unsent_start: usize,
 }
 
 struct Incoming {
@@ -29,14 +24,11 @@ struct Incoming {
     received: usize,
 }
 
-fn nothing_if_blocked(result: Result<usize, Errno>) -> Result<usize, LinkError> {
-    match result {
-        Err(Errno::AGAIN | Errno::INTR) => Ok(0),
-        other => Ok(other.map_err(io::Error::from)?),
-    }
+fn is_passing(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
 }
 
-fn is_within_host(socket: &OwnedFd) -> bool {
+fn is_within_host(socket: &Socket) -> bool {
     let ip = |address| SocketAddr::try_from(address).ok().map(|address| address.ip());
     let local = rustix::net::getsockname(socket).ok().and_then(ip);
     local.is_some() && local == rustix::net::getpeername(socket).ok().flatten().and_then(ip)
@@ -46,7 +38,7 @@ impl Incoming {
     /// Reads on towards the end of one message, and never past it.
     fn try_complete(
         &mut self,
-        socket: &OwnedFd,
+        socket: &Socket,
         expected: &Header,
         payload: &mut [u8],
     ) -> Result<bool, LinkError> {
@@ -56,11 +48,11 @@ impl Incoming {
                 [IoSliceMut::new(bytemuck::bytes_of_mut(&mut self.header)), IoSliceMut::new(payload)];
             let mut parts = &mut parts[..];
             IoSliceMut::advance_slices(&mut parts, self.received);
-            let result =
-                rustix::net::recvmsg(socket, parts, &mut RecvAncillaryBuffer::default(), RecvFlags::empty());
-            match result.map(|message| message.bytes) {
+            match socket.receive(parts) {
                 Ok(0) => return Err(LinkError::Closed),
-                result => self.received += nothing_if_blocked(result)?,
+                Ok(count) => self.received += count,
+                Err(error) if is_passing(&error) => {}
+                Err(error) => return Err(error.into()),
             }
             if self.received >= HEADER_BYTES {
                 expected.expect(self.header)?;
@@ -71,8 +63,7 @@ impl Incoming {
 }
 
 impl TcpLink {
-    /// Takes a non-blocking socket.
-    pub(super) fn new(socket: OwnedFd) -> io::Result<Self> {
+    pub(super) fn new(socket: Socket) -> io::Result<Self> {
         rustix::net::sockopt::set_tcp_nodelay(&socket, true)?;
         // Within a host pacing only costs time. Between hosts, BBR leaves a sixth of a link idle under a
         // collective's bursts. Any process may ask for Reno, which does not pace.
@@ -81,46 +72,16 @@ impl TcpLink {
             let _ = rustix::net::sockopt::set_tcp_congestion(&socket, "reno");
         }
         let incoming = Incoming { header: Header::zeroed(), received: 0 };
-        Ok(Self { socket, incoming, stage: None, unsent: Vec::new(), unsent_start: 0 })
+        Ok(Self { socket, incoming, stage: None })
     }
 
-    pub(super) fn socket(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
-    }
-
+    /// The socket keeps the rest of at most one message, so a link always has room for one.
     pub(super) fn try_send(&mut self, header: &Header, payload: &[u8]) -> Result<bool, LinkError> {
-        if !self.try_flush()? {
-            return Ok(false);
+        let has_room = self.socket.try_flush()?;
+        if has_room {
+            self.socket.send(bytemuck::bytes_of(header), payload)?;
         }
-        let mut parts = [IoSlice::new(bytemuck::bytes_of(header)), IoSlice::new(payload)];
-        let result = rustix::net::sendmsg(
-            &self.socket,
-            &parts,
-            &mut SendAncillaryBuffer::default(),
-            SendFlags::NOSIGNAL,
-        );
-        let mut parts = &mut parts[..];
-        IoSlice::advance_slices(&mut parts, nothing_if_blocked(result)?);
-        parts.iter().for_each(|part| self.unsent.extend_from_slice(part));
-        Ok(true)
-    }
-
-    #[inline]
-    pub(super) fn is_flushed(&self) -> bool {
-        self.unsent.is_empty()
-    }
-
-    pub(super) fn try_flush(&mut self) -> Result<bool, LinkError> {
-        if !self.is_flushed() {
-            let result =
-                rustix::net::send(&self.socket, &self.unsent[self.unsent_start..], SendFlags::NOSIGNAL);
-            self.unsent_start += nothing_if_blocked(result)?;
-            if self.unsent_start == self.unsent.len() {
-                self.unsent.clear();
-                self.unsent_start = 0;
-            }
-        }
-        Ok(self.is_flushed())
+        Ok(has_room)
     }
 
     pub(super) fn try_receive(&mut self, expected: &Header, into: &mut [u8]) -> Result<bool, LinkError> {
@@ -152,13 +113,10 @@ impl TcpLink {
     }
 
     pub(super) fn has_message(&self) -> bool {
-        matches!(rustix::net::recv(&self.socket, &mut [0], RecvFlags::PEEK), Ok((1.., _)))
+        self.socket.peek().unwrap_or(false)
     }
 
     pub(super) fn is_spent(&self) -> bool {
-        !matches!(
-            rustix::net::recv(&self.socket, &mut [0], RecvFlags::PEEK),
-            Ok((1.., _)) | Err(Errno::AGAIN)
-        )
+        !self.socket.peek().unwrap_or_else(|error| is_passing(&error))
     }
 }

@@ -4,6 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::fetching::Holder;
 use super::ledger::Resources;
+use super::observation::Observation;
 use crate::error::{Error, Result, error, require};
 use crate::graph::{Program, Tiling};
 use crate::rpc::connect::Address;
@@ -58,6 +59,9 @@ pub(super) struct Assignment {
     pub(super) tilings: Vec<Option<Tiling>>,
     pub(super) destinations: Vec<Option<Holding>>,
     pub(super) needed: Resources,
+    /// For each device. If 0, none is recorded.
+    pub(super) timeline_bytes: usize,
+    pub(super) observation: Arc<Observation>,
 }
 
 impl Assignment {
@@ -88,6 +92,8 @@ impl Assignment {
             arguments: arguments.collect::<Result<_>>()?,
             destinations: destinations.collect::<Result<_>>()?,
             needed: Resources { slots: devices.len(), bytes: start.memory_bytes },
+            timeline_bytes: start.timeline_bytes as usize,
+            observation: Arc::default(),
             devices,
         })
     }

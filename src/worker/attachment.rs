@@ -11,20 +11,22 @@ use tokio::time::MissedTickBehavior;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
+use tracing::Instrument;
 
 use super::assignment::{Assignment, LazyProgram};
 use super::copies::Copies;
 use super::fetching::Fetcher;
 use super::hosting::Hosting;
+use super::observation::Observation;
 use super::transfer::Filled;
 use super::{Departure, Shared, replicas};
 use crate::error::{Error, Result, error};
 use crate::rpc::connect::Address;
-use crate::rpc::duration;
 use crate::rpc::pool::{Holding, MESSAGE_BYTES_MAX};
 use crate::rpc::proto::pool::v1::attach_request::Kind as Message;
 use crate::rpc::proto::pool::v1::attach_response::Kind as Command;
 use crate::rpc::proto::pool::v1::{self as pool, pool_service_client::PoolServiceClient};
+use crate::rpc::{duration, trace};
 use crate::system::id::Id;
 use crate::system::limits;
 use crate::tensor::Tensor;
@@ -32,6 +34,7 @@ use crate::tensor::Tensor;
 const OUTBOX_MESSAGES_MAX: usize = 64;
 /// Unmapping more than this could delay heartbeats.
 const QUICK_FREE_BYTES_MAX: usize = 256 << 20;
+const RUNS_REPORTED_MAX: usize = 64;
 const WELCOME_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) struct Attachment {
@@ -44,6 +47,7 @@ pub(super) struct Attachment {
     /// Bounded by the coordinator, which tells its workers to forget what it forgets.
     programs: BTreeMap<String, Arc<LazyProgram>>,
     aborts: BTreeMap<Id, oneshot::Sender<Error>>,
+    observations: BTreeMap<Id, Arc<Observation>>,
     runs: JoinSet<(Id, Result<Vec<Vec<Tensor>>>)>,
     fetcher: Arc<Fetcher>,
     copies: Copies,
@@ -83,7 +87,7 @@ impl Attachment {
         let patience = duration::decode("the heartbeat timeout", welcome.heartbeat_timeout)?;
         let fetcher = Arc::new(Fetcher::new(patience.unwrap_or(duration::DURATION_MAX)));
         let copies = Copies::new(Arc::clone(&shared), Arc::clone(&fetcher));
-        let (programs, aborts, runs, uploads) = Default::default();
+        let (programs, aborts, observations, runs, uploads) = Default::default();
         Ok(Self {
             shared,
             hosting,
@@ -93,6 +97,7 @@ impl Attachment {
             outbox,
             programs,
             aborts,
+            observations,
             runs,
             fetcher,
             copies,
@@ -125,15 +130,18 @@ impl Attachment {
         let mut is_leaving = false;
         loop {
             let message = tokio::select! {
-                command = self.commands.message() => match command?.and_then(|command| command.kind) {
-                    Some(Command::Farewell(_)) => return Ok(()),
-                    Some(command) => self.obey(command)?,
+                command = self.commands.message() => match command?.map(|command| command.kind) {
+                    Some(Some(Command::Farewell(_))) => return Ok(()),
+                    Some(Some(command)) => self.obey(command)?,
+                    // A kind of command that a later release has added.
+                    Some(None) => None,
                     None => return Err(error!(Unavailable, "the coordinator closed the connection")),
                 },
                 Some(ended) = self.runs.join_next() => {
                     let (run, outcome) = ended.map_err(|cause| error!(Internal, "a run's task failed: {cause}"))?;
                     self.aborts.remove(&run);
-                    Some(report(run, self.shared.state.lock().end_run(run, outcome)))
+                    let timelines = self.observations.remove(&run).map(|it| it.take_timelines()).unwrap_or_default();
+                    Some(Message::Report(pool::Report { timelines, ..report(run, self.shared.state.lock().end_run(run, outcome)) }))
                 }
                 Some(copied) = self.copies.next() => Some(Message::Copied(copied)),
                 Some((name @ (buffer, shard), waiter)) = self.filled.recv() => {
@@ -150,7 +158,9 @@ impl Attachment {
                     // Small changes in the memory of hosted ranks have waited for this.
                     self.shared.hosting_changed.notify_one();
                     let used_buffers = self.shared.state.lock().take_used().iter().map(Id::to_string).collect();
-                    Some(Message::Heartbeat(pool::Heartbeat { load: limits::load(), used_buffers }))
+                    let runs = self.observations.iter().take(RUNS_REPORTED_MAX);
+                    let runs = runs.map(|(run, it)| pool::RunWaits { run: run.to_string(), devices: it.waits() }).collect();
+                    Some(Message::Heartbeat(pool::Heartbeat { load: limits::load(), used_buffers, runs }))
                 }
             };
             if let Some(message) = message {
@@ -205,7 +215,10 @@ impl Attachment {
             }
             Command::Start(start) => {
                 let run = start.run.parse()?;
-                return Ok(self.start(run, start).err().map(|refusal| report(run, Err(refusal))));
+                return Ok(self
+                    .start(run, start)
+                    .err()
+                    .map(|refusal| Message::Report(report(run, Err(refusal)))));
             }
             Command::Abort(abort) => self.abort(abort.run.parse()?, abort.failure.unwrap_or_default().into()),
             Command::Host(host) => self.hosting.host(host, &self.welcome.name)?,
@@ -217,12 +230,18 @@ impl Attachment {
     fn start(&mut self, run: Id, start: pool::Start) -> Result<()> {
         let program =
             self.programs.get(&start.program).ok_or_else(|| error!(Internal, "the program is not loaded"))?;
+        let span = tracing::debug_span!(parent: None, "run", %run, worker = self.welcome.name);
+        trace::adopt(&span, &start.trace);
         let assignment = Assignment::new(start, Arc::clone(program), &self.coordinator)?;
         self.shared.state.lock().begin_run(run, assignment.needed, assignment.destinations.clone())?;
         let (shared, (abort, aborted)) = (Arc::clone(&self.shared), oneshot::channel());
         self.aborts.insert(run, abort);
         let fetcher = Arc::clone(&self.fetcher);
-        self.runs.spawn(async move { (run, replicas::run(&shared, &fetcher, assignment, aborted).await) });
+        self.observations.insert(run, Arc::clone(&assignment.observation));
+        self.runs.spawn(
+            async move { (run, replicas::run(&shared, &fetcher, assignment, aborted).await) }
+                .instrument(span),
+        );
         Ok(())
     }
 
@@ -234,7 +253,12 @@ impl Attachment {
     }
 }
 
-fn report(run: Id, outcome: Result<Vec<Bytes>>) -> Message {
+fn report(run: Id, outcome: Result<Vec<Bytes>>) -> pool::Report {
     let failure = outcome.as_ref().err().map(Into::into);
-    Message::Report(pool::Report { run: run.to_string(), failure, results: outcome.unwrap_or_default() })
+    pool::Report {
+        run: run.to_string(),
+        failure,
+        results: outcome.unwrap_or_default(),
+        timelines: Vec::new(),
+    }
 }

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tonic::transport::Channel;
 
 use crate::error::{Error, ErrorKind, Result, error};
+use crate::rpc::Channel;
 use crate::rpc::connect::Address;
 use crate::rpc::pool::endpoint;
 use crate::rpc::proto::pool::v1 as pool;

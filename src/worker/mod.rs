@@ -6,6 +6,7 @@ mod copies;
 mod fetching;
 pub(crate) mod hosting;
 pub(crate) mod ledger;
+mod observation;
 mod replicas;
 pub(crate) mod state;
 mod threads;
@@ -32,13 +33,14 @@ use self::state::State;
 use self::threads::Threads;
 use crate::error::{ErrorKind, Quoted, Result, error};
 use crate::rpc::connect::Address;
-use crate::rpc::pool::PROTOCOL_VERSION;
+use crate::rpc::pool::{OLDEST_PROTOCOL_VERSION, PROTOCOL_VERSION};
 use crate::rpc::proto::pool::v1 as pool;
 use crate::rpc::proto::v1::rank_service_server::{self, RankServiceServer};
 use crate::rpc::proto::v1::transfer_service_server::{self, TransferServiceServer};
 use crate::rpc::reach::{Retries, bind_and_advertise, locate};
 use crate::rpc::server;
 use crate::rpc::tuning::Window;
+use crate::security::Gate;
 use crate::system::{limits, net};
 use crate::transport::{Node, Transport};
 
@@ -101,6 +103,16 @@ struct Shared {
     hosting_changed: Notify,
     node: Node,
     threads: Arc<Threads>,
+    /// Whether it is in the pool. None until it has first joined.
+    is_attached: Mutex<Option<bool>>,
+}
+
+/// A worker as its probes and metrics see it.
+pub(crate) struct Vitals {
+    /// None until it has first joined the pool.
+    pub(crate) is_attached: Option<bool>,
+    pub(crate) capacity: Resources,
+    pub(crate) used: Resources,
 }
 
 pub(crate) struct Worker {
@@ -109,6 +121,7 @@ pub(crate) struct Worker {
     server: Address,
     hello: pool::Hello,
     listener: TcpListener,
+    gate: Gate,
 }
 
 impl Worker {
@@ -118,7 +131,9 @@ impl Worker {
         name: Option<String>,
         offer: Offer,
         listening: Listening,
+        gate: Gate,
     ) -> Result<Self> {
+        listening.bind.map_or(Ok(()), |ip| gate.check_exposure(ip))?;
         let mut retries = Retries::default();
         let routed = loop {
             match locate(&server).await.and_then(|found| Ok(net::local_ip_towards(found)?)) {
@@ -127,11 +142,14 @@ impl Worker {
             }
         };
         let (ip, host) = bind_and_advertise(routed, listening.bind, listening.advertise);
+        gate.check_exposure(ip)?;
         let listener = net::listen(SocketAddr::new(ip, listening.transfer_port))?;
-        let node = Node::bind(SocketAddr::new(ip, listening.data_port), offer.transport)?;
+        let data_port = net::listen(SocketAddr::new(ip, listening.data_port))?;
+        let node = Node::new(data_port, offer.transport, gate.tls().cloned())?;
         let (endpoint, port) = (node.endpoint(host), listener.local_addr()?.port());
         let hello = pool::Hello {
             protocol_version: PROTOCOL_VERSION,
+            oldest_protocol_version: OLDEST_PROTOCOL_VERSION,
             name: name.unwrap_or_else(|| rustix::system::uname().nodename().to_string_lossy().into_owned()),
             slots: offer.slots.try_into().unwrap_or(u32::MAX),
             memory_bytes: offer.memory_bytes,
@@ -141,10 +159,19 @@ impl Worker {
             ..Default::default()
         };
         let state = Mutex::new(State::new(Resources { slots: offer.slots, bytes: offer.memory_bytes }));
-        let (upload_ended, uploads, hosting_changed, threads) = Default::default();
-        let shared = Arc::new(Shared { state, upload_ended, uploads, hosting_changed, node, threads });
+        let (upload_ended, uploads, hosting_changed, threads, is_attached) = Default::default();
+        let shared =
+            Arc::new(Shared { state, upload_ended, uploads, hosting_changed, node, threads, is_attached });
         let hosting = Arc::new(Hosting::new(Arc::clone(&shared), server.clone(), endpoint.host, port));
-        Ok(Self { shared, hosting, server, hello, listener })
+        Ok(Self { shared, hosting, server, hello, listener, gate })
+    }
+
+    pub(crate) fn vitals(&self) -> impl Fn() -> Vitals + Send + Sync + use<> {
+        let shared = Arc::clone(&self.shared);
+        move || {
+            let (is_attached, state) = (*shared.is_attached.lock(), shared.state.lock());
+            Vitals { is_attached, capacity: state.ledger().capacity(), used: state.ledger().used() }
+        }
     }
 
     /// Works until it is drained, or the coordinator refuses it for good. Clients are served on `transfers`.
@@ -153,13 +180,23 @@ impl Worker {
         let routes = Routes::new(TransferServiceServer::new(transfer::Transfers(Arc::clone(&self.shared))))
             .add_service(RankServiceServer::from_arc(Arc::clone(&self.hosting)));
         let services = [rank_service_server::SERVICE_NAME, transfer_service_server::SERVICE_NAME];
-        let serve = async move { server::serve(self.listener, routes, &services, Window::Wide).await };
+        let serve =
+            async move { server::serve(self.listener, routes, &services, Window::Wide, self.gate).await };
         tokio::select! {
             ended = AbortOnDropHandle::new(transfers.spawn(serve)) => {
                 Err(ended.ok().and_then(Result::err).unwrap_or_else(|| error!(Io, "the gRPC server stopped")))
             }
             ended = stay_attached(&self.shared, &self.hosting, &self.server, self.hello, &departure) => ended,
         }
+    }
+}
+
+/// A worker that has been in the pool holds data, and its credentials may only be in the middle of a rotation.
+fn is_final(refusal: ErrorKind, has_joined: bool) -> bool {
+    match refusal {
+        ErrorKind::InvalidArgument | ErrorKind::FailedPrecondition => true,
+        ErrorKind::Unauthenticated | ErrorKind::PermissionDenied => !has_joined,
+        _ => false,
     }
 }
 
@@ -176,7 +213,7 @@ async fn stay_attached(
             if let Some(error) = &setback {
                 retries.wait(error).await;
             }
-            let coordinator = locate(server).await?.into();
+            let coordinator = server.at(locate(server).await?);
             Attachment::open(Arc::clone(shared), Arc::clone(hosting), coordinator, hello.clone()).await
         };
         let needless = async {
@@ -192,13 +229,14 @@ async fn stay_attached(
                 tracing::info!("joined {server} as worker {}", Quoted(&attachment.welcome.name));
                 hello.incarnation.clone_from(&attachment.welcome.incarnation);
                 retries = Retries::default();
-                let Err(error) = attachment.serve(departure).await else { break };
+                *shared.is_attached.lock() = Some(true);
+                let ended = attachment.serve(departure).await;
+                *shared.is_attached.lock() = Some(false);
+                let Err(error) = ended else { break };
                 error.context("lost the coordinator")
             }
-            Err(error)
-                if matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::FailedPrecondition) =>
-            {
-                return Err(error.context(format_args!("{server} refused this worker")));
+            Err(error) if is_final(error.kind(), shared.is_attached.lock().is_some()) => {
+                return Err(error.context(format_args!("this worker cannot join {server}")));
             }
             Err(error) => error,
         });

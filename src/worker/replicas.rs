@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{mpsc, oneshot};
+use tracing::{Instrument, debug_span};
 
 use super::Shared;
 use super::assignment::{Assignment, Source};
 use super::fetching::Fetcher;
 use crate::engine::{Engine, Signal};
 use crate::error::{Error, ErrorKind, Result, error};
-use crate::graph::{self, Argument};
+use crate::graph::{self, Argument, Timeline};
 use crate::system::net::authority;
 use crate::tensor::Tensor;
 use crate::transport::silence;
@@ -56,12 +57,13 @@ pub(super) async fn run(
     let sessions = sessions.collect::<Result<Vec<_>>>()?;
     let arguments = tokio::select! {
         biased;
-        arguments = gather(shared, fetcher, &assignment.arguments) => {
+        arguments = gather(shared, fetcher, &assignment.arguments).instrument(debug_span!("arguments")) => {
             arguments.map_err(|error| if is_secondary(&error) { error.blaming(assignment.devices.clone()) } else { error })?
         }
         cause = &mut abort => return Err(cause.context("while fetching shards")),
     };
     let mut signals = Signals(sessions.iter().map(|_| Ok(Arc::new(Signal::new()?))).collect::<Result<_>>()?);
+    assignment.observation.watch(assignment.devices.iter().copied().zip(signals.0.iter().cloned()));
 
     let (sender, mut outcomes) = mpsc::channel(sessions.len().max(1));
     for (index, session) in sessions.iter().enumerate() {
@@ -72,8 +74,16 @@ pub(super) async fn run(
             tiling,
         };
         let arguments = arguments.iter().zip(assignment.tilings.iter().cloned()).map(argument).collect();
-        let work =
-            move || graph::evaluate(program.get()?, device, arguments, &mut Engine::new(session, 0, signal));
+        let (observation, timeline_bytes) = (Arc::clone(&assignment.observation), assignment.timeline_bytes);
+        let span = debug_span!("replica", device);
+        let work = move || {
+            let (_span, program, engine) =
+                (span.entered(), program.get()?, &mut Engine::new(session, 0, signal));
+            let mut timeline = (timeline_bytes > 0).then(|| Timeline::new(timeline_bytes));
+            let results = graph::evaluate(program, device, arguments, engine, timeline.as_mut())?;
+            timeline.into_iter().for_each(|timeline| observation.add_timeline(device, timeline));
+            Ok(results)
+        };
         let reporter = sender.clone();
         if let Err(error) =
             shared.threads.spawn(work, move |outcome| drop(reporter.try_send((index, outcome))))

@@ -52,6 +52,10 @@ impl State {
         }
     }
 
+    pub(crate) fn ledger(&self) -> &Ledger {
+        &self.ledger
+    }
+
     fn admit(&mut self, tenant: Tenant, needed: Resources) -> Result<()> {
         let free = self.ledger.free();
         if !free.covers(needed) {

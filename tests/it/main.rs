@@ -3,6 +3,8 @@
 mod faults;
 mod harness;
 mod hosted;
+mod monitoring;
 mod pool;
 mod programs;
 mod ranks;
+mod security;

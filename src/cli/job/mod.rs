@@ -20,6 +20,7 @@ use crate::communicator::variables;
 use crate::coordinator::Coordinator;
 use crate::error::{Error, Quoted, Result, error};
 use crate::rpc::proto::v1::GroupState;
+use crate::security;
 
 /// After a failure, the time in which ranks hear of it from their group and end by themselves.
 const TERMINATE_AFTER: Duration = Duration::from_secs(2);
@@ -105,6 +106,9 @@ impl Job {
             .env(variables::RANK, rank.to_string())
             .env_remove(variables::BIND)
             .env_remove(variables::ADVERTISE)
+            // They are for some other cluster.
+            .env_remove(security::variables::TOKEN)
+            .env_remove(security::variables::TOKEN_FILE)
             .stdin(if gets_input { Stdio::inherit() } else { Stdio::null() })
             .process_group(0);
         if self.labels_output {

@@ -1,15 +1,17 @@
 //! `crossrep run`.
 
 mod progress;
+mod trace;
 
 use std::convert::Infallible;
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::check::ProgramArgs;
+use super::security::ClientArgs;
 use super::signals::Signals;
 use super::worker::label;
 use crate::client::{Argument, Client, Cluster, Value, files, inputs};
@@ -31,6 +33,9 @@ pub(super) struct Args {
     /// A .safetensors or .npz file to write, with tensors named out0, out1... [default: print the results]
     #[arg(long, value_name = "FILE")]
     output: Option<PathBuf>,
+    /// A JSON file to write, with a timeline for each replica that Perfetto opens
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
     /// Give up after this long, such as 30s or 5m, transfers and time in the queue included [default: no limit]
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     timeout: Option<Duration>,
@@ -46,6 +51,8 @@ pub(super) struct Args {
     /// Send all tensors through the coordinator, even if workers can be reached
     #[arg(long, requires = "server")]
     relay_only: bool,
+    #[command(flatten)]
+    security: ClientArgs,
 }
 
 pub(super) fn run(args: Args) -> Result<()> {
@@ -58,9 +65,11 @@ pub(super) fn run(args: Args) -> Result<()> {
         });
         file::check_output(path, &stacked.collect::<Result<Vec<_>>>().map_err(file::in_file(path))?)?;
     }
+    args.trace.as_deref().map_or(Ok(()), file::check_replaceable)?;
     let arguments = arguments(args.inputs.as_deref(), &program)?;
 
     let cluster = args.server.unwrap_or_else(Cluster::local).with_relay_only(args.relay_only);
+    let cluster = cluster.with_credentials(args.security.credentials()?);
     let interrupted = Arc::new(AtomicBool::new(false));
     let mut client = Client::connect(cluster)?.with_interrupt({
         let interrupted = Arc::clone(&interrupted);
@@ -71,14 +80,23 @@ pub(super) fn run(args: Args) -> Result<()> {
     }
     client = args.retries.into_iter().fold(client, |client, retries| client.with_retries(retries));
     client = client.with_selector(args.selector).with_wait_for_pool(args.wait_for_pool);
+    let recording = Arc::new(OnceLock::new());
+    if args.trace.is_some() {
+        client = client.recording(Arc::clone(&recording));
+    }
     let progress = Arc::clone(&client.progress);
     super::block_on(async {
         let results =
             attend(move || client.run(&graph, arguments), &interrupted, progress::show(&progress)).await?;
         // The bar is gone by now, so it cannot overwrite what is printed.
-        let deliver = move || match &args.output {
-            Some(path) => files::write(path, (0..).map(|index| format!("out{index}")).zip(&results)),
-            None => super::print(|output| show(output, program.grid(), &results)),
+        let deliver = move || {
+            match &args.output {
+                Some(path) => files::write(path, (0..).map(|index| format!("out{index}")).zip(&results))?,
+                None => super::print(|output| show(output, program.grid(), &results))?,
+            }
+            args.trace
+                .zip(recording.get())
+                .map_or(Ok(()), |(path, run)| trace::write(&path, run, program.grid()))
         };
         attend(deliver, &interrupted, std::future::pending()).await
     })
@@ -131,12 +149,15 @@ fn show(output: &mut dyn Write, grid: Grid, results: &[Value]) -> std::io::Resul
         }
         writeln!(output, "out{index}")?;
         for (device, tensor) in result.tensors().iter().enumerate() {
-            write!(output, "  replica {}", grid.replica_of(device))?;
-            if grid.partitions() > 1 {
-                write!(output, ", partition {}", grid.partition_of(device))?;
-            }
-            writeln!(output, ": {tensor}")?;
+            writeln!(output, "  {}: {tensor}", device_name(grid, device))?;
         }
     }
     Ok(())
+}
+
+fn device_name(grid: Grid, device: usize) -> String {
+    match grid.partitions() {
+        1 => format!("replica {}", grid.replica_of(device)),
+        _ => format!("replica {}, partition {}", grid.replica_of(device), grid.partition_of(device)),
+    }
 }

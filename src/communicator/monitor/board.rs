@@ -6,10 +6,15 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use crate::communicator::journal::Journal;
+use crate::engine::Stopwatch;
 use crate::error::Error;
 
 #[derive(Default)]
-pub(in crate::communicator) struct Board(Mutex<Contents>);
+pub(in crate::communicator) struct Board {
+    contents: Mutex<Contents>,
+    /// All the rank's signals share it.
+    pub(in crate::communicator) waited: Arc<Stopwatch>,
+}
 
 #[derive(Default)]
 struct Contents {
@@ -19,29 +24,29 @@ struct Contents {
 
 impl Board {
     pub(in crate::communicator) fn add(&self, journal: &Arc<Journal>) {
-        let mut contents = self.0.lock();
+        let mut contents = self.contents.lock();
         contents.verdict.iter().for_each(|verdict| journal.signal.abort(verdict.clone()));
         contents.journals.insert(journal.channel, Arc::downgrade(journal));
     }
 
     pub(in crate::communicator) fn verdict(&self) -> Option<Error> {
-        self.0.lock().verdict.clone()
+        self.contents.lock().verdict.clone()
     }
 
     /// Ends every call, present and future, unless an earlier verdict has. Returns the one that stands.
     pub(in crate::communicator) fn publish(&self, verdict: Error) -> Error {
-        let verdict = self.0.lock().verdict.get_or_insert(verdict).clone();
+        let verdict = self.contents.lock().verdict.get_or_insert(verdict).clone();
         self.journals().iter().for_each(|journal| journal.signal.abort(verdict.clone()));
         verdict
     }
 
     pub(super) fn journal(&self, channel: u64) -> Option<Arc<Journal>> {
-        self.0.lock().journals.get(&channel)?.upgrade()
+        self.contents.lock().journals.get(&channel)?.upgrade()
     }
 
     pub(super) fn journals(&self) -> Vec<Arc<Journal>> {
         let mut live = Vec::new();
-        self.0
+        self.contents
             .lock()
             .journals
             .retain(|_, journal| journal.upgrade().map(|journal| live.push(journal)).is_some());

@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use prost::Message;
 use tokio::io::AsyncWriteExt;
-use tokio::net::TcpStream;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio_stream::StreamExt;
@@ -19,6 +18,7 @@ use crate::communicator::journal::Journal;
 use crate::communicator::pending::Promise;
 use crate::error::Error;
 use crate::rpc::proto::pool::v1 as pool;
+use crate::security::Stream;
 use crate::transport::Session;
 
 /// Room for a whole history.
@@ -68,7 +68,7 @@ impl Driver {
     pub(in crate::communicator) async fn run(
         mut self,
         mut requests: mpsc::UnboundedReceiver<Request>,
-        mut accepted: mpsc::Receiver<(usize, TcpStream)>,
+        mut accepted: mpsc::Receiver<(usize, Stream)>,
     ) {
         let mut alarm = None;
         loop {
@@ -163,7 +163,7 @@ impl Driver {
     }
 
     /// Reads a connection, and writes to it if it is the peer's first.
-    fn connect(&mut self, peer: usize, open: impl Future<Output = io::Result<TcpStream>> + Send + 'static) {
+    fn connect(&mut self, peer: usize, open: impl Future<Output = io::Result<Stream>> + Send + 'static) {
         let is_first = !self.outboxes.contains_key(&peer);
         let (outbox, mut frames) = mpsc::channel::<Bytes>(OUTBOX_NOTICES_MAX);
         let (opened, write_half) = tokio::sync::oneshot::channel();
@@ -171,11 +171,8 @@ impl Driver {
         while self.readers.try_join_next().or_else(|| self.writers.try_join_next()).is_some() {}
         self.readers.spawn(async move {
             let read = async {
-                let socket = open.await?;
-                socket.set_nodelay(true)?;
-                let (reader, writer) = socket.into_split();
-                // Dropping the half would shut it, which the peer would take for this rank's end.
-                let _unused = opened.send(writer);
+                let (reader, writer) = tokio::io::split(open.await?);
+                drop(opened.send(writer));
                 let mut frames =
                     LengthDelimitedCodec::builder().max_frame_length(NOTICE_BYTES_MAX).new_read(reader);
                 while let Some(Ok(frame)) = frames.next().await {
@@ -194,7 +191,9 @@ impl Driver {
                 let Ok(mut writer) = write_half.await else { return };
                 while let Some(frame) = frames.recv().await
                     && writer.write_all(&frame).await.is_ok()
+                    && writer.flush().await.is_ok()
                 {}
+                drop(writer.shutdown().await);
             });
         }
     }

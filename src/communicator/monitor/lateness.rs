@@ -46,7 +46,8 @@ impl Monitor {
     pub(super) fn report(&mut self, now: Instant) {
         let calls =
             self.board.journal(WORLD).map_or(self.reported.1.calls, |journal| journal.position().begun);
-        let activity = Activity { calls, waits: self.waits(now, now), failure: None };
+        let waited = Some(self.board.waited.elapsed()).filter(|time| !time.is_zero()).map(duration::encode);
+        let activity = Activity { calls, waits: self.waits(now, now), waited, failure: None };
         let (when, last) = &self.reported;
         let is_news = !activity.waits.iter().map(subject).eq(last.waits.iter().map(subject));
         if self.verdict.is_none() && (is_news || activity != *last && now >= *when + REPORT_INTERVAL) {

@@ -196,6 +196,7 @@ impl Monitor {
             self.effects.push_back(Effect::Report(Activity {
                 calls,
                 waits: Vec::new(),
+                waited: self.reported.1.waited,
                 failure: Some((&told).into()),
             }));
             self.verdict = Some(told);

@@ -181,10 +181,13 @@ impl Registry {
         self.groups.get_mut(self.places.get(&ticket)?)
     }
 
-    pub(super) fn report(&mut self, ticket: Ticket, mut activity: pool::Activity) {
-        let Some(group) = self.group_of(ticket).filter(|group| group.is_complete) else { return };
+    /// Returns whether this is the news that the group is broken.
+    pub(super) fn report(&mut self, ticket: Ticket, mut activity: pool::Activity) -> bool {
+        let Some(group) = self.group_of(ticket).filter(|group| group.is_complete) else { return false };
+        let breaks = group.failure.is_none() && activity.failure.is_some();
         group.failure = group.failure.take().or(activity.failure.take());
         group.members.entry(ticket).and_modify(|member| member.activity = activity);
+        breaks
     }
 
     /// Withdraws a member that has waited too long, and says who is missing; unless its group is complete.
@@ -267,6 +270,7 @@ impl Registry {
                 data_port: member.endpoint.port,
                 calls: member.activity.calls,
                 waits: member.activity.waits.clone(),
+                waited: member.activity.waited,
             });
             description.members = members.take_while(|member| fits(member.encoded_len())).collect();
             description.members.sort_by_key(|member| member.rank.unwrap_or(u32::MAX));

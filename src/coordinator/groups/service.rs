@@ -16,8 +16,9 @@ use super::registry::{Formation, Registry, Ticket};
 use super::succession::{Successions, Successor, key_of};
 use crate::communicator::Application;
 use crate::error::{Quoted, Result, check_name, error};
+use crate::metrics::{Fault, count_faults};
 use crate::rpc::duration;
-use crate::rpc::pool::{check_version, endpoint};
+use crate::rpc::pool::{agree_on_version, endpoint};
 use crate::rpc::proto::pool::v1::join_request::Kind;
 use crate::rpc::proto::pool::v1::{self as pool, group_service_server::GroupService};
 use crate::rpc::proto::v1;
@@ -233,7 +234,7 @@ impl GroupService for Groups {
                 let Some(Kind::Activity(activity)) = message.kind else { continue };
                 let mut inner = place.groups.inner.lock();
                 inner.first_failure = inner.first_failure.take().or_else(|| activity.failure.clone());
-                inner.registry.report(place.ticket, activity);
+                count_faults(Fault::GroupBroken, inner.registry.report(place.ticket, activity).into());
             }
             // In this order, the end of the stream tells the rank that its place is free.
             drop((place, answer));
@@ -251,7 +252,7 @@ impl GroupService for Groups {
 }
 
 fn checked(message: pool::Application) -> Result<(Application, pool::Endpoint)> {
-    check_version("rank", message.protocol_version)?;
+    agree_on_version("rank", message.protocol_version, message.oldest_protocol_version)?;
     check_name("the process", &message.process)?;
     let address = message.endpoint.unwrap_or_default();
     endpoint(&address, "")?;

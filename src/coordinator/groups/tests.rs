@@ -121,10 +121,12 @@ fn whatever_comes_and_goes_each_member_is_admitted_at_most_once_and_to_the_rank_
                     assert_eq!(registry.time_out(ticket).is_none(), members[&ticket].2, "seed {seed}");
                     members.retain(|&other, member| other != ticket || member.2);
                 }
-                (3, Some(ticket)) => registry.report(
-                    ticket,
-                    pool::Activity { failure: Some(Default::default()), ..Default::default() },
-                ),
+                (3, Some(ticket)) => {
+                    _ = registry.report(
+                        ticket,
+                        pool::Activity { failure: Some(Default::default()), ..Default::default() },
+                    )
+                }
                 _ => {
                     let size = random.usize(2..=3);
                     let choice = random.bool().then(|| random.usize(..size));

@@ -6,6 +6,7 @@ use tonic::{Request, Response};
 
 use super::{Answer, Services};
 use crate::coordinator::driver::{Driver, Ticket};
+use crate::coordinator::groups::Groups;
 use crate::error::{ErrorKind, Quoted, error};
 use crate::rpc::duration;
 use crate::rpc::proto::v1::{self, cluster_service_server::ClusterService};
@@ -22,17 +23,21 @@ impl Drop for Draining<'_> {
     }
 }
 
+pub(in crate::coordinator) fn status(driver: &Driver, groups: &Groups) -> v1::GetStatusResponse {
+    let groups = groups.describe();
+    driver.with(|state, now| v1::GetStatusResponse {
+        workers: state.describe_workers(),
+        runs: state.describe_recent_runs(now),
+        groups,
+        version: env!("CARGO_PKG_VERSION").to_owned(),
+        buffers_short_of_copies: state.buffers_short_of_copies() as u32,
+    })
+}
+
 #[tonic::async_trait]
 impl ClusterService for Services {
     async fn get_status(&self, _: Request<v1::GetStatusRequest>) -> Answer<v1::GetStatusResponse> {
-        let groups = self.groups.describe();
-        Ok(Response::new(self.driver.with(|state, now| v1::GetStatusResponse {
-            workers: state.describe_workers(),
-            runs: state.describe_recent_runs(now),
-            groups,
-            version: env!("CARGO_PKG_VERSION").to_owned(),
-            buffers_short_of_copies: state.buffers_short_of_copies() as u32,
-        })))
+        Ok(Response::new(status(&self.driver, &self.groups)))
     }
 
     async fn drain_worker(

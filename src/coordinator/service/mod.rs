@@ -15,6 +15,7 @@ use tokio_stream::Stream;
 use tonic::service::Routes;
 use tonic::{Response, Status};
 
+pub(super) use self::cluster::status;
 use super::driver::Driver;
 use super::groups::Groups;
 use crate::error::{Error, Quoted, Result, error};

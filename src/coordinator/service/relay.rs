@@ -6,12 +6,12 @@ use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tokio::time::timeout;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::transport::Channel;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{Answer, Messages, Services};
 use crate::coordinator::driver::Holder;
 use crate::error::{Error, Result, error};
+use crate::rpc::Channel;
 use crate::rpc::proto::v1::transfer_service_client::TransferServiceClient;
 use crate::rpc::proto::v1::{self, transfer_service_server::TransferService};
 use crate::rpc::shard::{STALL_MAX, next_piece};

@@ -1,6 +1,6 @@
 //! The state as clients see it.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use prost::Message;
 
@@ -12,7 +12,7 @@ use crate::error::{Error, ErrorKind, Result, error};
 use crate::graph::Piece;
 use crate::rpc::duration;
 use crate::rpc::proto::v1::{self, RunState, WorkerState};
-use crate::system::id::Id;
+use crate::system::id::{Id, abridged};
 
 /// Leaves room in a 4 MiB response for one more item, and for the rest of the message.
 const PAGE_BYTES_MAX: usize = 2 << 20;
@@ -31,8 +31,19 @@ fn page<T: Message>(items: impl Iterator<Item = (u64, T)>, size: usize) -> (Vec<
     (taken, None)
 }
 
+/// Without the handles of buffers.
 fn for_a_list(run: &v1::Run) -> v1::Run {
-    v1::Run { result_buffers: Vec::new(), ..run.clone() }
+    let failure =
+        run.failure.clone().map(|failure| v1::Failure { message: abridged(&failure.message), ..failure });
+    v1::Run { result_buffers: Vec::new(), failure, ..run.clone() }
+}
+
+/// The runs that have not ended.
+#[derive(Default)]
+pub(crate) struct Census {
+    pub(crate) queued: usize,
+    pub(crate) running: usize,
+    pub(crate) longest_queued: Duration,
 }
 
 impl State {
@@ -74,7 +85,9 @@ impl State {
 
     fn describe_active(&self, now: Instant, run: &Run) -> v1::Run {
         let state = if run.placed.is_some() { RunState::Running } else { RunState::Queued };
-        v1::Run { waiting_for: self.waiting_for(run), ..outline(now, run, state) }
+        let mut devices = Vec::from_iter(run.parts.values().flat_map(|part| part.waits.iter().cloned()));
+        devices.sort_by_key(|device| device.device);
+        v1::Run { waiting_for: self.waiting_for(run), devices, ..outline(now, run, state) }
     }
 
     pub(super) fn describe_finished(&self, now: Instant, run: &Run, failure: Option<&Error>) -> v1::Run {
@@ -133,7 +146,7 @@ impl State {
                     _ => WorkerState::Ready,
                 }
                 .into(),
-                waiting_for: self.drain_waits_for(worker).unwrap_or_default(),
+                waiting_for: abridged(&self.drain_waits_for(worker).unwrap_or_default()),
                 name: member.name.clone(),
                 host: member.endpoint.host.clone(),
                 grpc_port: member.transfer_port.into(),
@@ -148,6 +161,16 @@ impl State {
             .collect();
         workers.sort_by(|a, b| a.name.cmp(&b.name));
         workers
+    }
+
+    pub(crate) fn census(&self, now: Instant) -> Census {
+        let queued = || self.runs.active.values().filter(|run| run.placed.is_none());
+        let longest_queued = queued().map(|run| now - run.submitted).max().unwrap_or_default();
+        Census {
+            queued: queued().count(),
+            running: self.runs.active.len() - queued().count(),
+            longest_queued,
+        }
     }
 
     pub(crate) fn buffers_short_of_copies(&self) -> usize {

@@ -320,12 +320,16 @@ impl State {
         };
         self.buffers.shard_count -= run.submission.kept_shard_count();
         run.submission.buffers().for_each(|buffer| self.unpin_buffer(now, buffer));
-        let description = self.describe_finished(now, &run, outcome.as_ref().err());
+        let mut description = self.describe_finished(now, &run, outcome.as_ref().err());
         if self.runs.finished.len() == FINISHED_MAX {
             self.runs.finished.pop_front();
         }
         let (number, request) = (run.number, run.submission.request);
         self.runs.finished.push_back(Finished { number, id, request, description: description.clone() });
+        if outcome.is_ok() {
+            description.timelines = run.parts.into_values().flat_map(|part| part.timelines).collect();
+            description.timelines.sort_by_key(|timeline| timeline.device);
+        }
         self.effects.push_back(Effect::RunFinished { run: id, description, outcome });
     }
 }

@@ -2,10 +2,11 @@
 
 use std::time::Instant;
 
+use super::runs::Part;
 use super::{Registration, State};
 use crate::error::{Error, Result, check_name, error, require};
 use crate::rpc::duration;
-use crate::rpc::pool::{Holding, check_version, endpoint, labels};
+use crate::rpc::pool::{Holding, agree_on_version, endpoint, labels};
 use crate::rpc::proto::pool::v1::{self as pool, attach_request::Kind as Message};
 use crate::rpc::proto::v1;
 use crate::system::id::Id;
@@ -16,6 +17,10 @@ fn outcome<T>(failure: Option<v1::Failure>, value: T) -> Result<T> {
 }
 
 impl State {
+    fn part_of(&mut self, run: Id, worker: Id) -> Option<&mut Part> {
+        self.runs.active.get_mut(&run)?.parts.get_mut(&worker)
+    }
+
     /// Fails if the worker has broken the protocol.
     pub(crate) fn handle_message(
         &mut self,
@@ -26,15 +31,24 @@ impl State {
         // A heartbeat may be stuck behind many other messages.
         self.hear_from(now, worker);
         match message {
-            Some(Message::Heartbeat(pool::Heartbeat { load, used_buffers })) => {
+            Some(Message::Heartbeat(pool::Heartbeat { load, used_buffers, runs })) => {
+                for pool::RunWaits { run, devices } in runs {
+                    self.part_of(run.parse()?, worker)
+                        .into_iter()
+                        .for_each(|part| part.waits.clone_from(&devices));
+                }
                 let used = used_buffers.iter().map(|buffer| buffer.parse()).collect::<Result<Vec<Id>>>()?;
                 self.handle_heartbeat(now, worker, load, &used);
             }
             Some(Message::Reserved(pool::Reserved { buffer, failure })) => {
                 self.handle_reserved(now, worker, buffer.parse()?, outcome(failure, ()));
             }
-            Some(Message::Report(pool::Report { run, failure, results })) => {
-                self.handle_report(now, worker, run.parse()?, outcome(failure, results));
+            Some(Message::Report(pool::Report { run, failure, results, timelines })) => {
+                let run = run.parse()?;
+                if let Some(part) = self.part_of(run, worker) {
+                    (part.waits, part.timelines) = (Vec::new(), timelines);
+                }
+                self.handle_report(now, worker, run, outcome(failure, results));
             }
             Some(Message::Filled(pool::ShardName { buffer, shard })) => {
                 self.handle_filled(now, worker, buffer.parse()?, shard as usize);
@@ -47,7 +61,9 @@ impl State {
                 self.drain(now, worker, duration::decode("grace", grace)?.unwrap_or_default());
             }
             Some(Message::Hosted(hosted)) => self.handle_hosted(now, worker, hosted.try_into()?),
-            Some(Message::Hello(_)) | None => return Err(error!(Internal, "it broke the protocol")),
+            Some(Message::Hello(_)) => return Err(error!(Internal, "it broke the protocol")),
+            // A kind of message that a later release has added.
+            None => {}
         }
         Ok(())
     }
@@ -57,7 +73,8 @@ impl TryFrom<pool::Hello> for Registration {
     type Error = Error;
 
     fn try_from(hello: pool::Hello) -> Result<Self> {
-        check_version("worker", hello.protocol_version)?;
+        let protocol_version =
+            agree_on_version("worker", hello.protocol_version, hello.oldest_protocol_version)?;
         check_name("the worker's name", &hello.name)?;
         require!(hello.slots > 0, "a worker needs at least one slot");
         let message = hello.endpoint.unwrap_or_default();
@@ -73,6 +90,7 @@ impl TryFrom<pool::Hello> for Registration {
             holdings: hello.holdings.into_iter().map(Holding::try_from).collect::<Result<_>>()?,
             hosted: hello.hosted.unwrap_or_default().try_into()?,
             programs: hello.programs.into_iter().map(TryInto::try_into).collect::<Result<_>>()?,
+            protocol_version,
             incarnation: hello.incarnation.parse().ok(),
         })
     }

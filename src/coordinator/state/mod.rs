@@ -25,6 +25,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
+pub(crate) use self::describe::Census;
 pub(super) use self::programs::{Compiled, Kept, Recipe};
 pub(super) use self::runs::{Argument, Submission};
 pub(super) use self::seats::{Approach, Seating};

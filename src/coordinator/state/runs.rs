@@ -12,6 +12,8 @@ use crate::error::Error;
 use crate::graph::Piece;
 use crate::rpc::pool::{BufferSpec, Labels};
 use crate::rpc::proto::pool::v1 as pool;
+use crate::rpc::proto::v1;
+use crate::rpc::trace::Carrier;
 use crate::system::id::Id;
 use crate::tensor::Tensor;
 use crate::worker::ledger::Tenant;
@@ -43,6 +45,10 @@ pub(crate) struct Submission {
     pub(crate) deadline: Option<Instant>,
     /// When a stopping run must give its verdict, because the client will listen no longer.
     pub(crate) verdict_by: Option<Instant>,
+    /// The span that asked for it.
+    pub(crate) trace: Carrier,
+    /// For each device. If 0, none is recorded.
+    pub(crate) timeline_bytes: usize,
 }
 
 impl Submission {
@@ -73,11 +79,14 @@ impl Submission {
 }
 
 /// A worker's part of a placed run.
+#[derive(Default)]
 pub(super) struct Part {
     pub(super) worker_name: String,
     pub(super) devices: Vec<usize>,
     /// The inline results, once the worker has reported or been lost. Empty if it failed.
     pub(super) reported: Option<Vec<Bytes>>,
+    pub(super) waits: Vec<v1::run::Device>,
+    pub(super) timelines: Vec<v1::Timeline>,
 }
 
 /// How sure it is that an error is a run's root cause.
@@ -149,11 +158,13 @@ impl State {
                     .collect(),
                 destinations: submission.destinations.iter().map(destination).collect(),
                 memory_bytes: claim.bytes,
+                trace: submission.trace.clone(),
+                timeline_bytes: submission.timeline_bytes as u32,
             };
             self.start_on(worker, &submission.program, start);
             let member = self.workers.get_mut(&worker).expect("placement chooses among the workers");
             member.ledger.claim(Tenant::Run(id), claim);
-            run.parts.insert(worker, Part { worker_name: member.name.clone(), devices, reported: None });
+            run.parts.insert(worker, Part { worker_name: member.name.clone(), devices, ..Part::default() });
         }
         (run.placed, run.is_parked) = (Some(now), false);
         self.runs.insert(run);

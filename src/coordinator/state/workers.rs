@@ -38,6 +38,7 @@ pub(crate) struct Registration {
     pub(crate) programs: Vec<Kept>,
     /// The coordinator that it was last attached to.
     pub(crate) incarnation: Option<Id>,
+    pub(crate) protocol_version: u32,
 }
 
 pub(super) struct Member {
@@ -78,6 +79,7 @@ impl State {
     /// Adds a worker. If it is here already, it must have been lost first.
     pub(crate) fn join_worker(&mut self, now: Instant, registration: Registration) -> Result<()> {
         let Registration {
+            protocol_version,
             id,
             name,
             capacity,
@@ -99,6 +101,7 @@ impl State {
             heartbeat_interval: Some(duration::encode(interval)),
             heartbeat_timeout: Some(duration::encode(self.settings.heartbeat_timeout)),
             incarnation: self.settings.incarnation.to_string(),
+            protocol_version,
         };
         let load = self.workers_on(endpoint.host_id).next().map_or(0.0, |member| member.load);
         let member = Member {

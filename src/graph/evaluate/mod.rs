@@ -2,10 +2,12 @@
 
 mod local;
 mod messages;
+mod timeline;
 
 use std::sync::Arc;
 
 use self::messages::Messages;
+pub(crate) use self::timeline::Timeline;
 use super::body::{Action, Body, Step};
 use super::call::Caller;
 use super::exchange::Exchange;
@@ -34,12 +36,13 @@ pub(crate) fn evaluate(
     device: usize,
     arguments: Vec<Argument>,
     engine: &mut Engine,
+    timeline: Option<&mut Timeline>,
 ) -> Result<Vec<Tensor>> {
     let (count, given) = (program.parameters.len(), arguments.len());
     require!(given == count, "the program takes {}, but got {given}", counted(count, "argument"));
     let (signal, messages) = (Arc::clone(engine.signal()), Messages::new(program, device, engine));
     let mut evaluator =
-        Evaluator { program, device, engine, signal, messages, workspace: Workspace::default() };
+        Evaluator { program, device, engine, signal, messages, timeline, workspace: Workspace::default() };
     let fit = |((parameter, argument), index): ((&Parameter, _), u64)| {
         let fitted = evaluator.fit(parameter, argument, CLOSING - 1 - index);
         fitted.map_err(|error| parameter.blame(evaluator.explain(error)))
@@ -56,6 +59,7 @@ struct Evaluator<'a> {
     engine: &'a mut Engine,
     signal: Arc<Signal>,
     messages: Messages,
+    timeline: Option<&'a mut Timeline>,
     workspace: Workspace,
 }
 
@@ -90,7 +94,20 @@ impl Evaluator<'_> {
         for (step, number) in body.steps.iter().zip(body.numbers.clone()) {
             let inputs = step.inputs.iter().map(|input| read(&slots, input.slot)).collect();
             step.frees.iter().for_each(|&slot| slots[slot] = None);
+            let entry = self
+                .timeline
+                .as_mut()
+                .and_then(|timeline| timeline.begin(step, self.signal.waited.elapsed()));
+            let span = matches!(step.action, Action::Exchange(_) | Action::Join(..)).then(|| {
+                tracing::debug_span!("collective", op = timeline::op_name(&step.action), node = &*step.node)
+                    .entered()
+            });
             let outputs = self.signal.check().and_then(|()| self.step(body, step, number, inputs));
+            drop(span);
+            if let (Some(timeline), Some(entry)) = (&mut self.timeline, entry) {
+                let bytes = outputs.iter().flatten().map(|output| output.as_bytes().len()).sum();
+                timeline.end(entry, self.signal.waited.elapsed(), bytes);
+            }
             let blame = |error: Error| {
                 if error.node().is_some() { error } else { self.explain(error).at_node(&step.node) }
             };

@@ -84,12 +84,12 @@ pub(crate) fn read(path: &Path) -> Result<Vec<(String, Tensor)>> {
 /// Fails if `write` is bound to, so that there is no result to lose yet.
 pub(crate) fn check_output(path: &Path, shapes: &[Shape]) -> Result<()> {
     let format = Format::of(path)?;
-    shapes
-        .iter()
-        .try_for_each(|shape| format.check(shape))
-        .and_then(|()| beside(path))
-        .map_err(in_file(path))?;
-    Ok(())
+    shapes.iter().try_for_each(|shape| format.check(shape)).map_err(in_file(path))?;
+    check_replaceable(path)
+}
+
+pub(crate) fn check_replaceable(path: &Path) -> Result<()> {
+    beside(path).map(drop).map_err(in_file(path))
 }
 
 pub(crate) fn write(path: &Path, stacks: &[Stack<'_>]) -> Result<()> {

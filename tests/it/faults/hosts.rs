@@ -27,7 +27,10 @@ fn own_group() -> Option<Communicator> {
 
 fn start_worker(network: &Network, host: usize, server: &str) -> Process {
     Process::spawn(
-        &mut network.on(host, &crossrep(&["worker", "--server", server, "--name", &format!("w{host}")])),
+        &mut network.on(
+            host,
+            &crossrep(&["worker", "--insecure", "--server", server, "--name", &format!("w{host}")]),
+        ),
     )
 }
 
@@ -47,7 +50,7 @@ fn hosts_named_localhost_without_ipv6_wait_for_the_coordinator_s_name_and_find_e
             assert!(worker.wait_for_log("cannot reach the coordinator").ends_with("trying again"));
             (worker, Process::spawn(&mut network.on(host, &as_rank(host, 2, "pool.test"))))
         });
-        let cluster = Cluster::serve(&["--listen", SERVER]);
+        let cluster = Cluster::serve(&["--insecure", "--listen", SERVER]);
         shell("echo 10.9.0.254 pool.test >>/run/hosts");
         processes.iter_mut().for_each(|(_, rank)| drop(rank.wait().success()));
         wait_for_health(&cluster.url, 2);
@@ -69,7 +72,7 @@ fn ranks_share_memory_with_no_privilege_and_no_room_in_dev_shm() {
         }
         Network::with_hosts(0);
         shell("mount -t tmpfs -o size=4k tmpfs /dev/shm; head -c 4096 /dev/zero >/dev/shm/full");
-        let _cluster = Cluster::serve(&["--listen", SERVER]);
+        let _cluster = Cluster::serve(&["--insecure", "--listen", SERVER]);
         let mut ranks = [0, 1].map(|rank| {
             let (inner, mut command) = (as_rank(rank, 2, SERVER), Command::new("unshare"));
             command
@@ -95,7 +98,7 @@ fn a_cut_link_names_both_ends_to_ranks_and_to_a_run_which_then_goes_elsewhere() 
             return assert!(failure.kind() == ErrorKind::PeerLost && names_both, "{failure:?}");
         }
         let network = Network::with_hosts(2);
-        let cluster = Cluster::serve(&["--listen", SERVER, "--heartbeat-timeout=2s"]);
+        let cluster = Cluster::serve(&["--insecure", "--listen", SERVER, "--heartbeat-timeout=2s"]);
         let _workers = [0, 1].map(|host| start_worker(&network, host, SERVER));
         let mut ranks = [0, 1].map(|host| Process::spawn(&mut network.on(host, &as_rank(host, 2, SERVER))));
         ranks.iter_mut().for_each(|rank| drop(rank.wait_for_log("summed ")));

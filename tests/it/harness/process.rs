@@ -85,6 +85,11 @@ impl Process {
         read(&self.stderr)
     }
 
+    /// Standard output so far.
+    pub(crate) fn output(&self) -> String {
+        read(&self.stdout)
+    }
+
     /// Waits for a line of standard error that holds `text`, and returns the rest of that line.
     #[track_caller]
     pub(crate) fn wait_for_log(&mut self, text: &str) -> String {

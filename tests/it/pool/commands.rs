@@ -71,11 +71,7 @@ fn bad_flags_taken_ports_and_absent_servers_get_clear_errors() {
         (&["worker", "--server", &absent, "--memory", "lots"], 2, "--memory"),
         (&["serve", "--listen", &absent, "--heartbeat-timeout", "0s"], 2, "from 100ms to 24h"),
         (&["serve", "--listen", taken], 1, "cannot listen on"),
-        (
-            &["worker", "--server", taken, "--labels", &labels],
-            1,
-            "refused this worker: the worker has 65 labels",
-        ),
+        (&["worker", "--server", taken, "--labels", &labels], 1, "the worker has 65 labels"),
         (&["status", "--server", &absent], 1, "cannot reach"),
     ] {
         let message = run(&mut crossrep(arguments)).failure(code);

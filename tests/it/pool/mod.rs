@@ -7,6 +7,7 @@ mod large;
 mod restart;
 mod runs;
 mod standard;
+mod versions;
 
 use bytes::Bytes;
 use tonic::transport::Channel;

@@ -22,9 +22,9 @@ use crate::harness::proto::{ListBuffersRequest, RunState};
 use crate::harness::{Cluster, crossrep, wait_for};
 
 /// A tensor of this many `u32` is too large for one message, and does not end at the edge of a piece.
-const LARGE: usize = (5 << 18) + 3;
+pub(crate) const LARGE: usize = (5 << 18) + 3;
 
-fn example(name: &str) -> String {
+pub(crate) fn example(name: &str) -> String {
     format!("{}/examples/{name}.txtpb", env!("CARGO_MANIFEST_DIR"))
 }
 
@@ -71,7 +71,7 @@ impl Folder {
     }
 }
 
-fn vector(len: usize, value: impl Fn(u32) -> u32) -> Tensor {
+pub(crate) fn vector(len: usize, value: impl Fn(u32) -> u32) -> Tensor {
     Tensor::new(&[len], &(0..len as u32).map(value).collect::<Vec<_>>()).unwrap()
 }
 
@@ -80,17 +80,17 @@ fn vector_shape(len: usize) -> Shape {
 }
 
 /// Adds up one `u32` vector of each replica.
-fn sum_graph(replicas: usize, len: usize) -> Graph {
+pub(crate) fn sum_graph(replicas: usize, len: usize) -> Graph {
     let builder = Builder::new("sum", replicas);
     let x = builder.parameter(vector_shape(len)).named("x");
     builder.build(builder.all_reduce(x, Reduction::Sum, &Groups::all())).unwrap()
 }
 
-fn connect(url: &str) -> Client {
+pub(crate) fn connect(url: &str) -> Client {
     Client::connect(api::Cluster::remote(url).unwrap()).unwrap().with_timeout(crate::harness::PATIENCE)
 }
 
-fn block_on<T>(work: impl Future<Output = T>) -> T {
+pub(crate) fn block_on<T>(work: impl Future<Output = T>) -> T {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(work)
 }
 

@@ -43,12 +43,15 @@ impl Links {
     }
 }
 
-fn member(cluster: &Cluster, group: &str, size: usize) -> CommunicatorBuilder {
+pub(crate) fn member(cluster: &Cluster, group: &str, size: usize) -> CommunicatorBuilder {
     Communicator::builder(group, size).server(&cluster.url).timeout(PATIENCE)
 }
 
 /// Runs `work` for each item at once, on plain threads.
-fn on_each<T: Send, R: Send>(items: impl IntoIterator<Item = T>, work: impl Fn(T) -> R + Sync) -> Vec<R> {
+pub(crate) fn on_each<T: Send, R: Send>(
+    items: impl IntoIterator<Item = T>,
+    work: impl Fn(T) -> R + Sync,
+) -> Vec<R> {
     std::thread::scope(|scope| {
         let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(|| work(item))).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()

@@ -38,6 +38,7 @@ fn shape(bytes: usize) -> Shape {
 
 fn registration(worker: usize, slots: usize, bytes: u64) -> Registration {
     Registration {
+        protocol_version: 1,
         id: id(worker as u128),
         name: format!("w{worker}"),
         capacity: Resources { slots, bytes },
@@ -171,6 +172,8 @@ impl Pool {
 
     fn submission(&mut self, devices: usize, peak_bytes: u64, inputs: &[&BufferSpec]) -> Submission {
         Submission {
+            trace: Default::default(),
+            timeline_bytes: 0,
             id: self.new_id(),
             secret: self.new_id(),
             retries: 0,

@@ -55,10 +55,13 @@ impl Site {
         let mut command = if RANKS.contains(&host) { Script::again() } else { crossrep(&[]) };
         let timeout = format!("--heartbeat-timeout={HEARTBEAT_TIMEOUT:?}");
         match host {
-            COORDINATOR => command.args(["serve", "--listen=10.9.0.1:7420", "--workers=0", &timeout]),
+            COORDINATOR => {
+                command.args(["serve", "--insecure", "--listen=10.9.0.1:7420", "--workers=0", &timeout])
+            }
             _ if RANKS.contains(&host) => command.env(load::IS_NEWCOMER, (!is_first).to_string()),
             _ => command.args([
                 "worker",
+                "--insecure",
                 "--server",
                 SERVER,
                 "--drain-grace=200ms",

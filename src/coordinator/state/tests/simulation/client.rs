@@ -113,6 +113,8 @@ impl World {
         };
         let is_hasty = self.weather == Weather::Stormy && random.u8(..5) == 0;
         let submission = Submission {
+            trace: Default::default(),
+            timeline_bytes: 0,
             program: Arc::clone(&client.program),
             arguments: vec![Argument::Buffer(input)],
             destinations: vec![Some(BufferSpec { origin: Some(client.request), ..spec })],

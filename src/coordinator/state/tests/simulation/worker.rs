@@ -214,7 +214,7 @@ impl World {
         let outcome = start.arguments[0].sources.iter().map(device).collect();
         let failure =
             self.workers[own].state.end_run(start.run.parse().unwrap(), outcome).err().map(Into::into);
-        Message::Report(pool::Report { run: start.run, failure, results: Vec::new() })
+        Message::Report(pool::Report { run: start.run, failure, ..Default::default() })
     }
 
     fn end_copy(&mut self, own: usize, copy: pool::Copy) -> Message {

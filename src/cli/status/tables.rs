@@ -1,58 +1,23 @@
-//! `crossrep status`.
+//! A cluster's status as tables.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use prost::Message;
-use prost_reflect::{DescriptorPool, DynamicMessage, SerializeOptions};
 use tabwriter::TabWriter;
 
-use crate::error::{Result, counted, error, listed, named};
+use crate::error::{counted, listed, named};
 use crate::rpc::connect::Address;
-use crate::rpc::proto::DESCRIPTORS;
-use crate::rpc::proto::v1::{self, cluster_service_client::ClusterServiceClient};
-use crate::rpc::tuning::REQUEST_BYTES_MAX;
+use crate::rpc::printable;
+use crate::rpc::proto::v1;
 use crate::system::net;
 
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
-
-#[derive(clap::Args)]
-pub(super) struct Args {
-    /// The coordinator
-    #[arg(long, env = "CROSSREP_SERVER", value_name = "URL", default_value = "http://127.0.0.1:7420")]
-    server: Address,
-    /// Print crossrep.v1.GetStatusResponse as JSON
-    #[arg(long)]
-    json: bool,
-}
-
-pub(super) fn run(Args { server, json }: Args) -> Result<()> {
-    let status = super::block_on(async {
-        let mut client =
-            ClusterServiceClient::new(server.connect().await?).max_decoding_message_size(REQUEST_BYTES_MAX);
-        let answer = tokio::time::timeout(ANSWER_TIMEOUT, client.get_status(v1::GetStatusRequest {})).await;
-        Ok(answer.map_err(|_| error!(Timeout, "{server} does not answer"))??.into_inner())
-    })?;
-    super::print(
-        |output| if json { write_json(output, &status) } else { write_tables(output, &server, &status) },
-    )
-}
-
-fn write_json(output: &mut dyn Write, status: &v1::GetStatusResponse) -> io::Result<()> {
-    let pool = DescriptorPool::decode(DESCRIPTORS).expect("the build wrote valid descriptors");
-    let descriptor = pool.get_message_by_name("crossrep.v1.GetStatusResponse").expect("cluster.proto has it");
-    let message = DynamicMessage::decode(descriptor, status.encode_to_vec().as_slice())?;
-    let options = SerializeOptions::new()
-        .skip_default_fields(false)
-        .use_proto_field_name(true)
-        .stringify_64_bit_integers(false);
-    message.serialize_with_options(&mut serde_json::Serializer::pretty(&mut *output), &options)?;
-    writeln!(output)
-}
-
-fn write_tables(output: &mut dyn Write, server: &Address, status: &v1::GetStatusResponse) -> io::Result<()> {
+pub(super) fn write(
+    output: &mut dyn Write,
+    server: &Address,
+    status: &v1::GetStatusResponse,
+) -> io::Result<()> {
     let workers = status.workers.iter().map(|worker| worker_row(server, worker));
     write_table(
         output,
@@ -93,8 +58,7 @@ fn write_table<const COLUMNS: usize>(
     let mut table = TabWriter::new(output);
     writeln!(table, "{}", headings.join("\t"))?;
     for row in rows {
-        let cell =
-            |text: String| if text.is_empty() { "-".into() } else { text.replace(char::is_control, " ") };
+        let cell = |text: String| if text.is_empty() { "-".into() } else { printable(&text) };
         writeln!(table, "{}", row.map(cell).join("\t"))?;
     }
     table.flush()

@@ -1,0 +1,111 @@
+//! The metrics that are read from a process's state when it is scraped.
+
+use std::sync::atomic::AtomicU64;
+
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
+use prometheus_client::metrics::info::Info;
+use prometheus_client::registry::Registry;
+
+use crate::cli::status::straggler::{self, seconds};
+use crate::coordinator::Census;
+use crate::rpc::proto::v1::{self, GroupState, WorkerState};
+use crate::system::limits;
+use crate::worker::Vitals;
+
+type Labels = Vec<(&'static str, String)>;
+
+fn gauge(into: &mut Registry, name: &str, help: &str, value: f64) {
+    into.register(name, help, ConstGauge::new(value));
+}
+
+fn gauges(into: &mut Registry, name: &str, help: &str, values: impl IntoIterator<Item = (Labels, f64)>) {
+    let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
+    values.into_iter().for_each(|(labels, value)| _ = family.get_or_create(&labels).set(value));
+    into.register(name, help, family);
+}
+
+pub(super) fn of_process(into: &mut Registry) {
+    into.register("build", "The release", Info::new([("version", env!("CARGO_PKG_VERSION"))]));
+    gauge(
+        into,
+        "process_resident_bytes",
+        "Memory that the process has in use",
+        limits::resident_bytes() as f64,
+    );
+    gauge(
+        into,
+        "process_limit_bytes",
+        "Memory that its cgroup or machine allows",
+        limits::memory_bytes() as f64,
+    );
+}
+
+pub(in crate::cli) fn of_worker(into: &mut Registry, vitals: Option<Vitals>) {
+    let is_attached = vitals.as_ref().is_some_and(|vitals| vitals.is_attached == Some(true));
+    gauge(into, "worker_attached", "1 while the worker is in the pool", is_attached.into());
+    let Some(Vitals { capacity, used, .. }) = vitals else { return };
+    gauge(into, "worker_slots", "Slots that it offers", capacity.slots as f64);
+    gauge(into, "worker_slots_used", "Slots that replicas and hosted ranks hold", used.slots as f64);
+    gauge(into, "worker_memory_bytes", "Memory that it offers", capacity.bytes as f64);
+    gauge(into, "worker_memory_used_bytes", "Memory that buffers, runs and ranks hold", used.bytes as f64);
+}
+
+pub(in crate::cli) fn of_coordinator(into: &mut Registry, (status, census): (v1::GetStatusResponse, Census)) {
+    let by_state = |name: &str, count: usize| (vec![("state", name.to_owned())], count as f64);
+    let workers = [
+        ("ready", WorkerState::Ready),
+        ("draining", WorkerState::Draining),
+        ("set_aside", WorkerState::SetAside),
+    ]
+    .map(|(name, state)| by_state(name, status.workers.iter().filter(|it| it.state() == state).count()));
+    gauges(into, "workers", "Workers in the pool", workers);
+    let total = |of: fn(&v1::Worker) -> u64| {
+        status.workers.iter().map(|worker| of(worker) as f64).fold(0.0, |a, b| a + b)
+    };
+    gauge(into, "pool_slots", "Slots that all workers offer", total(|it| it.slots.into()));
+    gauge(into, "pool_slots_used", "Slots that are taken", total(|it| it.slots_used.into()));
+    gauge(into, "pool_memory_bytes", "Memory that all workers offer", total(|it| it.memory_bytes));
+    gauge(into, "pool_memory_used_bytes", "Memory that is taken", total(|it| it.memory_used_bytes));
+    gauge(
+        into,
+        "buffers_short_of_copies",
+        "Buffers with too few copies",
+        status.buffers_short_of_copies.into(),
+    );
+    gauge(into, "runs_queued", "Runs that wait to be placed", census.queued as f64);
+    gauge(into, "runs_running", "Runs that are placed", census.running as f64);
+    gauge(
+        into,
+        "queue_oldest_seconds",
+        "The longest that a queued run has waited",
+        census.longest_queued.as_secs_f64(),
+    );
+    let groups =
+        [("forming", GroupState::Forming), ("active", GroupState::Active), ("broken", GroupState::Broken)]
+            .map(|(name, state)| {
+                by_state(name, status.groups.iter().filter(|it| it.state() == state).count())
+            });
+    gauges(into, "groups", "Groups of ranks", groups);
+    of_ranks(into, &status.groups);
+}
+
+fn of_ranks(into: &mut Registry, groups: &[v1::Group]) {
+    let (waited, mut holding_up) = (Family::<Labels, Counter<f64, AtomicU64>>::default(), Vec::new());
+    for group in groups.iter().filter(|group| group.state() == GroupState::Active) {
+        let labels = |rank: u32| vec![("group", group.name.clone()), ("rank", rank.to_string())];
+        for member in &group.members {
+            waited.get_or_create(&labels(member.rank())).inc_by(seconds(member.waited));
+        }
+        let stalls = straggler::Team::of_group(group).stalls();
+        holding_up.extend(stalls.into_iter().map(|(rank, seconds)| (labels(rank), seconds)));
+    }
+    into.register("rank_wait_seconds", "Time that a rank has waited for others in this epoch", waited);
+    gauges(
+        into,
+        "rank_late_seconds",
+        "How long others have waited for a rank that waits for nobody",
+        holding_up,
+    );
+}

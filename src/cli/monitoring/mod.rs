@@ -1,0 +1,65 @@
+//! The plain HTTP port for probes and Prometheus.
+
+mod gauges;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use axum::Router;
+use axum::routing::get;
+use http::StatusCode;
+use http::header::CONTENT_TYPE;
+use prometheus_client::encoding::text::encode;
+use prometheus_client::registry::Registry;
+use tonic::service::Routes;
+use tonic::transport::Server;
+
+pub(super) use self::gauges::{of_coordinator, of_worker};
+use super::serve::socket_address;
+use crate::error::Result;
+use crate::metrics::Metrics;
+use crate::rpc::access;
+use crate::system::net;
+
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+#[derive(clap::Args)]
+pub(super) struct MonitoringArgs {
+    /// Serve /metrics, /livez and /readyz here, in plain HTTP and to anyone
+    #[arg(long, env = "CROSSREP_METRICS_LISTEN", value_name = "HOST:PORT", value_parser = socket_address)]
+    metrics_listen: Option<SocketAddr>,
+}
+
+impl MonitoringArgs {
+    /// Serves on the present runtime, so that an answer shows that runtime to be alive. `readiness` fails with the
+    /// reason, and `describe` adds what is measured at the time of a scrape.
+    pub(super) fn start(
+        &self,
+        readiness: impl Fn() -> Result<(), &'static str> + Send + Sync + 'static,
+        describe: impl Fn(&Metrics, &mut Registry) + Send + Sync + 'static,
+    ) -> Result<()> {
+        let Some(address) = self.metrics_listen else { return Ok(()) };
+        let (listener, metrics) = (net::listen(address)?, Metrics::enable());
+        tracing::info!("metrics and probes are at http://{}", listener.local_addr()?);
+        let (readiness, describe) = (Arc::new(readiness), Arc::new(describe));
+        let ready = async move || match readiness() {
+            Ok(()) => (StatusCode::OK, "ready\n".to_owned()),
+            Err(reason) => (StatusCode::SERVICE_UNAVAILABLE, format!("{reason}\n")),
+        };
+        let scrape = async move || {
+            let (mut registry, mut text) = (Registry::with_prefix("crossrep"), String::new());
+            gauges::of_process(&mut registry);
+            metrics.register(&mut registry);
+            describe(metrics, &mut registry);
+            encode(&mut text, &registry).expect("a string takes all that is written to it");
+            ([(CONTENT_TYPE, OPEN_METRICS)], text)
+        };
+        let pages = Router::new()
+            .route("/livez", get(async || "alive\n"))
+            .route("/readyz", get(ready))
+            .route("/metrics", get(scrape));
+        let server = Server::builder().accept_http1(true).add_routes(Routes::from(pages));
+        tokio::spawn(server.serve_with_incoming(access::connections(listener, None)));
+        Ok(())
+    }
+}

@@ -1,0 +1,118 @@
+//! `crossrep status`.
+
+pub(super) mod straggler;
+mod tables;
+
+use std::collections::VecDeque;
+use std::io::{self, IsTerminal, Write};
+use std::time::{Duration, Instant};
+
+use prost::Message;
+use prost_reflect::{DescriptorPool, DynamicMessage, SerializeOptions};
+use serde_json::ser::{CompactFormatter, Formatter, PrettyFormatter};
+
+use super::security::CoordinatorArgs;
+use crate::error::{ErrorKind, Result, error};
+use crate::rpc::Channel;
+use crate::rpc::connect::Address;
+use crate::rpc::proto::DESCRIPTORS;
+use crate::rpc::proto::v1::{self, cluster_service_client::ClusterServiceClient};
+use crate::rpc::tuning::REQUEST_BYTES_MAX;
+
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
+const WATCH_INTERVAL: Duration = Duration::from_secs(1);
+/// Ranks report once a second, each at its own moment, so a shorter span would be mostly noise.
+const FRAMES_COMPARED: usize = 6;
+const CLEAR_SCREEN: &[u8] = b"\x1b[H\x1b[2J";
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// Print crossrep.v1.GetStatusResponse as JSON
+    #[arg(long)]
+    json: bool,
+    /// Show it every second until interrupted, and name the ranks that others spend their time waiting for
+    #[arg(long)]
+    watch: bool,
+    #[command(flatten)]
+    coordinator: CoordinatorArgs,
+}
+
+pub(super) fn run(Args { json, watch, coordinator }: Args) -> Result<()> {
+    let server = coordinator.address()?;
+    super::block_on(async {
+        let channel = server.connect().await?;
+        if watch {
+            return keep_showing(&server, channel, json).await;
+        }
+        let status = ask(&server, channel).await?;
+        super::print(|output| match json {
+            true => write_json(output, &status, PrettyFormatter::new()),
+            false => write_text(output, &server, &status, None),
+        })
+    })
+}
+
+async fn ask(server: &Address, channel: Channel) -> Result<v1::GetStatusResponse> {
+    let mut client = ClusterServiceClient::new(channel).max_decoding_message_size(REQUEST_BYTES_MAX);
+    let answer = tokio::time::timeout(ANSWER_TIMEOUT, client.get_status(v1::GetStatusRequest {})).await;
+    Ok(answer.map_err(|_| error!(Timeout, "{server} does not answer"))??.into_inner())
+}
+
+/// Outlasts a restart of the coordinator, and ends when nobody reads its output.
+async fn keep_showing(server: &Address, channel: Channel, json: bool) -> Result<()> {
+    let mut history = VecDeque::<(Instant, v1::GetStatusResponse)>::new();
+    let separator = if io::stdout().is_terminal() { CLEAR_SCREEN } else { b"\n" };
+    loop {
+        let mut frame = if json { Vec::new() } else { separator.to_vec() };
+        match ask(server, channel.clone()).await {
+            Ok(status) if json => write_json(&mut frame, &status, CompactFormatter)?,
+            Ok(status) => {
+                let earlier = history.front().map(|(when, status)| (when.elapsed(), status));
+                write_text(&mut frame, server, &status, earlier)?;
+                history.push_back((Instant::now(), status));
+                history.drain(..history.len().saturating_sub(FRAMES_COMPARED));
+            }
+            Err(error) if !matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Timeout) => {
+                return Err(error);
+            }
+            Err(error) if json => tracing::warn!("{error}"),
+            Err(error) => writeln!(frame, "Waiting for the coordinator: {error}")?,
+        }
+        match io::stdout().write_all(&frame) {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(()),
+            written => written?,
+        }
+        tokio::time::sleep(WATCH_INTERVAL).await;
+    }
+}
+
+/// The stragglers come last, where a screen that is too short still shows them.
+fn write_text(
+    output: &mut dyn Write,
+    server: &Address,
+    status: &v1::GetStatusResponse,
+    earlier: Option<(Duration, &v1::GetStatusResponse)>,
+) -> io::Result<()> {
+    tables::write(output, server, status)?;
+    let findings = straggler::findings(status, earlier);
+    if findings.is_empty() { Ok(()) } else { writeln!(output, "\n{}", findings.join("\n")) }
+}
+
+fn write_json(
+    output: &mut dyn Write,
+    status: &v1::GetStatusResponse,
+    layout: impl Formatter,
+) -> io::Result<()> {
+    let pool = DescriptorPool::decode(DESCRIPTORS).expect("the build wrote valid descriptors");
+    let descriptor = pool.get_message_by_name("crossrep.v1.GetStatusResponse").expect("cluster.proto has it");
+    let message = DynamicMessage::decode(descriptor, status.encode_to_vec().as_slice())?;
+    let options = SerializeOptions::new()
+        .skip_default_fields(false)
+        .use_proto_field_name(true)
+        .stringify_64_bit_integers(false);
+    message.serialize_with_options(
+        &mut serde_json::Serializer::with_formatter(&mut *output, layout),
+        &options,
+    )?;
+    writeln!(output)
+}

@@ -1,0 +1,166 @@
+//! Finds the rank or device that holds the others up.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::error::{Quoted, counted};
+use crate::rpc::proto::v1;
+
+/// Shorter waits are part of any collective.
+const STALL_SECONDS_MIN: f64 = 1.0;
+/// A straggler waits for this much less of the time than the others typically do.
+const SHARE_GAP_MIN: f64 = 0.25;
+const COMPARED_TIME_MIN: Duration = Duration::from_millis(2500);
+const NAMED_MAX: usize = 4;
+
+pub(in crate::cli) fn seconds(time: Option<prost_types::Duration>) -> f64 {
+    time.and_then(|time| Duration::try_from(time).ok()).unwrap_or_default().as_secs_f64()
+}
+
+/// The ranks of a group, or the devices of a run.
+pub(in crate::cli) struct Team {
+    /// The same for as long as the members' waiting times count on.
+    key: (String, u64),
+    title: String,
+    noun: &'static str,
+    members: BTreeMap<u32, Member>,
+}
+
+struct Member {
+    /// Its process or worker.
+    place: String,
+    waited: f64,
+    /// Whom it waits for now, and for how long it has, where that is known.
+    waits: Vec<(u32, f64)>,
+}
+
+impl Team {
+    pub(in crate::cli) fn of_group(group: &v1::Group) -> Self {
+        let member = |member: &v1::group::Member| {
+            let waits =
+                member.waits.iter().flat_map(|it| it.ranks.iter().map(|&rank| (rank, seconds(it.duration))));
+            let place = Quoted(&member.process).to_string();
+            Some((member.rank?, Member { place, waited: seconds(member.waited), waits: waits.collect() }))
+        };
+        Self {
+            key: (group.name.clone(), group.epoch),
+            title: format!("group {}", Quoted(&group.name)),
+            noun: "rank",
+            members: group.members.iter().filter_map(member).collect(),
+        }
+    }
+
+    fn of_run(run: &v1::Run) -> Self {
+        let workers =
+            run.placements.iter().flat_map(|it| it.devices.iter().map(|&device| (device, &it.worker)));
+        let workers = BTreeMap::from_iter(workers);
+        let member = |device: &v1::run::Device| {
+            let place = format!("worker {}", Quoted(workers.get(&device.device)?));
+            let waits = device.waits_for.iter().map(|&peer| (peer, 0.0)).collect();
+            Some((device.device, Member { place, waited: seconds(device.waited), waits }))
+        };
+        Self {
+            key: (run.id.clone(), run.retries.into()),
+            title: format!("run {}", Quoted(&run.name)),
+            noun: "device",
+            members: run.devices.iter().filter_map(member).collect(),
+        }
+    }
+
+    fn all(status: &v1::GetStatusResponse) -> impl Iterator<Item = Self> {
+        let groups = status.groups.iter().filter(|group| group.state() == v1::GroupState::Active);
+        groups.map(Self::of_group).chain(status.runs.iter().map(Self::of_run))
+    }
+
+    /// The members that others wait for and that wait for nobody, each with the longest of those waits.
+    pub(in crate::cli) fn stalls(&self) -> BTreeMap<u32, f64> {
+        let mut stalls = BTreeMap::new();
+        for &(late, time) in self.members.values().flat_map(|member| &member.waits) {
+            if time >= STALL_SECONDS_MIN && self.members.get(&late).is_some_and(|it| it.waits.is_empty()) {
+                stalls.entry(late).and_modify(|longest| *longest = time.max(*longest)).or_insert(time);
+            }
+        }
+        stalls
+    }
+
+    /// The member that has waited least since then, its share of the time, and the median of the others' shares.
+    fn slowest(&self, elapsed: Duration, earlier: &Self) -> Option<(u32, f64, f64)> {
+        let share = |(&number, member): (&u32, &Member)| {
+            let waited = member.waited - earlier.members.get(&number)?.waited;
+            Some((number, (waited / elapsed.as_secs_f64()).clamp(0.0, 1.0)))
+        };
+        let mut shares = Vec::from_iter(self.members.iter().filter_map(share));
+        shares.sort_by(|a, b| a.1.total_cmp(&b.1));
+        let (&(number, least), others) = shares.split_first()?;
+        let typical = others.get(others.len() / 2)?.1;
+        (typical - least >= SHARE_GAP_MIN).then_some((number, least, typical))
+    }
+
+    fn findings(&self, earlier: Option<(Duration, &Self)>) -> Vec<String> {
+        let Self { title, noun, members, .. } = self;
+        let name =
+            |number: u32| format!("Straggler in {title}: {noun} {number} ({})", members[&number].place);
+        let stalls = self.stalls();
+        if stalls.is_empty() {
+            let slowest = earlier.and_then(|(elapsed, earlier)| self.slowest(elapsed, earlier));
+            return Vec::from_iter(slowest.map(|(number, own, others)| {
+                let [own, others] = [own, others].map(|share| 100.0 * share);
+                format!("{} waits {own:.0}% of the time, and the others {others:.0}%.", name(number))
+            }));
+        }
+        let waiting = counted(members.values().filter(|member| !member.waits.is_empty()).count(), noun);
+        let finding = |(number, time)| format!("{} has held up {waiting} for {time:.0} s.", name(number));
+        stalls.into_iter().take(NAMED_MAX).map(finding).collect()
+    }
+}
+
+/// A line for each straggler. One that is slow but never long in coming shows only against an `earlier` status.
+pub(super) fn findings(
+    status: &v1::GetStatusResponse,
+    earlier: Option<(Duration, &v1::GetStatusResponse)>,
+) -> Vec<String> {
+    let (elapsed, earlier) = earlier.filter(|(elapsed, _)| *elapsed >= COMPARED_TIME_MIN).unzip();
+    let earlier =
+        BTreeMap::from_iter(earlier.into_iter().flat_map(Team::all).map(|team| (team.key.clone(), team)));
+    Team::all(status).flat_map(|team| team.findings(elapsed.zip(earlier.get(&team.key)))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::rpc::duration::encode;
+
+    /// For each rank, the seconds that it has waited in all, and whom it has waited for in the last 9.
+    fn status(ranks: &[(u64, &[u32])]) -> v1::GetStatusResponse {
+        let time = |seconds| Some(encode(Duration::from_secs(seconds)));
+        let members = ranks.iter().zip(0..).map(|(&(waited, awaited), rank)| {
+            let wait = v1::group::Wait { ranks: awaited.to_vec(), duration: time(9), ..Default::default() };
+            let (rank, process) = (Some(rank), format!("p{rank}"));
+            v1::group::Member { rank, process, waited: time(waited), waits: vec![wait], ..Default::default() }
+        });
+        let (name, state) = ("g\x1b".to_owned(), v1::GroupState::Active.into());
+        let group = v1::Group { name, state, members: members.collect(), ..Default::default() };
+        v1::GetStatusResponse { groups: vec![group], ..Default::default() }
+    }
+
+    #[test]
+    fn the_end_of_a_chain_of_waits_is_named() {
+        assert_eq!(
+            findings(&status(&[(9, &[1]), (9, &[3]), (0, &[]), (0, &[])]), None),
+            [r#"Straggler in group "g\u{1b}": rank 3 ("p3") has held up 2 ranks for 9 s."#]
+        );
+    }
+
+    #[test]
+    fn a_rank_is_slow_only_if_the_others_have_lately_waited_much_more() {
+        let before = status(&[(0, &[]), (50, &[]), (0, &[])]);
+        let after = |waited: [u64; 3]| {
+            findings(&status(&waited.map(|it| (it, &[][..]))), Some((Duration::from_secs(10), &before)))
+        };
+        assert_eq!(
+            after([8, 51, 7]),
+            [r#"Straggler in group "g\u{1b}": rank 1 ("p1") waits 10% of the time, and the others 80%."#]
+        );
+        assert_eq!(after([5, 54, 6]), [""; 0]);
+    }
+}

@@ -1,0 +1,124 @@
+//! Where logs and spans go.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use opentelemetry::trace::TracerProvider;
+use opentelemetry_otlp::{SpanExporter, WithTonicConfig};
+use opentelemetry_sdk::Resource;
+use opentelemetry_sdk::propagation::TraceContextPropagator;
+use opentelemetry_sdk::trace::SdkTracerProvider;
+use tokio::runtime::Runtime;
+use tracing::Level;
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::{Targets, filter_fn};
+use tracing_subscriber::prelude::*;
+
+use crate::error::{Result, error};
+use crate::rpc::connect::Url;
+use crate::rpc::tuning::Window;
+use crate::security::Credentials;
+use crate::system::environment::variable;
+use crate::system::id::abridged;
+
+const OTLP_ENDPOINT: &str = "CROSSREP_OTLP_ENDPOINT";
+/// A collector that is down must not hold up an exit for long.
+const LAST_EXPORT_WAIT_MAX: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub(super) enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(clap::Args)]
+pub(super) struct TelemetryArgs {
+    /// What to log to standard error: off, error, warn, info, debug or trace
+    /// [default: info for serve and worker, else warn]
+    #[arg(long, global = true, env = "CROSSREP_LOG", value_name = "LEVEL", display_order = 900)]
+    log: Option<LevelFilter>,
+    /// Log lines of text, or a JSON object on each line
+    #[arg(long, global = true, env = "CROSSREP_LOG_FORMAT", value_name = "FORMAT", display_order = 901)]
+    #[arg(default_value = "text", ignore_case = true)]
+    pub(super) log_format: LogFormat,
+    /// An OpenTelemetry collector that takes spans by OTLP over gRPC, such as http://127.0.0.1:4317
+    #[arg(long, global = true, env = OTLP_ENDPOINT, value_name = "URL", display_order = 902)]
+    otlp_endpoint: Option<String>,
+}
+
+/// Sends the spans that are left when it is dropped.
+pub struct Exporter {
+    provider: SdkTracerProvider,
+    runtime: Option<Runtime>,
+}
+
+impl Exporter {
+    /// For a process that uses the library through another language. None if the environment names no collector.
+    pub fn from_env(service: &str) -> Result<Option<Self>> {
+        let Some(endpoint) = variable::<String>(OTLP_ENDPOINT)? else { return Ok(None) };
+        TelemetryArgs { log: None, log_format: LogFormat::Text, otlp_endpoint: Some(endpoint) }
+            .start(service, LevelFilter::OFF)
+    }
+
+    fn new(endpoint: &str, service: &str) -> Result<Self> {
+        let mut builder = tokio::runtime::Builder::new_multi_thread();
+        let runtime = builder.worker_threads(1).thread_name("crossrep-spans").enable_all().build()?;
+        let _context = runtime.enter();
+        let collector =
+            endpoint.parse::<Url>()?.with(&Credentials::default(), false)?.connect_lazily(Window::Narrow)?;
+        let exporter = SpanExporter::builder().with_tonic().with_channel(collector.into()).build();
+        let service = variable("OTEL_SERVICE_NAME")?.unwrap_or_else(|| service.to_owned());
+        let provider = SdkTracerProvider::builder()
+            .with_batch_exporter(exporter.map_err(|cause| error!(InvalidArgument, "{cause}"))?)
+            .with_resource(Resource::builder().with_service_name(service).build())
+            .build();
+        opentelemetry::global::set_text_map_propagator(TraceContextPropagator::new());
+        Ok(Self { provider, runtime: Some(runtime) })
+    }
+}
+
+impl Drop for Exporter {
+    fn drop(&mut self) {
+        if let Err(error) = self.provider.shutdown_with_timeout(LAST_EXPORT_WAIT_MAX) {
+            tracing::warn!("cannot export the last spans: {error}");
+        }
+        self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
+    }
+}
+
+impl TelemetryArgs {
+    pub(super) fn start(&self, service: &str, default_level: LevelFilter) -> Result<Option<Exporter>> {
+        let level = self.log.unwrap_or(default_level);
+        let lines = tracing_subscriber::fmt::layer().with_target(false).with_writer(|| Log);
+        let lines = match self.log_format {
+            LogFormat::Text => lines.boxed(),
+            LogFormat::Json => lines.json().flatten_event(true).with_span_list(false).boxed(),
+        };
+        let logged = Targets::new().with_target("crossrep", level).with_default(level.min(LevelFilter::WARN));
+        let endpoint = self.otlp_endpoint.as_deref().map(str::trim).filter(|endpoint| !endpoint.is_empty());
+        let exporter = endpoint.map(|endpoint| Exporter::new(endpoint, service)).transpose();
+        let spans = exporter.iter().flatten().next().map(|exporter| {
+            let exported = filter_fn(|it| it.target().starts_with("crossrep") && it.is_span());
+            tracing_opentelemetry::layer()
+                .with_tracer(exporter.provider.tracer("crossrep"))
+                .with_location(false)
+                .with_filter(exported.with_max_level_hint(Level::DEBUG))
+        });
+        // This fails only if the process has a subscriber of its own.
+        let _ = tracing_subscriber::registry().with(lines.with_filter(logged)).with(spans).try_init();
+        exporter.map_err(|error| error.context("cannot export spans"))
+    }
+}
+
+/// Standard error, without whole handles. It is given a line at a time.
+struct Log;
+
+impl Write for Log {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        io::stderr().write_all(abridged(&String::from_utf8_lossy(line)).as_bytes()).map(|()| line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,131 @@
+//! What a process counts for Prometheus. Nothing is counted until someone has asked for the counts.
+
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
+
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
+
+static METRICS: OnceLock<Metrics> = OnceLock::new();
+
+type Labels<const COUNT: usize, Value = &'static str> = [(&'static str, Value); COUNT];
+type Seconds = Counter<f64, AtomicU64>;
+
+/// Something that went wrong in a pool.
+#[derive(Clone, Copy)]
+pub(crate) enum Fault {
+    WorkerLost,
+    WorkerSetAside,
+    RunRetried,
+    GroupBroken,
+}
+
+/// In the order of the variants.
+const FAULTS: [&str; 4] = ["worker_lost", "worker_set_aside", "run_retried", "group_broken"];
+
+#[derive(Clone, Copy)]
+pub(crate) enum Outcome {
+    Succeeded,
+    Failed,
+    Cancelled,
+}
+
+const OUTCOMES: [&str; 3] = ["succeeded", "failed", "cancelled"];
+
+pub(crate) struct Metrics {
+    runs: Family<Labels<1>, Counter>,
+    queue_seconds: Histogram,
+    run_seconds: Histogram,
+    faults: Family<Labels<1>, Counter>,
+    refusals: Counter,
+    calls: Family<Labels<2>, Counter>,
+    call_seconds: Family<Labels<2>, Seconds>,
+    sent_bytes: Family<Labels<2>, Counter>,
+    wait_seconds: Family<Labels<1, usize>, Seconds>,
+}
+
+#[inline]
+pub(crate) fn metrics() -> Option<&'static Metrics> {
+    METRICS.get()
+}
+
+pub(crate) fn count_faults(fault: Fault, count: u64) {
+    if let Some(metrics) = metrics() {
+        metrics.faults.get_or_create(&[("kind", FAULTS[fault as usize])]).inc_by(count);
+    }
+}
+
+impl Metrics {
+    pub(crate) fn enable() -> &'static Self {
+        // From a quarter of a millisecond to over an hour.
+        let histogram = || Histogram::new(exponential_buckets(0.000_25, 4.0, 13));
+        METRICS.get_or_init(|| {
+            let (runs, faults, refusals, calls, call_seconds, sent_bytes, wait_seconds) = Default::default();
+            let (queue_seconds, run_seconds) = (histogram(), histogram());
+            let metrics = Self {
+                runs,
+                queue_seconds,
+                run_seconds,
+                faults,
+                refusals,
+                calls,
+                call_seconds,
+                sent_bytes,
+                wait_seconds,
+            };
+            // Prometheus sees no increase in a counter that starts at 1.
+            FAULTS.into_iter().for_each(|kind| drop(metrics.faults.get_or_create(&[("kind", kind)])));
+            OUTCOMES
+                .into_iter()
+                .for_each(|outcome| drop(metrics.runs.get_or_create(&[("outcome", outcome)])));
+            metrics
+        })
+    }
+
+    pub(crate) fn count_run(&self, outcome: Outcome, queued: Duration, ran: Option<Duration>) {
+        self.runs.get_or_create(&[("outcome", OUTCOMES[outcome as usize])]).inc();
+        self.queue_seconds.observe(queued.as_secs_f64());
+        ran.into_iter().for_each(|ran| self.run_seconds.observe(ran.as_secs_f64()));
+    }
+
+    pub(crate) fn count_refusal(&self) {
+        self.refusals.inc();
+    }
+
+    pub(crate) fn count_call(&self, op: &'static str, transport: &'static str, time: Duration) {
+        let labels = [("op", op), ("transport", transport)];
+        self.calls.get_or_create(&labels).inc();
+        self.call_seconds.get_or_create(&labels).inc_by(time.as_secs_f64());
+    }
+
+    pub(crate) fn count_bytes(&self, op: &'static str, transport: &'static str, bytes: u64) {
+        self.sent_bytes.get_or_create(&[("op", op), ("transport", transport)]).inc_by(bytes);
+    }
+
+    pub(crate) fn count_wait(&self, rank: usize, time: Duration) {
+        self.wait_seconds.get_or_create(&[("rank", rank)]).inc_by(time.as_secs_f64());
+    }
+
+    /// Those of any server.
+    pub(crate) fn register(&self, into: &mut Registry) {
+        into.register("refused_calls", "gRPC calls refused for their credentials", self.refusals.clone());
+        into.register(
+            "collective_calls",
+            "Collectives finished, by the slowest link used",
+            self.calls.clone(),
+        );
+        into.register("collective_seconds", "Time in collectives, over all ranks", self.call_seconds.clone());
+        into.register("collective_sent_bytes", "Bytes that collectives sent", self.sent_bytes.clone());
+        into.register("collective_wait_seconds", "Time asleep in collectives", self.wait_seconds.clone());
+    }
+
+    pub(crate) fn register_for_coordinator(&self, into: &mut Registry) {
+        into.register("runs_finished", "Runs that have ended", self.runs.clone());
+        into.register("run_queue_seconds", "How long runs waited to be placed", self.queue_seconds.clone());
+        into.register("run_seconds", "How long runs took once placed", self.run_seconds.clone());
+        into.register("faults", "Things that went wrong in the pool", self.faults.clone());
+    }
+}

@@ -1,0 +1,96 @@
+//! A TCP connection, with or without TLS.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsStream;
+
+use super::gate::Caller;
+
+pub(crate) enum Stream {
+    Plain(TcpStream),
+    Tls(Box<TlsStream<TcpStream>>),
+}
+
+trait Duplex: AsyncRead + AsyncWrite + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Unpin> Duplex for T {}
+
+impl Stream {
+    pub(crate) fn tcp(&self) -> &TcpStream {
+        match self {
+            Self::Plain(tcp) => tcp,
+            Self::Tls(tls) => tls.get_ref().0,
+        }
+    }
+
+    /// What the handshake has shown of the other end.
+    pub(crate) fn caller(&self) -> Caller {
+        match self {
+            Self::Plain(_) => Caller::Plain,
+            Self::Tls(tls) if tls.get_ref().1.peer_certificates().is_some() => Caller::Certified,
+            Self::Tls(_) => Caller::Encrypted,
+        }
+    }
+
+    /// The connection may hold data that has arrived already.
+    pub(crate) fn into_parts(self) -> (TcpStream, Option<rustls::Connection>) {
+        fn parts(
+            (tcp, connection): (TcpStream, impl Into<rustls::Connection>),
+        ) -> (TcpStream, Option<rustls::Connection>) {
+            (tcp, Some(connection.into()))
+        }
+        match self {
+            Self::Plain(tcp) => (tcp, None),
+            Self::Tls(tls) => match *tls {
+                TlsStream::Client(client) => parts(client.into_inner()),
+                TlsStream::Server(server) => parts(server.into_inner()),
+            },
+        }
+    }
+
+    fn inner(self: Pin<&mut Self>) -> Pin<&mut dyn Duplex> {
+        match self.get_mut() {
+            Self::Plain(tcp) => Pin::new(tcp),
+            Self::Tls(tls) => Pin::new(tls),
+        }
+    }
+}
+
+impl AsyncRead for Stream {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        into: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        self.inner().poll_read(context, into)
+    }
+}
+
+impl AsyncWrite for Stream {
+    fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.inner().poll_write(context, bytes)
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        parts: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        self.inner().poll_write_vectored(context, parts)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.inner().poll_flush(context)
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.inner().poll_shutdown(context)
+    }
+}

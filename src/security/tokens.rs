@@ -1,0 +1,105 @@
+//! Bearer tokens. No error or log line here may quote one.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use subtle::ConstantTimeEq;
+
+use super::watched::{Watched, shown};
+use crate::error::{Result, require};
+
+const LENGTHS: std::ops::RangeInclusive<usize> = 16..=4096;
+
+/// One or more tokens, of which the first is the one to present.
+#[derive(Clone)]
+pub(super) struct Tokens(Arc<Watched<Vec<String>>>);
+
+impl Tokens {
+    pub(super) fn of_text(token: &str) -> Result<Self> {
+        let token = checked(token.trim())?;
+        Ok(Self(Arc::new(Watched::new(Vec::new(), move |_| Ok(vec![token.clone()]))?)))
+    }
+
+    pub(super) fn of_file(path: &Path) -> Result<Self> {
+        let name = shown(path);
+        let parse = move |texts: &[String]| parse(&texts[0]).map_err(|error| error.context(&name));
+        Ok(Self(Arc::new(Watched::new(vec![path.to_owned()], parse)?)))
+    }
+
+    pub(super) fn first(&self) -> String {
+        self.0.current()[0].clone()
+    }
+
+    pub(super) fn contain(&self, token: &[u8]) -> bool {
+        self.0.current().iter().any(|known| known.as_bytes().ct_eq(token).into())
+    }
+
+    pub(super) fn overlap(&self, other: &Self) -> bool {
+        self.0.current().iter().any(|token| other.contain(token.as_bytes()))
+    }
+}
+
+fn parse(text: &str) -> Result<Vec<String>> {
+    let lines = text.lines().flat_map(|line| line.split('\r')).map(str::trim).zip(1..);
+    let tokens = lines
+        .filter(|(line, _)| !line.is_empty() && !line.starts_with('#'))
+        .map(|(line, number)| checked(line).map_err(|error| error.context(format_args!("line {number}"))));
+    let tokens = tokens.collect::<Result<Vec<_>>>()?;
+    require!(!tokens.is_empty(), "it holds no token");
+    Ok(tokens)
+}
+
+fn checked(token: &str) -> Result<String> {
+    require!(
+        token.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._~+/=-".contains(&byte)),
+        "a token may hold only letters, digits and . _ ~ + / = -, with no spaces or quotes"
+    );
+    require!(
+        LENGTHS.contains(&token.len()),
+        "a token has {} to {} characters, not {}; `openssl rand -hex 32` makes a good one",
+        LENGTHS.start(),
+        LENGTHS.end(),
+        token.len()
+    );
+    Ok(token.to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const NEW: &str = "new-0123456789abcdef";
+    const OLD: &str = "old+0123456789abcde=";
+
+    fn read(bytes: impl AsRef<[u8]>) -> Result<Vec<String>> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, bytes).unwrap();
+        Ok(Tokens::of_file(file.path())?.0.current().to_vec())
+    }
+
+    #[test]
+    fn a_file_gives_the_same_tokens_however_it_was_saved() {
+        let utf16 = |text: String| Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes));
+        for bytes in [
+            format!("{NEW}\n{OLD}").into_bytes(),
+            format!("{NEW}\r{OLD}\r").into_bytes(),
+            format!("\u{feff}# Since May\r\n  {NEW} \r\n\r\n\t{OLD}\u{a0}\r\n").into_bytes(),
+            utf16(format!("\u{feff}{NEW}\r\n{OLD}\r\n")),
+        ] {
+            assert_eq!(read(bytes).unwrap(), [NEW, OLD]);
+        }
+    }
+
+    #[test]
+    fn a_refusal_names_the_line_and_never_the_token() {
+        for (text, cause) in [
+            (format!("{NEW}\r\n\"{OLD}\""), "line 2: a token may hold only"),
+            (format!("Bearer {NEW}"), "line 1: a token may hold only"),
+            ("0123456789".to_owned(), "line 1: a token has 16 to 4096 characters, not 10"),
+            ("# nothing\n".to_owned(), "it holds no token"),
+        ] {
+            let message = read(text).unwrap_err().to_string();
+            assert!(message.contains(cause) && !message.contains("0123456789"), "{message}");
+        }
+    }
+}
