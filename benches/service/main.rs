@@ -1,6 +1,6 @@
 //! Times the gRPC service against what it is built from: bare gRPC, and embedded ranks.
 //!
-//! `cargo bench --bench service`. With `-- --quick` it is small and short, and only shows that it runs.
+//! `cargo bench --bench service`, or with `-- tls` only what TLS costs. With `-- --quick` it is small and short, and only shows that it runs.
 //! The cases take turns in each round, and a time is the median over rounds of the mean over a batch.
 
 #[path = "../control/crowd.rs"]
@@ -9,6 +9,7 @@ mod crowd;
 mod echo;
 mod programs;
 mod sessions;
+mod tls;
 
 #[allow(dead_code, missing_docs, unreachable_pub, clippy::all)]
 mod proto {
@@ -50,6 +51,13 @@ fn main() -> Result<()> {
         true => Scale { rounds: 1, small_calls: 10, large_calls: 1, large_bytes: 5 << 20 },
         false => Scale { rounds: 9, small_calls: 500, large_calls: 4, large_bytes: 64 << 20 },
     };
+    if !has_flag("tls") {
+        compare_with_parts(&scale)?;
+    }
+    tls::compare_with_plain(&scale)
+}
+
+fn compare_with_parts(scale: &Scale) -> Result<()> {
     let mut coordinator =
         Crowd::start(1, |_| crossrep(&["serve", "--workers", "0", "--listen", "127.0.0.1:0"]))?;
     let server = coordinator.wait_for("listening on ")?;
@@ -62,7 +70,7 @@ fn main() -> Result<()> {
     let mut empty = RankServiceClient::new(bare.channel.clone());
     let mut small = client.runtime.block_on(Small::new(client.channel.clone()))?;
     compare(
-        &scale,
+        scale,
         &mut [
             ("an empty unary call to a bare server", &mut || {
                 let call =
@@ -78,9 +86,9 @@ fn main() -> Result<()> {
     println!("an all-reduce of {} MiB on two ranks:", scale.large_bytes >> 20);
     let mut resident = client.runtime.block_on(Resident::new(client.channel.clone(), scale.large_bytes))?;
     compare(
-        &scale,
+        scale,
         &mut [
-            ("embedded ranks", &mut || embedded(scale.large_bytes)),
+            ("embedded ranks", &mut || embedded("shm", scale.large_bytes, &[])),
             ("a program on resident buffers", &mut || {
                 client.mean(scale.large_calls, async || resident.run().await)
             }),
@@ -92,7 +100,7 @@ fn main() -> Result<()> {
     let mut direct = Pair::hosted(&server, true, scale.large_bytes)?;
     let mut relayed = Pair::hosted(&server, false, scale.large_bytes)?;
     compare(
-        &scale,
+        scale,
         &mut [
             ("a bare echo of those bytes by both", &mut || echo.mean(scale.large_calls)),
             ("hosted ranks", &mut || direct.mean(scale.large_calls)),
@@ -131,10 +139,10 @@ fn crossrep(arguments: &[&str]) -> Command {
 }
 
 /// Out of place, as a program is.
-fn embedded(bytes: usize) -> Result<Duration> {
-    let flags = ["bench", "all-reduce", "--ranks", "2", "--transport", "shm", "--json", "--bytes"];
-    let line: serde_json::Value =
-        serde_json::from_slice(&crossrep(&flags).arg(bytes.to_string()).output()?.stdout)?;
+fn embedded(transport: &str, bytes: usize, variables: &[(&str, String)]) -> Result<Duration> {
+    let mut command = crossrep(&["bench", "all-reduce", "--ranks", "2", "--transport", transport, "--json"]);
+    command.arg(format!("--bytes={bytes}")).envs(variables.iter().cloned());
+    let line: serde_json::Value = serde_json::from_slice(&command.output()?.stdout)?;
     Ok(Duration::from_secs_f64(line["time_us"].as_f64().ok_or("bench gave no time")? / 1e6))
 }
 

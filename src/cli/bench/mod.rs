@@ -10,6 +10,7 @@ use super::job::Job;
 use crate::communicator::variables;
 use crate::coordinator::{Coordinator, Options};
 use crate::error::Result;
+use crate::security::{Credentials, Gate, Rules};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -49,6 +50,8 @@ enum Link {
     Shm,
     /// TCP on loopback
     Tcp,
+    /// The same under TLS, with the files that the CROSSREP_TLS_* variables name
+    Tls,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -67,14 +70,26 @@ pub(super) fn run(args: Args) -> Result<()> {
     if args.as_rank { rank::run(&args) } else { super::block_on(supervise(args)) }
 }
 
+/// Ranks use TLS with each other if they do with their coordinator.
+fn tls_gate() -> Result<Gate> {
+    let credentials = Credentials::from_env()?;
+    // Without any of the files, a gate would do without TLS.
+    credentials.tls(true)?;
+    Gate::new(credentials, Rules::default(), None)
+}
+
 async fn supervise(args: Args) -> Result<()> {
-    let coordinator = Coordinator::start(Options { workers: Vec::new(), ..Options::local(0) }).await?;
+    let (gate, transport) = match args.transport {
+        Link::Tls => (tls_gate()?, Link::Tcp),
+        plain => (Gate::default(), plain),
+    };
+    let coordinator = Coordinator::start(Options { gate, workers: Vec::new(), ..Options::local(0) }).await?;
     // The Python package's command runs under an interpreter, whose own path would lose its environment.
     let program = std::env::args_os().next().unwrap_or_default();
     let command = || {
         let mut command = Command::new(&program);
         command.args(std::env::args_os().skip(1)).arg("--as-rank");
-        command.env(variables::TRANSPORT, name(args.transport));
+        command.env(variables::TRANSPORT, name(transport));
         command
     };
     let job = Job { group: "bench", ranks: args.ranks.into(), labels_output: false };
