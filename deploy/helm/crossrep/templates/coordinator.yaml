@@ -25,7 +25,8 @@ spec:
           args: [serve, --workers=0]
           env:
             {{- $shared := include "crossrep.serverVariables" . | fromYaml }}
-            {{- $own := dict "CROSSREP_LISTEN" "0.0.0.0:7420" }}
+            {{- /* The Service may still send a worker to the old pod, so it returns only after a connect timeout. */}}
+            {{- $own := dict "CROSSREP_LISTEN" "0.0.0.0:7420" "CROSSREP_WARM_UP" "30s" }}
             {{- include "crossrep.env" (list $shared $own .Values.env .Values.coordinator.env) | trim | nindent 12 }}
           ports:
             - {name: grpc, containerPort: 7420}
