@@ -111,7 +111,11 @@ impl Metrics {
 
     /// Those of any server.
     pub(crate) fn register(&self, into: &mut Registry) {
-        into.register("refused_calls", "gRPC calls refused for their credentials", self.refusals.clone());
+        into.register(
+            "refused_calls",
+            "gRPC calls and connections refused for their credentials",
+            self.refusals.clone(),
+        );
         into.register(
             "collective_calls",
             "Collectives finished, by the slowest link used",
@@ -119,7 +123,11 @@ impl Metrics {
         );
         into.register("collective_seconds", "Time in collectives, over all ranks", self.call_seconds.clone());
         into.register("collective_sent_bytes", "Bytes that collectives sent", self.sent_bytes.clone());
-        into.register("collective_wait_seconds", "Time asleep in collectives", self.wait_seconds.clone());
+        into.register(
+            "collective_wait_seconds",
+            "Time in collectives spent waiting",
+            self.wait_seconds.clone(),
+        );
     }
 
     pub(crate) fn register_for_coordinator(&self, into: &mut Registry) {

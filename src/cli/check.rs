@@ -17,7 +17,7 @@ use crate::tensor::file::in_file;
 pub(super) struct ProgramArgs {
     /// A graph as .txtpb, .json or .binpb, HLO text as .hlo or .txt, or an HloModuleProto as .pb
     #[arg(value_name = "PROGRAM")]
-    path: PathBuf,
+    pub(super) path: PathBuf,
     /// The number of replicas [default: the program's, else 1]
     #[arg(long, value_name = "R")]
     replicas: Option<NonZeroUsize>,

@@ -17,7 +17,7 @@ mod worker;
 use std::ffi::OsString;
 use std::io::Write;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
 
 use self::telemetry::{LogFormat, TelemetryArgs};
@@ -56,7 +56,8 @@ enum Command {
 
 /// Runs a command line, whose first item is the program's name, and returns the exit status.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
-    let cli = match Cli::try_parse_from(arguments) {
+    let matches = without_empty_variables(Cli::command()).try_get_matches_from(arguments);
+    let cli = match matches.and_then(|matches| Cli::from_arg_matches(&matches)) {
         Ok(cli) => cli,
         Err(usage) => {
             let _ = usage.print();
@@ -94,6 +95,13 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Bench(args) => bench::run(args),
     };
     outcome.map_or_else(|error| fail(&error, 1), |()| 0)
+}
+
+/// An empty variable counts as unset, as it does in the library.
+fn without_empty_variables(command: clap::Command) -> clap::Command {
+    let is_empty = |name: &std::ffi::OsStr| std::env::var_os(name).is_some_and(|value| value.is_empty());
+    let forget = |flag: clap::Arg| if flag.get_env().is_some_and(is_empty) { flag.env(None) } else { flag };
+    command.mut_args(forget).mut_subcommands(without_empty_variables)
 }
 
 /// Runs a subcommand's async part. Blocking work that is still going on when it ends is left behind.

@@ -7,15 +7,6 @@ use crate::rpc::connect::{Address, Url};
 use crate::security::{Credentials, Gate, Rules, variables};
 use crate::system::environment::Switch;
 
-/// clap would take an empty variable for a path.
-fn path(text: &str) -> Result<PathBuf> {
-    Ok(text.into())
-}
-
-fn given(path: Option<PathBuf>) -> Option<PathBuf> {
-    path.filter(|path| !path.as_os_str().is_empty())
-}
-
 pub(super) fn switch(text: &str) -> Result<bool> {
     text.parse().map(|Switch(is_on)| is_on)
 }
@@ -24,13 +15,13 @@ pub(super) fn switch(text: &str) -> Result<bool> {
 #[command(next_help_heading = "Security")]
 struct TlsArgs {
     /// The authorities to trust, in PEM
-    #[arg(long, env = variables::TLS_CA, value_name = "FILE", value_parser = path)]
+    #[arg(long, env = variables::TLS_CA, value_name = "FILE")]
     tls_ca: Option<PathBuf>,
     /// This process's certificate, in PEM
-    #[arg(long, env = variables::TLS_CERT, value_name = "FILE", value_parser = path)]
+    #[arg(long, env = variables::TLS_CERT, value_name = "FILE", hide_env_values = true)]
     tls_cert: Option<PathBuf>,
     /// The certificate's key, in PEM
-    #[arg(long, env = variables::TLS_KEY, value_name = "FILE", value_parser = path)]
+    #[arg(long, env = variables::TLS_KEY, value_name = "FILE", hide_env_values = true)]
     tls_key: Option<PathBuf>,
     /// The name that the cluster's certificates must bear [default: the coordinator's]
     #[arg(long, env = variables::TLS_NAME, value_name = "NAME")]
@@ -42,10 +33,10 @@ struct TlsArgs {
 
 impl TlsArgs {
     fn set(self, mut credentials: Credentials) -> Credentials {
-        credentials.tls_ca = given(self.tls_ca);
-        credentials.tls_cert = given(self.tls_cert);
-        credentials.tls_key = given(self.tls_key);
-        credentials.tls_name = self.tls_name.filter(|name| !name.is_empty());
+        credentials.tls_ca = self.tls_ca;
+        credentials.tls_cert = self.tls_cert;
+        credentials.tls_key = self.tls_key;
+        credentials.tls_name = self.tls_name;
         credentials.insecure(self.insecure)
     }
 }
@@ -56,15 +47,13 @@ pub(super) struct ClientArgs {
     tls: TlsArgs,
     // There is no --token, since `ps` would show it.
     /// A file with the token [default: the token in CROSSREP_TOKEN]
-    #[arg(long, env = variables::TOKEN_FILE, value_name = "FILE", value_parser = path)]
+    #[arg(long, env = variables::TOKEN_FILE, value_name = "FILE", hide_env_values = true)]
     token_file: Option<PathBuf>,
 }
 
 impl ClientArgs {
     pub(super) fn credentials(self) -> Result<Credentials> {
-        Ok(given(self.token_file)
-            .into_iter()
-            .fold(self.tls.set(Credentials::from_env()?), Credentials::token_file))
+        Ok(self.token_file.into_iter().fold(self.tls.set(Credentials::from_env()?), Credentials::token_file))
     }
 }
 
@@ -89,10 +78,10 @@ pub(super) struct ServerArgs {
     #[command(flatten)]
     tls: TlsArgs,
     /// The tokens that clients may present, one on each line
-    #[arg(long, env = "CROSSREP_CLIENT_TOKEN_FILE", value_name = "FILE", value_parser = path)]
+    #[arg(long, env = "CROSSREP_CLIENT_TOKEN_FILE", value_name = "FILE", hide_env_values = true)]
     client_token_file: Option<PathBuf>,
     /// The tokens that workers may present, one on each line. This process presents the first
-    #[arg(long, env = "CROSSREP_WORKER_TOKEN_FILE", value_name = "FILE", value_parser = path)]
+    #[arg(long, env = "CROSSREP_WORKER_TOKEN_FILE", value_name = "FILE", hide_env_values = true)]
     worker_token_file: Option<PathBuf>,
     /// Serve only callers that have a certificate from a trusted authority
     #[arg(long, env = "CROSSREP_REQUIRE_CLIENT_CERT", value_parser = switch)]
@@ -103,8 +92,8 @@ impl ServerArgs {
     /// `coordinator` is its host, if this process is a worker.
     pub(super) fn gate(self, coordinator: Option<&str>) -> Result<Gate> {
         let rules = Rules {
-            client_token_file: given(self.client_token_file),
-            worker_token_file: given(self.worker_token_file),
+            client_token_file: self.client_token_file,
+            worker_token_file: self.worker_token_file,
             requires_certificate: self.require_client_cert,
         };
         Gate::new(self.tls.set(Credentials::default()), rules, coordinator)

@@ -22,6 +22,7 @@ use crate::system::environment::variable;
 use crate::system::id::abridged;
 
 const OTLP_ENDPOINT: &str = "CROSSREP_OTLP_ENDPOINT";
+const OTLP_PORT: u16 = 4317;
 /// A collector that is down must not hold up an exit for long.
 const LAST_EXPORT_WAIT_MAX: Duration = Duration::from_secs(2);
 
@@ -57,15 +58,16 @@ impl Exporter {
     pub fn from_env(service: &str) -> Result<Option<Self>> {
         let Some(endpoint) = variable::<String>(OTLP_ENDPOINT)? else { return Ok(None) };
         TelemetryArgs { log: None, log_format: LogFormat::Text, otlp_endpoint: Some(endpoint) }
-            .start(service, LevelFilter::OFF)
+            .start(service, LevelFilter::WARN)
     }
 
     fn new(endpoint: &str, service: &str) -> Result<Self> {
         let mut builder = tokio::runtime::Builder::new_multi_thread();
         let runtime = builder.worker_threads(1).thread_name("crossrep-spans").enable_all().build()?;
         let _context = runtime.enter();
-        let collector =
-            endpoint.parse::<Url>()?.with(&Credentials::default(), false)?.connect_lazily(Window::Narrow)?;
+        let collector = Url::parse(endpoint, OTLP_PORT)?
+            .with(&Credentials::default(), false)?
+            .connect_lazily(Window::Narrow)?;
         let exporter = SpanExporter::builder().with_tonic().with_channel(collector.into()).build();
         let service = variable("OTEL_SERVICE_NAME")?.unwrap_or_else(|| service.to_owned());
         let provider = SdkTracerProvider::builder()
@@ -95,8 +97,8 @@ impl TelemetryArgs {
             LogFormat::Json => lines.json().flatten_event(true).with_span_list(false).boxed(),
         };
         let logged = Targets::new().with_target("crossrep", level).with_default(level.min(LevelFilter::WARN));
-        let endpoint = self.otlp_endpoint.as_deref().map(str::trim).filter(|endpoint| !endpoint.is_empty());
-        let exporter = endpoint.map(|endpoint| Exporter::new(endpoint, service)).transpose();
+        let exporter =
+            self.otlp_endpoint.as_deref().map(|endpoint| Exporter::new(endpoint, service)).transpose();
         let spans = exporter.iter().flatten().next().map(|exporter| {
             let exported = filter_fn(|it| it.target().starts_with("crossrep") && it.is_span());
             tracing_opentelemetry::layer()

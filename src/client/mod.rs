@@ -59,6 +59,7 @@ pub use self::value::{Argument, Value};
 use crate::error::{Result, error, require};
 use crate::graph::Graph;
 use crate::rpc::proto::v1;
+use crate::rpc::trace;
 
 /// How long past its deadline a call waits for the cluster to say what was late.
 const VERDICT_WAIT_MAX: Duration = Duration::from_millis(500);
@@ -279,7 +280,8 @@ impl Client {
         };
         let span = tracing::debug_span!("client", otel.name = name, otel.kind = "client");
         self.session.release_dropped();
-        let outcome = self.session.background.wait(bounded.instrument(span), &*self.is_interrupted);
+        let outcome = self.session.background.wait(bounded.instrument(span.clone()), &*self.is_interrupted);
+        outcome.as_ref().err().into_iter().for_each(|error| trace::mark_failed(&span, error));
         self.session.release_dropped();
         outcome
     }

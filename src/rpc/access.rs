@@ -1,34 +1,103 @@
 //! The connections that a server takes, and the role that each call needs.
 
-use std::io;
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures_util::StreamExt;
 use http::Request;
 use http::header::AUTHORIZATION;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::time::Sleep;
 use tonic::transport::server::{Connected, TcpConnectInfo};
 
-use crate::error::Result;
-use crate::security::{Caller, Gate, Plane, Role, Stream, Tls};
+use crate::error::{Error, ErrorKind, Quoted, Result};
+use crate::metrics::{Metrics, metrics};
+use crate::security::{Caller, Gate, Plane, Role, Stream, Tls, handshake_failure};
 use crate::system::net;
 
 const HANDSHAKE_TIME_MAX: Duration = Duration::from_secs(10);
 /// Further connections wait in the kernel's backlog.
 const HANDSHAKES_MAX: usize = 4096;
+/// A connection on which nobody has shown a client's credentials is closed after this long, so that strangers cannot
+/// keep a server's descriptors.
+const PROBATION: Duration = Duration::from_secs(60);
 
 /// In the extensions of every request.
 #[derive(Clone)]
 pub(crate) struct Origin {
     caller: Caller,
     tcp: TcpConnectInfo,
+    is_proven: Arc<AtomicBool>,
 }
 
-impl Connected for Stream {
+pub(crate) struct Accepted {
+    stream: Stream,
+    is_proven: Arc<AtomicBool>,
+    probation: Pin<Box<Sleep>>,
+}
+
+impl Accepted {
+    fn new(stream: Stream, probation: Duration) -> Self {
+        Self { stream, is_proven: Arc::default(), probation: Box::pin(tokio::time::sleep(probation)) }
+    }
+
+    /// Every use goes through this, since a connection may be stuck in a read or in a write.
+    fn stream(self: Pin<&mut Self>, context: &mut Context<'_>) -> io::Result<Pin<&mut Stream>> {
+        let this = self.get_mut();
+        match this.is_proven.load(Relaxed) || this.probation.as_mut().poll(context).is_pending() {
+            true => Ok(Pin::new(&mut this.stream)),
+            false => Err(io::ErrorKind::TimedOut.into()),
+        }
+    }
+}
+
+impl Connected for Accepted {
     type ConnectInfo = Origin;
 
     fn connect_info(&self) -> Origin {
-        Origin { caller: self.caller(), tcp: self.tcp().connect_info() }
+        let (caller, tcp) = (self.stream.caller(), self.stream.tcp().connect_info());
+        Origin { caller, tcp, is_proven: Arc::clone(&self.is_proven) }
+    }
+}
+
+impl AsyncRead for Accepted {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        into: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        self.stream(context)?.poll_read(context, into)
+    }
+}
+
+impl AsyncWrite for Accepted {
+    fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.stream(context)?.poll_write(context, bytes)
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        parts: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        self.stream(context)?.poll_write_vectored(context, parts)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.stream(context)?.poll_flush(context)
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.stream(context)?.poll_shutdown(context)
     }
 }
 
@@ -36,36 +105,46 @@ impl Connected for Stream {
 pub(crate) fn connections(
     listener: TcpListener,
     tls: Option<Tls>,
-) -> impl tokio_stream::Stream<Item = io::Result<Stream>> {
+) -> impl tokio_stream::Stream<Item = io::Result<Accepted>> {
     let accepted = futures_util::stream::unfold(listener, async |listener| {
         Some((net::accept(|| listener.accept()).await.0, listener))
     });
-    accepted.map(move |tcp| shake_hands(tcp, tls.clone())).buffer_unordered(HANDSHAKES_MAX).filter_map(
-        async |stream| {
-            stream.inspect_err(|error| tracing::debug!(%error, "closed a connection")).ok().map(Ok)
-        },
-    )
+    let streams = accepted.map(move |tcp| shake_hands(tcp, tls.clone())).buffer_unordered(HANDSHAKES_MAX);
+    streams.filter_map(async |stream| Some(Ok(Accepted::new(stream?, PROBATION))))
 }
 
-async fn shake_hands(tcp: TcpStream, tls: Option<Tls>) -> io::Result<Stream> {
-    tcp.set_nodelay(true)?;
-    match tls {
-        None => Ok(Stream::Plain(tcp)),
-        Some(tls) => tokio::time::timeout(HANDSHAKE_TIME_MAX, tls.accept(tcp, Plane::Control)).await?,
+async fn shake_hands(tcp: TcpStream, tls: Option<Tls>) -> Option<Stream> {
+    tcp.set_nodelay(true).ok()?;
+    let Some(tls) = tls else { return Some(Stream::Plain(tcp)) };
+    let origin = tcp.connect_info();
+    let shaken = tokio::time::timeout(HANDSHAKE_TIME_MAX, tls.accept(tcp, Plane::Control)).await.ok()?;
+    shaken.map_err(|cause| note_refusal(&origin, &handshake_failure(cause))).ok()
+}
+
+fn note_refusal(origin: &TcpConnectInfo, refusal: &Error) {
+    tracing::debug!(peer = origin.remote_addr().map(tracing::field::display), "refused a caller: {refusal}");
+    // A probe that only opens the port and closes it is no refusal.
+    if refusal.kind() != ErrorKind::Unavailable {
+        metrics().into_iter().for_each(Metrics::count_refusal);
     }
 }
 
 /// Comes before anything reads the request's body.
 pub(super) fn admit<B>(gate: &Gate, request: &mut Request<B>) -> Result<()> {
-    let origin = request.extensions_mut().remove::<Origin>();
-    let caller = origin.as_ref().map_or(Caller::Plain, |origin| origin.caller);
-    // This is where `remote_addr` looks.
-    origin.map(|origin| request.extensions_mut().insert(origin.tcp));
+    let Origin { caller, tcp, is_proven } =
+        request.extensions_mut().remove().expect("the connection gave it");
     let header = request.headers_mut().remove(AUTHORIZATION);
     let token = header.as_ref().and_then(|value| value.to_str().ok()?.split_once(' '));
-    let token =
-        token.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim());
-    gate.admit(caller, token.map(str::as_bytes), role_for(request.uri().path()))
+    let token = token.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+    let (token, path) = (token.map(|(_, token)| token.trim().as_bytes()), request.uri().path());
+    if !is_proven.load(Relaxed) && gate.admit(caller, token, Role::Client).is_ok() {
+        is_proven.store(true, Relaxed);
+    }
+    let admitted = gate.admit(caller, token, role_for(path));
+    admitted.inspect_err(|refusal| note_refusal(&tcp, &refusal.clone().context(Quoted(path))))?;
+    // This is where `remote_addr` looks.
+    request.extensions_mut().insert(tcp);
+    Ok(())
 }
 
 fn role_for(path: &str) -> Role {
@@ -73,5 +152,35 @@ fn role_for(path: &str) -> Role {
         ("grpc.health.v1.Health", _) => Role::Stranger,
         ("crossrep.pool.v1.PoolService", _) | ("crossrep.v1.ClusterService", "DrainWorker") => Role::Worker,
         _ => Role::Client,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    use super::*;
+    use crate::security::{Credentials, Rules};
+
+    #[tokio::test]
+    async fn only_a_connection_that_has_shown_a_token_outlasts_its_probation() {
+        let files = ["client-0123456789", "worker-0123456789"].map(|token| {
+            let file = tempfile::NamedTempFile::new().unwrap();
+            std::fs::write(&file, token).map(|()| file).unwrap()
+        });
+        let [client_token_file, worker_token_file] =
+            files.each_ref().map(|file| Some(file.path().to_owned()));
+        let rules = Rules { client_token_file, worker_token_file, requires_certificate: false };
+        let gate = Gate::new(Credentials::default(), rules, None).unwrap();
+        let listener = net::listen(([127, 0, 0, 1], 0).into()).unwrap();
+        for (header, outlasts) in [("", false), ("Bearer client-0123456789", true)] {
+            let mut near = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+            let mut far = Accepted::new(Stream::Plain(listener.accept().await.unwrap().0), Duration::ZERO);
+            let health = Request::post("/grpc.health.v1.Health/Check").header(AUTHORIZATION, header);
+            admit(&gate, &mut health.extension(far.connect_info()).body(()).unwrap()).unwrap();
+            far.probation.as_mut().await;
+            near.write_u8(7).await.unwrap();
+            assert_eq!(far.read_u8().await.is_ok(), outlasts);
+        }
     }
 }

@@ -15,7 +15,6 @@ use super::admission::Admission;
 use super::proto::v1::program_service_server::SERVICE_NAME as PROGRAM_SERVICE;
 use super::{access, trace};
 use crate::error::{Error, Quoted, error};
-use crate::metrics::{Metrics, metrics};
 use crate::security::Gate;
 
 /// tonic has a timer of its own, which answers `CANCELLED`. Ours must fire on an earlier tick.
@@ -65,8 +64,6 @@ where
     fn call(&mut self, mut request: Request<Body>) -> Self::Future {
         let started = Instant::now();
         if let Err(refusal) = access::admit(&self.gate, &mut request) {
-            metrics().into_iter().for_each(Metrics::count_refusal);
-            tracing::debug!(method = %Quoted(request.uri().path()), "refused a call: {refusal}");
             return Box::pin(async { Ok(Status::from(refusal).into_http()) });
         }
         let span = span_of(&request);
@@ -83,7 +80,7 @@ where
             *request.body_mut() = body;
             share
         });
-        let handler = self.inner.call(request);
+        let (uri, handler) = (request.uri().clone(), self.inner.call(request));
         let call = async move {
             let _share = share;
             let response = match deadline {
@@ -98,7 +95,10 @@ where
                 .headers()
                 .get("grpc-status")
                 .map_or(Code::Ok, |code| Code::from_bytes(code.as_bytes()));
-            tracing::debug!(?code, elapsed = ?started.elapsed(), "answered");
+            tracing::debug!(method = %Quoted(uri.path()), ?code, elapsed = ?started.elapsed(), "answered");
+            if code != Code::Ok {
+                trace::mark_failed(&Span::current(), format_args!("{code:?}"));
+            }
             // Only tonic uses this code, for a message over the limit, and it does not say what to do instead.
             if code == Code::OutOfRange {
                 let refusal =

@@ -27,14 +27,23 @@ impl Url {
     pub(crate) fn with(&self, credentials: &Credentials, listens: bool) -> Result<Address> {
         let tls =
             self.has_tls.unwrap_or(credentials.has_tls()).then(|| credentials.tls(listens)).transpose()?;
+        require!(
+            tls.is_some() || !credentials.has_tls() || credentials.is_insecure || self.is_local(),
+            "there are settings for TLS, but http://{} would do without; use https://, or allow that with \
+             CROSSREP_INSECURE=true",
+            self.host
+        );
         self.with_pass(credentials.pass(tls, Some(&self.host))?)
     }
 
+    fn is_local(&self) -> bool {
+        self.host.eq_ignore_ascii_case("localhost")
+            || self.host.parse().is_ok_and(|ip: IpAddr| ip.to_canonical().is_loopback())
+    }
+
     pub(crate) fn with_pass(&self, pass: Pass) -> Result<Address> {
-        let is_local = self.host.eq_ignore_ascii_case("localhost")
-            || self.host.parse().is_ok_and(|ip: IpAddr| ip.to_canonical().is_loopback());
         require!(
-            is_local || !pass.is_local_only(),
+            self.is_local() || !pass.is_local_only(),
             "the token would travel to {} unencrypted; use https://, or allow that with CROSSREP_INSECURE=true",
             self.host
         );
@@ -91,6 +100,13 @@ impl FromStr for Url {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
+        Self::parse(text, DEFAULT_PORT)
+    }
+}
+
+impl Url {
+    pub(crate) fn parse(text: &str, default_port: u16) -> Result<Self> {
+        require!(!text.contains('@'), "a server's address holds no user or token; see CROSSREP_TOKEN_FILE");
         let invalid =
             |why: &str| error!(InvalidArgument, "{} is not a server's address: {why}", Quoted(text));
         let (has_tls, authority) = match text.split_once("://") {
@@ -102,7 +118,7 @@ impl FromStr for Url {
         let authority = authority.strip_suffix('/').unwrap_or(authority);
         let (host, port) = match authority.rsplit_once(':') {
             Some((host, port)) if !authority.ends_with(']') => (host, port.parse().ok()),
-            _ => (authority, Some(DEFAULT_PORT)),
+            _ => (authority, Some(default_port)),
         };
         let host = match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
             Some(ipv6) => ipv6,
@@ -157,10 +173,12 @@ mod tests {
         for text in ["localhost", "127.0.0.2", "[::1]", "https://pool"] {
             assert!(accepts(text, &credentials), "{text}");
         }
-        let allowed = credentials.clone().insecure(true);
+        let (allowed, authority) =
+            (credentials.clone().insecure(true), Credentials::default().tls_ca("ca.crt"));
         for text in ["pool", "http://10.0.0.1"] {
             assert!(!accepts(text, &credentials) && accepts(text, &allowed), "{text}");
         }
+        assert!(!accepts("http://pool", &authority) && accepts("http://localhost", &authority));
         assert!(!format!("{credentials:?}").contains("0123"));
     }
 

@@ -1,11 +1,14 @@
 //! Carries a trace from one process to the next, in the form that the process's OpenTelemetry propagator gives it.
 
 use std::collections::HashMap;
+use std::fmt::Display;
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 use opentelemetry::global::get_text_map_propagator;
 use tracing::Span;
 use tracing_opentelemetry::OpenTelemetrySpanExt;
+
+use crate::system::id::abridged;
 
 /// Such as `traceparent` and its value. It is empty where nothing is traced.
 pub(crate) type Carrier = HashMap<String, String>;
@@ -23,6 +26,12 @@ pub(crate) fn adopt(span: &Span, carrier: &Carrier) {
     if !carrier.is_empty() {
         // It fails if this process exports no spans.
         let _ = span.set_parent(get_text_map_propagator(|propagator| propagator.extract(carrier)));
+    }
+}
+
+pub(crate) fn mark_failed(span: &Span, cause: impl Display) {
+    if !span.is_disabled() {
+        span.set_status(opentelemetry::trace::Status::error(abridged(&cause.to_string())));
     }
 }
 

@@ -43,7 +43,7 @@ pub struct Credentials {
     pub(crate) tls_key: Option<PathBuf>,
     pub(crate) tls_name: Option<String>,
     token: Option<Token>,
-    pub(super) is_insecure: bool,
+    pub(crate) is_insecure: bool,
 }
 
 #[derive(Clone)]

@@ -9,7 +9,7 @@ use super::tokens::Tokens;
 use crate::error::{Result, error, require};
 
 /// Each may do all that those before it may.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
     /// A load balancer, which may ask for the server's health.
     Stranger,
@@ -105,25 +105,27 @@ impl Gate {
             return Err(error!(Unauthenticated, "this server needs a client certificate"));
         }
         let Some(worker_tokens) = &self.pass.tokens else { return Ok(()) };
-        // Clients come first, so that a token which an edit has put into both files gives the lesser role.
-        let role = match (token, &self.client_tokens) {
-            (Some(token), Some(client_tokens)) if client_tokens.contain(token) => Role::Client,
-            (Some(token), _) if worker_tokens.contain(token) => Role::Worker,
-            (_, None) => Role::Client,
-            (Some(_), Some(_)) => {
-                return Err(error!(Unauthenticated, "the token is not one that this server knows"));
+        let is_worker = token.is_some_and(|token| worker_tokens.contain(token));
+        let is_client =
+            token.zip(self.client_tokens.as_ref()).is_some_and(|(token, tokens)| tokens.contain(token));
+        if is_worker && is_client {
+            tracing::warn!("a worker token is in the clients' file too, and counts only as a client's");
+        }
+        match needed {
+            _ if is_worker && !is_client => Ok(()),
+            Role::Worker if is_client || token.is_none() => Err(error!(
+                PermissionDenied,
+                "this call needs a worker token: give a worker --worker-token-file, or `drain` --token-file"
+            )),
+            Role::Client if is_client || self.client_tokens.is_none() => Ok(()),
+            _ if token.is_some() => {
+                Err(error!(Unauthenticated, "the token is not one that this server knows"))
             }
-            (None, Some(_)) => {
-                return Err(error!(
-                    Unauthenticated,
-                    "this server needs a token: set CROSSREP_TOKEN_FILE or CROSSREP_TOKEN, or send the header \
-                     `authorization: Bearer TOKEN`"
-                ));
-            }
-        };
-        match role >= needed {
-            true => Ok(()),
-            false => Err(error!(PermissionDenied, "this call needs a worker token")),
+            _ => Err(error!(
+                Unauthenticated,
+                "this server needs a token: set CROSSREP_TOKEN_FILE or CROSSREP_TOKEN, or send the header \
+                 `authorization: Bearer TOKEN`"
+            )),
         }
     }
 }

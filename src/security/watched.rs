@@ -26,6 +26,8 @@ struct Latest<T> {
     value: Arc<T>,
     /// What the last look found, which may not be what `value` came from.
     texts: Result<Vec<String>>,
+    /// Whether those texts were of no use. They are tried again, since a certificate may be valid a moment later.
+    is_refused: bool,
     /// None if there is nothing to look at again, as with a pipe.
     checked: Option<Instant>,
 }
@@ -38,7 +40,7 @@ impl<T> Watched<T> {
     ) -> Result<Self> {
         let texts = read_all(&paths)?;
         let checked = paths.iter().all(|path| path.is_file()).then(Instant::now);
-        let latest = Latest { value: Arc::new(parse(&texts)?), texts: Ok(texts), checked };
+        let latest = Latest { value: Arc::new(parse(&texts)?), texts: Ok(texts), is_refused: false, checked };
         Ok(Self { paths, parse: Box::new(parse), latest: Mutex::new(latest) })
     }
 
@@ -48,15 +50,18 @@ impl<T> Watched<T> {
         if latest.checked.is_some_and(|checked| checked.elapsed() >= CHECK_INTERVAL) {
             latest.checked = Some(Instant::now());
             let texts = read_all(&self.paths);
-            if texts != latest.texts {
-                match texts.as_ref().map_err(Error::clone).and_then(|texts| (self.parse)(texts)) {
+            let is_news = texts != latest.texts;
+            if is_news || latest.is_refused {
+                let parsed = texts.as_ref().map_err(Error::clone).and_then(|texts| (self.parse)(texts));
+                (latest.texts, latest.is_refused) = (texts, parsed.is_err());
+                match parsed {
                     Ok(value) => {
                         tracing::info!("reloaded {}", listed(self.paths.iter().map(|path| shown(path))));
                         latest.value = Arc::new(value);
                     }
-                    Err(error) => tracing::warn!("{error}; what was read before stays in use"),
+                    Err(error) if is_news => tracing::warn!("{error}; what was read before stays in use"),
+                    Err(_) => {}
                 }
-                latest.texts = texts;
             }
         }
         Arc::clone(&latest.value)
@@ -67,6 +72,17 @@ pub(super) fn shown(path: &Path) -> String {
     Quoted(&path.to_string_lossy()).to_string()
 }
 
+/// A name that leads nowhere may be a key or a token, given in place of its file.
+fn shown_if_harmless(path: &Path) -> String {
+    const SHORTEST_SECRET: usize = 16;
+    let has_folder = path.parent().is_some_and(|folder| folder.file_name().is_some() && folder.is_dir());
+    if path.as_os_str().len() < SHORTEST_SECRET || has_folder || path.exists() {
+        return shown(path);
+    }
+    let start: String = path.to_string_lossy().chars().take(5).collect();
+    format!("{}... (cut short, in case it is a secret and not a path)", Quoted(&start))
+}
+
 fn read_all(paths: &[PathBuf]) -> Result<Vec<String>> {
     paths.iter().map(|path| read(path)).collect()
 }
@@ -75,7 +91,38 @@ fn read(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take(FILE_BYTES_MAX + 1).read_to_end(&mut bytes))
-        .map_err(|cause| error!(Io, "cannot read {}: {cause}", shown(path)))?;
+        .map_err(|cause| error!(Io, "cannot read {}: {cause}", shown_if_harmless(path)))?;
     require!(bytes.len() as u64 <= FILE_BYTES_MAX, "{} is larger than 4 MiB", shown(path));
     Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+    use super::*;
+
+    #[test]
+    fn a_text_that_was_refused_is_taken_once_it_is_valid() {
+        static IS_VALID: AtomicBool = AtomicBool::new(true);
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let parse =
+            |texts: &[String]| IS_VALID.load(Relaxed).then(|| texts[0].clone()).ok_or(error!(Io, "not yet"));
+        let watched = Watched::new(vec![file.path().to_owned()], parse).unwrap();
+        std::fs::write(&file, "new").unwrap();
+        for (is_valid, expected) in [(false, ""), (true, "new")] {
+            IS_VALID.store(is_valid, Relaxed);
+            watched.latest.lock().checked = Instant::now().checked_sub(CHECK_INTERVAL);
+            assert_eq!(*watched.current(), expected);
+        }
+    }
+
+    #[test]
+    fn a_secret_in_place_of_a_path_is_not_shown() {
+        let message = |path: &str| read(Path::new(path)).unwrap_err().to_string();
+        for secret in ["-----BEGIN PRIVATE KEY-----\nMIGH/secret", "/0123456789secret", "0123/56789secret"] {
+            assert!(!message(secret).contains("secret\""), "{}", message(secret));
+        }
+        assert!(message("/proc/a-token-that-is-missing").contains("a-token-that-is-missing"));
+    }
 }

@@ -13,6 +13,7 @@ use super::fetching::Fetcher;
 use crate::engine::{Engine, Signal};
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::graph::{self, Argument, Timeline};
+use crate::rpc::trace;
 use crate::system::net::authority;
 use crate::tensor::Tensor;
 use crate::transport::silence;
@@ -77,10 +78,11 @@ pub(super) async fn run(
         let (observation, timeline_bytes) = (Arc::clone(&assignment.observation), assignment.timeline_bytes);
         let span = debug_span!("replica", device);
         let work = move || {
-            let (_span, program, engine) =
+            let (span, program, engine) =
                 (span.entered(), program.get()?, &mut Engine::new(session, 0, signal));
             let mut timeline = (timeline_bytes > 0).then(|| Timeline::new(timeline_bytes));
-            let results = graph::evaluate(program, device, arguments, engine, timeline.as_mut())?;
+            let results = graph::evaluate(program, device, arguments, engine, timeline.as_mut())
+                .inspect_err(|error| trace::mark_failed(&span, error))?;
             timeline.into_iter().for_each(|timeline| observation.add_timeline(device, timeline));
             Ok(results)
         };

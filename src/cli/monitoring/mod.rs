@@ -6,9 +6,11 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use axum::Router;
+use axum::middleware::map_response;
+use axum::response::Response;
 use axum::routing::get;
 use http::StatusCode;
-use http::header::CONTENT_TYPE;
+use http::header::{CONNECTION, CONTENT_TYPE};
 use prometheus_client::encoding::text::encode;
 use prometheus_client::registry::Registry;
 use tonic::service::Routes;
@@ -57,7 +59,9 @@ impl MonitoringArgs {
         let pages = Router::new()
             .route("/livez", get(async || "alive\n"))
             .route("/readyz", get(ready))
-            .route("/metrics", get(scrape));
+            .route("/metrics", get(scrape))
+            // No connection here is ever proven, so one that stayed open would be cut, perhaps in mid-request.
+            .layer(map_response(async |response: Response| ([(CONNECTION, "close")], response)));
         let server = Server::builder().accept_http1(true).add_routes(Routes::from(pages));
         tokio::spawn(server.serve_with_incoming(access::connections(listener, None)));
         Ok(())

@@ -65,7 +65,15 @@ pub(super) fn run(args: Args) -> Result<()> {
         });
         file::check_output(path, &stacked.collect::<Result<Vec<_>>>().map_err(file::in_file(path))?)?;
     }
-    args.trace.as_deref().map_or(Ok(()), file::check_replaceable)?;
+    if let Some(path) = &args.trace {
+        let others = [Some(&args.program.path), args.inputs.as_ref(), args.output.as_ref()];
+        let place = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
+        require!(
+            others.into_iter().flatten().all(|other| place(other) != place(path)),
+            "the trace would overwrite the program, the inputs or the output; give it a file of its own"
+        );
+        file::check_replaceable(path)?;
+    }
     let arguments = arguments(args.inputs.as_deref(), &program)?;
 
     let cluster = args.server.unwrap_or_else(Cluster::local).with_relay_only(args.relay_only);

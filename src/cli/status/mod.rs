@@ -17,7 +17,7 @@ use crate::rpc::Channel;
 use crate::rpc::connect::Address;
 use crate::rpc::proto::DESCRIPTORS;
 use crate::rpc::proto::v1::{self, cluster_service_client::ClusterServiceClient};
-use crate::rpc::tuning::REQUEST_BYTES_MAX;
+use crate::rpc::tuning::{REQUEST_BYTES_MAX, Window};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
@@ -40,14 +40,18 @@ pub(super) struct Args {
 pub(super) fn run(Args { json, watch, coordinator }: Args) -> Result<()> {
     let server = coordinator.address()?;
     super::block_on(async {
-        let channel = server.connect().await?;
+        let connected = server.connect().await;
         if watch {
-            return keep_showing(&server, channel, json).await;
+            let channel = match connected {
+                Err(error) if error.kind() == ErrorKind::Unavailable => server.connect_lazily(Window::Wide),
+                connected => connected,
+            };
+            return keep_showing(&server, channel?, json).await;
         }
-        let status = ask(&server, channel).await?;
+        let status = ask(&server, connected?).await?;
         super::print(|output| match json {
             true => write_json(output, &status, PrettyFormatter::new()),
-            false => write_text(output, &server, &status, None),
+            false => write_text(output, &server, &status, &[]),
         })
     })
 }
@@ -67,8 +71,8 @@ async fn keep_showing(server: &Address, channel: Channel, json: bool) -> Result<
         match ask(server, channel.clone()).await {
             Ok(status) if json => write_json(&mut frame, &status, CompactFormatter)?,
             Ok(status) => {
-                let earlier = history.front().map(|(when, status)| (when.elapsed(), status));
-                write_text(&mut frame, server, &status, earlier)?;
+                let earlier = Vec::from_iter(history.iter().map(|(when, status)| (when.elapsed(), status)));
+                write_text(&mut frame, server, &status, &earlier)?;
                 history.push_back((Instant::now(), status));
                 history.drain(..history.len().saturating_sub(FRAMES_COMPARED));
             }
@@ -91,7 +95,7 @@ fn write_text(
     output: &mut dyn Write,
     server: &Address,
     status: &v1::GetStatusResponse,
-    earlier: Option<(Duration, &v1::GetStatusResponse)>,
+    earlier: &[(Duration, &v1::GetStatusResponse)],
 ) -> io::Result<()> {
     tables::write(output, server, status)?;
     let findings = straggler::findings(status, earlier);

@@ -115,14 +115,21 @@ impl Team {
 }
 
 /// A line for each straggler. One that is slow but never long in coming shows only against an `earlier` status.
+/// Those come with their ages, oldest first.
 pub(super) fn findings(
     status: &v1::GetStatusResponse,
-    earlier: Option<(Duration, &v1::GetStatusResponse)>,
+    earlier: &[(Duration, &v1::GetStatusResponse)],
 ) -> Vec<String> {
-    let (elapsed, earlier) = earlier.filter(|(elapsed, _)| *elapsed >= COMPARED_TIME_MIN).unzip();
-    let earlier =
-        BTreeMap::from_iter(earlier.into_iter().flat_map(Team::all).map(|team| (team.key.clone(), team)));
-    Team::all(status).flat_map(|team| team.findings(elapsed.zip(earlier.get(&team.key)))).collect()
+    // Of each team, the oldest record in which it had members.
+    let mut oldest = BTreeMap::new();
+    for &(age, status) in earlier.iter().filter(|(age, _)| *age >= COMPARED_TIME_MIN) {
+        for team in Team::all(status).filter(|team| !team.members.is_empty()) {
+            oldest.entry(team.key.clone()).or_insert((age, team));
+        }
+    }
+    Team::all(status)
+        .flat_map(|team| team.findings(oldest.get(&team.key).map(|(age, team)| (*age, team))))
+        .collect()
 }
 
 #[cfg(test)]
@@ -146,7 +153,7 @@ mod tests {
     #[test]
     fn the_end_of_a_chain_of_waits_is_named() {
         assert_eq!(
-            findings(&status(&[(9, &[1]), (9, &[3]), (0, &[]), (0, &[])]), None),
+            findings(&status(&[(9, &[1]), (9, &[3]), (0, &[]), (0, &[])]), &[]),
             [r#"Straggler in group "g\u{1b}": rank 3 ("p3") has held up 2 ranks for 9 s."#]
         );
     }
@@ -155,7 +162,10 @@ mod tests {
     fn a_rank_is_slow_only_if_the_others_have_lately_waited_much_more() {
         let before = status(&[(0, &[]), (50, &[]), (0, &[])]);
         let after = |waited: [u64; 3]| {
-            findings(&status(&waited.map(|it| (it, &[][..]))), Some((Duration::from_secs(10), &before)))
+            findings(
+                &status(&waited.map(|it| (it, &[][..]))),
+                &[(Duration::from_secs(11), &status(&[])), (Duration::from_secs(10), &before)],
+            )
         };
         assert_eq!(
             after([8, 51, 7]),

@@ -165,7 +165,7 @@ impl State {
 
     pub(crate) fn census(&self, now: Instant) -> Census {
         let queued = || self.runs.active.values().filter(|run| run.placed.is_none());
-        let longest_queued = queued().map(|run| now - run.submitted).max().unwrap_or_default();
+        let longest_queued = queued().map(|run| now - run.queued).max().unwrap_or_default();
         Census {
             queued: queued().count(),
             running: self.runs.active.len() - queued().count(),

@@ -270,7 +270,7 @@ impl State {
         self.runs.insert(Run {
             retried: run.retried + 1,
             suspects: run.suspects,
-            ..Run::new(run.submitted, run.number, run.submission)
+            ..Run::new(now, run.number, run.submission)
         });
         self.effects.push_back(Effect::RunChanged { run: id });
     }

@@ -105,7 +105,8 @@ pub(super) struct Run {
     /// Its place in the order of submission.
     pub(super) number: u64,
     pub(super) submission: Submission,
-    pub(super) submitted: Instant,
+    /// When it was submitted, or last taken back.
+    pub(super) queued: Instant,
     /// How often it has been taken back from its workers, to be placed again.
     pub(super) retried: u32,
     /// For each of those attempts, a worker that may have been at fault.
@@ -212,7 +213,7 @@ impl Run {
         Self {
             number,
             submission,
-            submitted: now,
+            queued: now,
             retried: 0,
             suspects: Vec::new(),
             placed: None,
@@ -235,6 +236,6 @@ impl Run {
 
     /// The time in the queue, and the time since.
     pub(super) fn durations(&self, now: Instant) -> (Duration, Option<Duration>) {
-        (self.placed.unwrap_or(now) - self.submitted, self.placed.map(|placed| now - placed))
+        (self.placed.unwrap_or(now) - self.queued, self.placed.map(|placed| now - placed))
     }
 }

@@ -72,3 +72,12 @@ fn json_logs_have_an_object_on_each_line_whatever_the_names() {
     assert!(lines.iter().all(|line| line["timestamp"].is_string() && line["level"].is_string()));
     assert_eq!(lines.last().unwrap()["level"], "ERROR");
 }
+
+#[test]
+fn an_empty_variable_counts_as_unset() {
+    let names =
+        ["LOG", "LOG_FORMAT", "METRICS_LISTEN", "OTLP_ENDPOINT", "SLOTS", "LABELS", "TLS_CA", "INSECURE"];
+    let empty = names.map(|name| (format!("CROSSREP_{name}"), ""));
+    Process::spawn(crossrep(&["serve", "--listen=127.0.0.1:0"]).envs(empty))
+        .wait_for_log("listening on http://");
+}

@@ -14,7 +14,7 @@ use serde_json::Value;
 use crate::harness::{Cluster, Process, crossrep, run, wait_for};
 use crate::programs::{connect, example, sum_graph, vector};
 
-const METRICS: &str = "--metrics-listen=127.0.0.1:0";
+pub(crate) const METRICS: &str = "--metrics-listen=127.0.0.1:0";
 /// It holds all that has a meaning in a label, in JSON or on a terminal, and that a name may hold.
 const ODD_NAME: &str = "a\"} 1 \\n {{b}} <i>\u{202e}é";
 
@@ -31,7 +31,7 @@ fn port_of(process: &mut Process) -> String {
 }
 
 /// The sample with exactly this name and these labels.
-fn sample(process: &mut Process, series: &str) -> Option<f64> {
+pub(crate) fn sample(process: &mut Process, series: &str) -> Option<f64> {
     let (_, text) = get(&port_of(process), "/metrics")?;
     text.lines().find_map(|line| {
         line.strip_prefix("crossrep_")?.strip_prefix(series)?.strip_prefix(' ')?.parse().ok()

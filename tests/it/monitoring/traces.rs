@@ -78,7 +78,22 @@ fn one_trace_leads_from_the_client_to_each_replica_s_collective() {
 fn a_collector_that_is_down_fails_no_run() {
     let (_reservation, port) = crate::harness::reserve_port();
     let flag = format!("--otlp-endpoint=http://127.0.0.1:{port}");
-    assert!(run(&mut crossrep(&["run", &example("all_reduce"), &flag])).success().contains("replica 3"));
+    let outcome = run(&mut crossrep(&["run", &example("all_reduce"), &flag]));
+    assert!(outcome.stderr.to_lowercase().contains("export"), "{outcome:?}");
+    assert!(outcome.success().contains("replica 3"));
+}
+
+#[test]
+fn a_trace_overwrites_no_other_file_of_its_run() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::copy(example("all_reduce"), folder.path().join("p.txtpb")).unwrap();
+    for flags in [["--trace=./p.txtpb", "--output=o.npz"], ["--trace=./o.npz", "--output=o.npz"]] {
+        assert!(
+            run(crossrep(&["run", "p.txtpb"]).args(flags).current_dir(&folder))
+                .failure(1)
+                .contains("overwrite")
+        );
+    }
 }
 
 fn trace(arguments: &[&str]) -> (Vec<Value>, String) {

@@ -130,7 +130,7 @@ async fn a_run_that_loses_a_worker_is_placed_again_unless_its_input_is_lost() {
         let failed = cluster.newest_run(RunState::Failed).await;
         let message = failed.failure.unwrap().message;
         assert!(
-            failed.id == reader && message.contains(&format!("of buffer {buffer} was lost")),
+            failed.id == reader && message.contains(&format!("of buffer {}.. was lost", &buffer[..8])),
             "{message}"
         );
         cluster.wait_for_use(&[(0, 8)]).await;

@@ -11,6 +11,8 @@ use super::*;
 use crate::harness::proto::{
     GetStatusRequest, ListBuffersRequest, cluster_service_client::ClusterServiceClient,
 };
+use crate::harness::wait_for;
+use crate::monitoring::{METRICS, sample};
 use crate::programs::{LARGE, example};
 
 #[track_caller]
@@ -61,8 +63,8 @@ fn the_workers_inside_a_coordinator_work_with_those_outside() {
 #[test]
 fn each_wrong_credential_is_refused_at_once_with_its_cause() {
     let (secrets, foreign) = (Secrets::new(), Secrets::new());
-    let cluster = secrets.cluster(1, &[]);
-    let url = &cluster.url;
+    let mut cluster = secrets.cluster(1, &[METRICS]);
+    let url = &cluster.url.clone();
     refused(attempt(url, secrets.trusting()), "needs a token");
     refused(
         attempt(url, secrets.trusting().token("another-0123456789abc")),
@@ -72,6 +74,8 @@ fn each_wrong_credential_is_refused_at_once_with_its_cause() {
     refused(attempt(url, foreign.certify(secrets.client())), "does not trust the authority");
     refused(attempt(url, secrets.client().tls_name("other.example")), "not valid for name");
     refused(attempt(&url.replace("https", "http"), Credentials::default()), "takes only TLS");
+    let refusals = || sample(&mut cluster.coordinator, "refused_calls_total").filter(|&count| count == 6.0);
+    wait_for("all six to be counted", refusals);
     let plain = Cluster::serve(&[]);
     refused(attempt(&plain.url.replace("http", "https"), secrets.client()), "does not speak TLS");
     attempt(url, secrets.certify(secrets.client())).unwrap();
