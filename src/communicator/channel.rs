@@ -125,7 +125,8 @@ impl Channel {
                 return Err(self.membership.give_up(cause));
             }
             let pause = (started.elapsed() / 8).min(PROBE_PAUSE_MAX);
-            std::thread::sleep(ticks::before_sleep(Some(pause)).unwrap_or(pause));
+            let pause = ticks::before_sleep(Some(pause)).unwrap_or(pause);
+            self.journal.signal.waited.time(|| std::thread::sleep(pause));
         }
     }
 

@@ -57,13 +57,13 @@ impl Waiter {
             return self.sleep(links, signal, patience);
         }
         if self.crowded {
-            std::thread::yield_now();
+            signal.waited.yield_from(Instant::now());
             return Ok(());
         }
         let now = Instant::now();
         match now - *self.blocked_since.get_or_insert(now) {
             blocked if blocked < SPIN_TIME => std::hint::spin_loop(),
-            blocked if blocked < YIELD_TIME => std::thread::yield_now(),
+            blocked if blocked < YIELD_TIME => signal.waited.yield_from(now),
             _ => return self.sleep(links, signal, patience),
         }
         Ok(())

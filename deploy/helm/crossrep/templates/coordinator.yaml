@@ -25,7 +25,7 @@ spec:
           args: [serve, --workers=0]
           env:
             {{- $shared := include "crossrep.serverVariables" . | fromYaml }}
-            {{- /* The Service may still send a worker to the old pod, so it returns only after a connect timeout. */}}
+            {{- /* For some seconds the Service may still send workers to the old pod. */}}
             {{- $own := dict "CROSSREP_LISTEN" "0.0.0.0:7420" "CROSSREP_WARM_UP" "30s" }}
             {{- include "crossrep.env" (list $shared $own .Values.env .Values.coordinator.env) | trim | nindent 12 }}
           ports:
