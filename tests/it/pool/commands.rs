@@ -55,7 +55,9 @@ fn every_flag_of_the_servers_has_a_variable() {
             help.lines().filter_map(|line| line.strip_prefix("      --")?.split(' ').next()).collect();
         assert!(flags.len() > 5, "{help}");
         for flag in flags {
-            assert!(help.contains(&format!("CROSSREP_{}=", flag.to_uppercase().replace('-', "_"))), "{flag}");
+            // The value of a variable that could hold a secret is not shown.
+            let variable = format!("[env: CROSSREP_{}", flag.to_uppercase().replace('-', "_"));
+            assert!(["=", "]"].iter().any(|end| help.contains(&format!("{variable}{end}"))), "{flag}");
         }
     }
 }
