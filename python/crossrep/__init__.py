@@ -4,7 +4,15 @@ import pkgutil
 
 from ._client import Buffer, Client, Program
 from ._credentials import Credentials
-from ._errors import AccessError, Error, ExpelledError, InvalidArgumentError, MismatchError, PeerLostError, TimeoutError
+from ._errors import (
+    AccessError,
+    Error,
+    ExpelledError,
+    InvalidArgumentError,
+    MismatchError,
+    PeerLostError,
+    TimeoutError,
+)
 from ._group import Epoch, Group, Pending, join
 
 __all__ = [

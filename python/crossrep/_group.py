@@ -53,7 +53,9 @@ def join(
         raise InvalidArgumentError("neither the rank nor the world_size may be negative")
     if data_ports is not None and not all(0 < port < 1 << 16 for port in data_ports):
         raise InvalidArgumentError(f"data_ports is {data_ports}, but ports go from 1 to 65535")
-    builder = _native.Builder(group, rank, timeout, server, transport, bind, advertise, data_ports, credentials)
+    builder = _native.Builder(
+        group, rank, timeout, server, transport, bind, advertise, data_ports, credentials
+    )
     return Group(builder.join(newcomer))
 
 

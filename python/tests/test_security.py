@@ -40,7 +40,11 @@ def test_a_client_needs_the_authority_and_a_token(files, secure_server):
     token = (files / "client.token").read_text()
     credentials = crossrep.Credentials(tls_ca=files / "ca.crt", token=token)
     assert token.strip() not in repr(credentials)
-    assert crossrep.Client(secure_server, credentials=credentials).load(GRAPH)()[0][1].tolist() == [4, 40, 400]
+    assert crossrep.Client(secure_server, credentials=credentials).load(GRAPH)()[0][1].tolist() == [
+        4,
+        40,
+        400,
+    ]
     for wrong, cause in [({"tls_ca": files / "ca.crt"}, "needs a token"), ({"token": token}, "not trusted")]:
         with pytest.raises(crossrep.AccessError, match=cause):
             crossrep.Client(secure_server, credentials=crossrep.Credentials(**wrong)).load(GRAPH)
