@@ -49,9 +49,7 @@ pub(super) struct Connection {
 impl Connection {
     pub(super) async fn open(cluster: Cluster) -> Result<Self> {
         let (server, local) = match cluster.server {
-            Some(url) => {
-                (url.with(&cluster.credentials.map_or_else(Credentials::from_env, Ok)?, false)?, None)
-            }
+            Some(url) => (url.with(&Credentials::or_from_env(cluster.credentials)?, false)?, None),
             None => {
                 // A slot costs nothing until a device runs in it, so every program fits.
                 let local = Coordinator::start(Options::local(DEVICES_MAX)).await?;

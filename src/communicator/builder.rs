@@ -201,8 +201,7 @@ impl CommunicatorBuilder {
         let heartbeat_timeout = heartbeat_timeout.map_or(HEARTBEAT_TIMEOUT, Into::into);
         let ((issue, card), (deal, cards)) = (Pending::new(), tokio::sync::oneshot::channel::<Vec<_>>());
         let joining = start_rank(async move {
-            let credentials = self.credentials.clone().map_or_else(Credentials::from_env, Ok)?;
-            let tls = credentials.has_tls().then(|| credentials.tls(true)).transpose()?;
+            let tls = Credentials::or_from_env(self.credentials.clone())?.tls_if_set()?;
             let (node, endpoint) = self.listen(routed, tls)?;
             issue.keep(Ok(rendezvous::card(&endpoint, heartbeat_timeout)));
             let cards = cards.await.map_err(|_| error!(Cancelled, "the rank withdrew"))?;
@@ -227,7 +226,7 @@ impl CommunicatorBuilder {
     async fn apply(self) -> Result<(Admission, Home)> {
         self.application.check()?;
         self.advertise.as_deref().map_or(Ok(()), check_host)?;
-        let credentials = self.credentials.clone().map_or_else(Credentials::from_env, Ok)?;
+        let credentials = Credentials::or_from_env(self.credentials.clone())?;
         let server = self.server.parse::<Url>()?.with(&credentials, true)?;
         let deadline = Instant::now() + self.application.timeout;
         let found = persist(deadline, || locate(&server)).await;

@@ -111,6 +111,15 @@ impl Credentials {
         Self { is_insecure, ..self }
     }
 
+    pub(crate) fn or_from_env(given: Option<Self>) -> Result<Self> {
+        given.map_or_else(Self::from_env, Ok)
+    }
+
+    /// For a process that listens, and has no address whose scheme would say whether to use TLS.
+    pub(crate) fn tls_if_set(&self) -> Result<Option<Tls>> {
+        self.has_tls().then(|| self.tls(true)).transpose()
+    }
+
     pub(crate) fn has_tls(&self) -> bool {
         self.tls_ca.is_some() || self.tls_cert.is_some() || self.tls_key.is_some()
     }
@@ -156,7 +165,7 @@ impl Credentials {
 pub(crate) struct Pass {
     pub(crate) tls: Option<(Tls, Expected)>,
     pub(super) tokens: Option<Tokens>,
-    is_insecure: bool,
+    pub(super) is_insecure: bool,
 }
 
 impl Pass {

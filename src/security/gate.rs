@@ -41,14 +41,13 @@ pub(crate) struct Gate {
     pub(crate) pass: Pass,
     client_tokens: Option<Tokens>,
     requires_certificate: bool,
-    is_insecure: bool,
 }
 
 impl Gate {
     /// `coordinator` is its host, if this is a worker's gate.
     pub(crate) fn new(credentials: Credentials, rules: Rules, coordinator: Option<&str>) -> Result<Self> {
         let Rules { client_token_file, worker_token_file, requires_certificate } = rules;
-        let tls = credentials.has_tls().then(|| credentials.tls(true)).transpose()?;
+        let tls = credentials.tls_if_set()?;
         require!(
             tls.is_some() || !requires_certificate,
             "--require-client-cert needs --tls-ca, --tls-cert and --tls-key"
@@ -57,7 +56,6 @@ impl Gate {
             client_token_file.is_none() || worker_token_file.is_some(),
             "--client-token-file needs --worker-token-file, or anyone could join as a worker"
         );
-        let is_insecure = credentials.is_insecure;
         let pass = worker_token_file
             .into_iter()
             .fold(credentials, Credentials::token_file)
@@ -70,7 +68,7 @@ impl Gate {
                 .is_some_and(|(ours, theirs)| ours.overlap(theirs)),
             "a client token is a worker token too, so a client could join as a worker"
         );
-        Ok(Self { pass, client_tokens, requires_certificate, is_insecure })
+        Ok(Self { pass, client_tokens, requires_certificate })
     }
 
     pub(crate) fn tls(&self) -> Option<&Tls> {
@@ -87,7 +85,7 @@ impl Gate {
         ];
         let missing = Vec::from_iter(needs.into_iter().filter(|(has, _)| !has).map(|(_, need)| need));
         require!(
-            missing.is_empty() || self.is_insecure || ip.to_canonical().is_loopback(),
+            missing.is_empty() || self.pass.is_insecure || ip.to_canonical().is_loopback(),
             "other hosts can reach {ip}, so listening there takes {}. On a network that you trust, pass --insecure",
             missing.join(", and ")
         );

@@ -35,7 +35,7 @@ pub(crate) enum Sleep<'a> {
 }
 
 /// From the fastest to the slowest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy)]
 pub(crate) enum LinkKind {
     Process,
     Shm,

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::error::{Quoted, counted};
+use crate::rpc::duration;
 use crate::rpc::proto::v1;
 
 /// Shorter waits are part of any collective.
@@ -14,7 +15,7 @@ const COMPARED_TIME_MIN: Duration = Duration::from_millis(2500);
 const NAMED_MAX: usize = 4;
 
 pub(in crate::cli) fn seconds(time: Option<prost_types::Duration>) -> f64 {
-    time.and_then(|time| Duration::try_from(time).ok()).unwrap_or_default().as_secs_f64()
+    duration::or_zero(time).as_secs_f64()
 }
 
 /// The ranks of a group, or the devices of a run.

@@ -2,15 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
-use std::time::Duration;
 
 use bytesize::ByteSize;
 use tabwriter::TabWriter;
 
 use crate::error::{counted, listed, named};
 use crate::rpc::connect::Address;
-use crate::rpc::printable;
 use crate::rpc::proto::v1;
+use crate::rpc::{duration, printable};
 use crate::system::net;
 
 pub(super) fn write(
@@ -112,7 +111,7 @@ fn group_row(group: &v1::Group) -> [String; 4] {
 fn member_row(server: &Address, group: &str, member: &v1::group::Member) -> [String; 6] {
     let host = if member.host.is_empty() { &server.host } else { &member.host };
     let waits = member.waits.iter().map(|wait| {
-        let time = wait.duration.and_then(|time| Duration::try_from(time).ok()).unwrap_or_default();
+        let time = duration::or_zero(wait.duration);
         format!("waits for {} in {} ({time:.1?})", named("rank", &wait.ranks), wait.call)
     });
     [
@@ -126,7 +125,7 @@ fn member_row(server: &Address, group: &str, member: &v1::group::Member) -> [Str
 }
 
 fn run_row(run: &v1::Run) -> [String; 6] {
-    let time = run.ran_for.or(run.queued_for).and_then(|time| Duration::try_from(time).ok());
+    let time = duration::or_zero(run.ran_for.or(run.queued_for));
     let details = match &run.failure {
         Some(failure) => failure.message.clone(),
         None if !run.waiting_for.is_empty() => format!("waits for {}", run.waiting_for),
@@ -137,7 +136,7 @@ fn run_row(run: &v1::Run) -> [String; 6] {
         run.name.clone(),
         run.state().as_str_name().trim_start_matches("RUN_STATE_").to_lowercase(),
         (u64::from(run.replicas) * u64::from(run.partitions)).to_string(),
-        format!("{:.1?}", time.unwrap_or_default()),
+        format!("{time:.1?}"),
         details,
     ]
 }

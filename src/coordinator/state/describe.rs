@@ -164,13 +164,16 @@ impl State {
     }
 
     pub(crate) fn census(&self, now: Instant) -> Census {
-        let queued = || self.runs.active.values().filter(|run| run.placed.is_none());
-        let longest_queued = queued().map(|run| now - run.queued).max().unwrap_or_default();
-        Census {
-            queued: queued().count(),
-            running: self.runs.active.len() - queued().count(),
-            longest_queued,
+        let mut census = Census::default();
+        for run in self.runs.active.values() {
+            if run.placed.is_some() {
+                census.running += 1;
+            } else {
+                census.queued += 1;
+                census.longest_queued = census.longest_queued.max(now - run.queued);
+            }
         }
+        census
     }
 
     pub(crate) fn buffers_short_of_copies(&self) -> usize {
