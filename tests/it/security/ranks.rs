@@ -64,11 +64,14 @@ fn tls_hides_tensors_that_plain_tcp_shows() {
 fn survivors_reform_under_tls() {
     let secrets = Secrets::new();
     let cluster = secrets.cluster(0, &[]);
-    on_each(0..3, |rank| {
+    // A break also fails the call that a slower rank is still in, so all leave the barrier first.
+    let groups = on_each(0..3, |rank| {
         let builder = member(&cluster, "g", 3).rank(rank).transport(Transport::Tcp);
         let group = builder.credentials(secrets.certify(secrets.client())).join().unwrap();
-        group.barrier().unwrap();
-        if rank == 1 {
+        group.barrier().map(|()| group).unwrap()
+    });
+    on_each(groups, |group| {
+        if group.rank() == 1 {
             return drop(group.close());
         }
         assert!(group.all_reduce(&mut [1u32], Reduction::Sum).is_err());
