@@ -8,6 +8,7 @@ use super::signature::{Kind, Signature};
 use crate::collective::Op;
 use crate::engine::Buffers;
 use crate::error::{Result, counted, listed};
+use crate::kernel;
 use crate::tensor::{ElementType, Storage};
 
 /// Small tensors are packed into a bucket of this size, which stays in cache.
@@ -84,7 +85,7 @@ fn in_buckets(steps: &mut Steps<'_>, verb: Verb<'_>, mut rest: &mut [Operand<'_>
         {
             // A rank that only receives may have no input.
             let input = buffers.input();
-            bucket[filled..][..input.len().min(buffers.output_len())].copy_from_slice(input);
+            kernel::copy(input, &mut bucket[filled..][..input.len().min(buffers.output_len())]);
             (taken, filled) = (taken + 1, filled + buffers.output_len());
         }
         let count = filled / element_type.size();
@@ -98,7 +99,7 @@ fn in_buckets(steps: &mut Steps<'_>, verb: Verb<'_>, mut rest: &mut [Operand<'_>
         for (_, buffers) in rest.split_off_mut(..taken).unwrap_or_default() {
             let result;
             (result, results) = results.split_at(buffers.output_len());
-            buffers.output().copy_from_slice(result);
+            kernel::copy(result, buffers.output());
         }
     }
     Ok(())

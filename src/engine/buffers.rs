@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::Plan;
 use crate::collective::{Buffer, Span};
+use crate::kernel;
 
 /// The bytes that a call reads and writes.
 pub struct Buffers<'a> {
@@ -46,7 +47,7 @@ impl<'a> Buffers<'a> {
     /// What every collective does in a world of one.
     pub(crate) fn pass_through(self) {
         if let Some(input) = self.input.filter(|input| input.len() == self.output.len()) {
-            self.output.copy_from_slice(input);
+            kernel::copy(input, self.output);
         }
     }
 }

@@ -6,7 +6,7 @@ use super::buffers::Memory;
 use super::links::Links;
 use super::{Buffers, Fault, Plan, Stamp};
 use crate::collective::{Arrival, Buffer, Cursor, Lending, Operand, Span};
-use crate::kernel::{Operands, stream};
+use crate::kernel::{self, Operands, stream};
 use crate::system::region::Region;
 use crate::transport::{Header, Link, Want};
 
@@ -102,7 +102,7 @@ impl<'a> Transfer<'a> {
         let (header, target) = self.segment(arrival.target(), index);
         let streams = self.streams && target.buffer == Buffer::Output && self.cursor.is_arrival_final();
         let copy = |source: &[u8], into: &mut [u8]| {
-            if streams { stream::copy(source, into) } else { into.copy_from_slice(source) }
+            if streams { stream::copy(source, into) } else { kernel::copy(source, into) }
         };
         let arrived = match *arrival {
             Arrival::Move { from: Operand::Peer(peer), .. } => {

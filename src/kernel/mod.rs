@@ -2,6 +2,7 @@
 
 pub(crate) mod accumulate;
 mod arithmetic;
+mod copy;
 pub(crate) mod elementwise;
 mod fold;
 pub(crate) mod formula;
@@ -16,6 +17,7 @@ pub(crate) mod sort;
 pub(crate) mod stream;
 mod view;
 
+pub(crate) use copy::copy;
 pub use elementwise::Comparison;
 pub(crate) use fold::{Fold, Operands};
 pub(crate) use reduction::Grouping;

@@ -87,15 +87,6 @@ impl SharedMemory {
         // SAFETY: the range is inside the mapping, and the caller rules out other users.
         unsafe { std::slice::from_raw_parts_mut(self.pointer(&range), range.len()) }
     }
-
-    /// # Safety
-    /// No other thread of this process may use that part of the mapping meanwhile.
-    #[inline]
-    pub(crate) unsafe fn write(&self, offset: usize, bytes: &[u8]) {
-        let target = self.pointer(&(offset..offset + bytes.len()));
-        // SAFETY: the target is inside the mapping, and the caller rules out other users, `bytes` included.
-        unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), target, bytes.len()) }
-    }
 }
 
 /// Sends one byte, and a descriptor with it, over a Unix socket.

@@ -17,7 +17,7 @@ use std::sync::atomic::{AtomicU64, fence};
 use super::blocks::{BLOCK_BYTES, BLOCK_COUNT, BLOCKS_PER_END, Block, Hand};
 use super::frame::{Header, LinkError, SEGMENT_BYTES_MAX};
 use super::loan::Loan;
-use crate::kernel::stream;
+use crate::kernel::{self, stream};
 use crate::system::cpu;
 use crate::system::shared_memory::SharedMemory;
 
@@ -31,8 +31,8 @@ const CLOSED: usize = 6 * LINE;
 const LOANS_REVOKED: usize = CLOSED + 8;
 const SLOTS: usize = 8 * LINE;
 pub(super) const SLOT_COUNT: usize = 32;
-/// Payloads start half-way through a page. Large allocations start just after a page does, and AMD's `rep movsb`
-/// crawls when its target is a few bytes past its source within their pages.
+/// Payloads start half-way through a page. Large allocations start just after a page does, and a copy is slower
+/// when its target is a few bytes past its source within their pages.
 const DATA: usize = PAGE + PAGE / 2;
 const DATA_BYTES: usize = SEGMENT_BYTES_MAX;
 const RING_BYTES: usize = (DATA + DATA_BYTES).next_multiple_of(PAGE);
@@ -168,8 +168,9 @@ impl Writer {
             && self.has_free_slot()
             && let Some(block) = hand.take()
         {
+            let start = offset_of(block);
             // SAFETY: the block was in this end's hand, so the other end has finished with it.
-            unsafe { self.ring.memory.write(offset_of(block), payload) };
+            kernel::copy(payload, unsafe { self.ring.memory.slice_mut(start..start + payload.len()) });
             return self.try_publish(header, IS_IN_BLOCK | u64::from(block.number()), &[]);
         }
         // In an exchange a block will soon come back, which is better than running further ahead.
@@ -204,12 +205,16 @@ impl Writer {
         let ring = &mut self.ring;
         // SAFETY: there is room, so the reader has finished with this slot and run; and this is the only writer.
         unsafe {
+            let target = ring.memory.slice_mut(offset..offset + payload.len());
             if payload.len() > CACHED_BYTES_MAX && !cpu::cores_share_a_cache() {
-                stream::copy(payload, ring.memory.slice_mut(offset..offset + payload.len()));
+                stream::copy(payload, target);
             } else {
-                ring.memory.write(offset, payload);
+                kernel::copy(payload, target);
             }
-            ring.memory.write(ring.base + ring.slot() + SLOT_HEADER, bytemuck::bytes_of(header));
+            let start = ring.base + ring.slot() + SLOT_HEADER;
+            ring.memory
+                .slice_mut(start..start + size_of::<Header>())
+                .copy_from_slice(bytemuck::bytes_of(header));
         }
         ring.word(ring.slot() + SLOT_MARK).store(mark, Relaxed);
         ring.word(ring.slot()).store(ring.count + 1, Release);
