@@ -48,7 +48,8 @@ pub(crate) fn report(is_quick: bool) {
 fn cell(op: &Op, element_type: ElementType, topology: &Topology) -> String {
     let planner = Planner { op, element_type, topology, network: &Network::ETHERNET };
     let pick = planner.estimates()[0];
-    let (seconds, (latency, bandwidth)) = (simulate(&planner, &pick), lower_bounds(&planner));
+    let seconds = simulate(&planner, &pick);
+    let (latency, bandwidth) = lower_bounds(&planner).expect("the table has only ops with bounds");
     let (ratio, bound) = (seconds / latency.max(bandwidth), if latency > bandwidth { 'L' } else { 'B' });
     format!("{:.1?}, {ratio:.1}× {bound}, {}", Duration::from_secs_f64(seconds), pick.algorithm)
 }

@@ -113,8 +113,9 @@ pub(crate) fn simulate(planner: &Planner<'_>, estimate: &Estimate) -> f64 {
 }
 
 /// Seconds that no algorithm can beat, on two or more hosts with equally many ranks: the time for news to reach
-/// every host, and the time for the bytes that a host's link must carry.
-pub(crate) fn lower_bounds(planner: &Planner<'_>) -> (f64, f64) {
+/// every host, and the time for the bytes that a host's link must carry. `None` for
+/// an op whose bounds are not worked out.
+pub(crate) fn lower_bounds(planner: &Planner<'_>) -> Option<(f64, f64)> {
     let LinkCost { latency, per_message, per_byte } = planner.network.far;
     let (ranks, hosts) = (planner.topology.size() as f64, planner.topology.host_count() as f64);
     let elsewhere = (hosts - 1.0) / hosts;
@@ -123,7 +124,7 @@ pub(crate) fn lower_bounds(planner: &Planner<'_>) -> (f64, f64) {
         Op::AllGather { count } | Op::ReduceScatter { count, .. } => elsewhere * ranks * count as f64,
         Op::AllToAll { count } => ranks / hosts * elsewhere * ranks * count as f64,
         Op::Broadcast { count, .. } | Op::Reduce { count, .. } => count as f64,
-        ref other => unimplemented!("a bound for {other:?}"),
+        _ => return None,
     };
 
     // Every host that knows tells another as often as its ranks can send.
@@ -135,5 +136,5 @@ pub(crate) fn lower_bounds(planner: &Planner<'_>) -> (f64, f64) {
         last_heard = sent + per_message + latency;
         next_sends.extend([sent + gap, last_heard].map(|time| Reverse(time.to_bits())));
     }
-    (last_heard, elements * planner.element_type.size() as f64 * per_byte)
+    Some((last_heard, elements * planner.element_type.size() as f64 * per_byte))
 }

@@ -210,7 +210,7 @@ fn the_pick_is_near_the_best_in_simulation_and_nothing_beats_the_bounds() {
             let estimates = planner.estimates();
             let times: Vec<f64> = estimates.iter().map(|estimate| simulate(&planner, estimate)).collect();
             let best = times.iter().copied().fold(f64::MAX, f64::min);
-            let (latency, bandwidth) = lower_bounds(&planner);
+            let (latency, bandwidth) = lower_bounds(&planner).unwrap();
             if times[0] > 1.5 * best || best < latency.max(bandwidth) * 0.999 {
                 faults.push(format!("{op:?} on {size} by {per_host}: {estimates:?} took {times:?}"));
             }
