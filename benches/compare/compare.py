@@ -3,9 +3,9 @@
 import argparse
 import math
 import re
+import statistics
 import subprocess
 import sys
-from itertools import zip_longest
 from pathlib import Path
 
 import report
@@ -43,7 +43,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--cases", type=pattern, default="", help="a regex, such as 'all-reduce, shm, 2'")
     parser.add_argument("--libraries", type=pattern, default="", help="a regex, such as 'crossrep|MPI'")
     parser.add_argument("--bytes", type=size_list, default=SIZES, help="sizes, such as 16,64KiB,1MiB")
-    parser.add_argument("--rounds", type=int, default=5, help="the best round is reported (default 5)")
+    parser.add_argument("--rounds", type=int, default=5, help="the median is reported (default 5)")
     parser.add_argument(
         "--output", type=Path, default=ROOT / "target/compare", help="a folder for the results"
     )
@@ -69,9 +69,12 @@ def compare(
                 *(f"{time:.4g}" for time in samples[library][-1]),
                 file=sys.stderr,
             )
-    # A virtual machine moves its cores about, which slows whole rounds severalfold for any library.
+    # A virtual machine moves its cores about, which makes a round far slower or faster for any library.
     times = {
-        library: [min(column) for _, *column in zip_longest(sizes, *rows, fillvalue=math.inf)]
+        library: [
+            statistics.median([row[index] for row in rows if index < len(row)] or [math.inf])
+            for index in range(len(sizes))
+        ]
         for library, rows in samples.items()
     }
     return report.Result(case, sizes, times)
