@@ -2,7 +2,7 @@
 //!
 //! At each *tick*, every round handles the segment `tick - stage * lag`. Ticks and rounds give one order that
 //! all ranks share, so both ends of a link agree on the order of its messages. Arrivals keep strictly to that
-//! order. Sends run ahead of it as far as their data is ready and their links have room.
+//! order. Sends may run ahead of it as far as their data is ready and their links have room.
 
 use super::schedule::{Arrival, Pace, Round, Schedule, Span, Transmit};
 
@@ -95,6 +95,12 @@ impl<'a> Cursor<'a> {
         let Position { tick, round, step, .. } = self.arrival;
         let ready = tick != END && (self.send.tick, self.send.round) > (tick, round);
         ready.then(|| (&self.schedule.rounds[round].arrivals[step], self.arrival.segment(self.schedule)))
+    }
+
+    /// The ticks by which sends are ahead of arrivals.
+    #[inline]
+    pub(crate) fn lead(&self) -> usize {
+        self.send.tick.saturating_sub(self.arrival.tick)
     }
 
     /// Whether no later round sends anything, so that the next arrival's result is not needed again.

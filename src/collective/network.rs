@@ -28,7 +28,7 @@ const MEMORY: LinkCost = LinkCost { latency: 0.15e-6, per_message: 0.1e-6, per_b
 
 impl Network {
     /// Ranks that all share memory.
-    pub(crate) const ONE_HOST: Self = Self { near: MEMORY, far: MEMORY, segment_bytes: 32 << 10, lag: 2 };
+    pub(crate) const ONE_HOST: Self = Self { near: MEMORY, far: MEMORY, segment_bytes: 64 << 10, lag: 2 };
     /// Ranks on one machine, some of which are held to TCP and so count as hosts of their own.
     pub(crate) const LOOPBACK: Self =
         Self { far: LinkCost { latency: 2e-6, per_message: 6e-6, per_byte: 1.0 / 4e9 }, ..Self::ETHERNET };

@@ -16,6 +16,10 @@ const COPIED_BYTES_MAX: usize = 16 << 10;
 /// An output of this size would not stay in one core's share of the cache.
 const STREAMED_BYTES_MIN: usize = 8 << 20;
 
+/// Sends get further ahead than this only while nothing arrives. A tick may have more arrivals than sends, and a
+/// longer lead would only fill more of the cache.
+const LEAD_TICKS: usize = 2;
+
 pub(super) enum Progress {
     Done,
     Moved,
@@ -64,7 +68,11 @@ impl<'a> Transfer<'a> {
     /// Tries one send and one arrival. Taking turns means that a segment is still in cache when it is next used.
     pub(super) fn advance(&mut self, links: &mut Links) -> Result<Progress, Fault> {
         links.begin_pass();
-        let moved = self.try_send(links)? | self.try_arrival(links)?;
+        let moved = if self.cursor.lead() < LEAD_TICKS {
+            self.try_send(links)? | self.try_arrival(links)?
+        } else {
+            self.try_arrival(links)? || self.try_send(links)?
+        };
         Ok(match links.try_flush()? {
             true if self.cursor.is_done() => Progress::Done,
             _ if moved || links.wanted().is_empty() => Progress::Moved,

@@ -6,9 +6,9 @@
 
 use std::io;
 
-pub(super) const BLOCK_BYTES: usize = 32 << 10;
-/// Each end starts with this many.
-pub(super) const BLOCKS_PER_END: usize = 7;
+pub(super) const BLOCK_BYTES: usize = 64 << 10;
+/// Each end starts with this many. With one more, a link would take over 1 MiB.
+pub(super) const BLOCKS_PER_END: usize = 3;
 pub(super) const BLOCK_COUNT: usize = 2 * BLOCKS_PER_END;
 
 /// The number of a block that exists.
@@ -60,7 +60,7 @@ mod tests {
     fn a_block_is_taken_only_if_it_exists_fits_and_is_the_other_ends() {
         let hand = Hand::new(0);
         let accepted: Vec<u8> = (0..=255).filter(|&number| hand.check(number, BLOCK_BYTES).is_ok()).collect();
-        assert_eq!(accepted, [7, 8, 9, 10, 11, 12, 13]);
-        assert!(hand.check(7, BLOCK_BYTES + 1).is_err());
+        assert_eq!(accepted, [3, 4, 5]);
+        assert!(hand.check(3, BLOCK_BYTES + 1).is_err());
     }
 }
