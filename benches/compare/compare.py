@@ -43,6 +43,9 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--cases", type=pattern, default="", help="a regex, such as 'all-reduce, shm, 2'")
     parser.add_argument("--libraries", type=pattern, default="", help="a regex, such as 'crossrep|MPI'")
     parser.add_argument("--bytes", type=size_list, default=SIZES, help="sizes, such as 16,64KiB,1MiB")
+    parser.add_argument(
+        "--inputs", choices=["same", "fresh"], default="same", help="fresh: written again before each call"
+    )
     parser.add_argument("--rounds", type=int, default=5, help="the median is reported (default 5)")
     parser.add_argument(
         "--output", type=Path, default=ROOT / "target/compare", help="a folder for the results"
@@ -84,7 +87,9 @@ def main() -> None:
     options = arguments()
     if options.crossrep is None:
         subprocess.run(["cargo", "build", "--release", "--locked"], cwd=ROOT, check=True)
-    installation = Installation(options.crossrep or ROOT / "target/release/crossrep", options.peers)
+    installation = Installation(
+        options.crossrep or ROOT / "target/release/crossrep", options.peers, options.inputs
+    )
     options.output.mkdir(parents=True, exist_ok=True)
     results = []
     for case in CASES:

@@ -36,6 +36,8 @@ class Case:
 class Installation:
     crossrep: Path
     peers: Path
+    # As for `crossrep bench --inputs`.
+    inputs: str
 
     def measure(self, library: str, case: Case, sizes: list[int]) -> list[float]:
         """Microseconds per call at each size. A peer that runs out of time leaves out the last sizes."""
@@ -65,7 +67,7 @@ class Installation:
             options += " --allow-run-as-root --map-by :OVERSUBSCRIBE"
             options += " --mca mpi_yield_when_idle 1" if case.is_crowded() else ""
             launcher = [f"{programs}/mpirun", *options.split(), "-n", ranks]
-            return [[*launcher, f"{programs}/rank", case.op, *sizes]], {}
+            return [[*launcher, f"{programs}/rank", case.op, self.inputs, *sizes]], {}
         if library == "MPICH":
             programs = self.peers / "mpich/bin"
             variables = {"UCX_NET_DEVICES": "lo", "FI_TCP_IFACE": "lo"}
@@ -82,7 +84,7 @@ class Installation:
                 "-n",
                 ranks,
             ]
-            return [[*launcher, f"{programs}/rank", case.op, *sizes]], variables
+            return [[*launcher, f"{programs}/rank", case.op, self.inputs, *sizes]], variables
         if library == "Gloo":
             rank = [
                 sys.executable,
@@ -91,10 +93,15 @@ class Installation:
                 str(Path(__file__).with_name("gloo_rank.py")),
                 f"{scratch}/store",
             ]
-            commands = [[*rank, str(number), ranks, case.op, *sizes] for number in range(case.ranks)]
+            commands = [
+                [*rank, str(number), ranks, case.op, self.inputs, *sizes] for number in range(case.ranks)
+            ]
             return commands, {"GLOO_SOCKET_IFNAME": "lo"}
         buffers = "shared" if library == OURS_SHARED else "private"
-        options = f"--ranks {ranks} --transport {case.transport} --bytes {','.join(sizes)} --buffers {buffers} --json"
+        options = (
+            f"--ranks {ranks} --transport {case.transport} --bytes {','.join(sizes)} --buffers {buffers}"
+        )
+        options += f" --inputs {self.inputs} --json"
         return [[str(self.crossrep), "bench", case.op, *options.split()]], {}
 
 

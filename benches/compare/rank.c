@@ -1,6 +1,7 @@
-// One MPI rank, timed by the method of `crossrep bench`. Usage: rank OP BYTES...
+// One MPI rank, timed by the method of `crossrep bench`. Usage: rank OP same|fresh BYTES...
 
 #include <mpi.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,9 +14,11 @@ static const char *const OP_NAMES[] = {"all-reduce", "all-gather", "reduce-scatt
 
 typedef struct {
     Op op;
+    bool is_fresh;
     int rank, size;
     // Elements in one rank's share of the larger buffer.
     int block;
+    long inputs;
     float *input, *output;
 } Case;
 
@@ -50,12 +53,25 @@ static float expected(const Case *c, long index) {
     }
 }
 
+// Returns the seconds until every rank has written its input again.
+static double rewrite(const Case *c) {
+    static volatile float unknown_one = 1;
+    double start = MPI_Wtime();
+    float one = unknown_one, *input = c->op == BROADCAST ? c->output : c->input;
+    for (long index = 0; index < c->inputs; index++) input[index] *= one;
+    MPI_Barrier(MPI_COMM_WORLD);
+    return MPI_Wtime() - start;
+}
+
 // The slowest rank's seconds.
 static double batch(const Case *c, long calls) {
     MPI_Barrier(MPI_COMM_WORLD);
-    double start = MPI_Wtime();
-    for (long done = 0; done < calls; done++) call(c);
-    double seconds = MPI_Wtime() - start;
+    double start = MPI_Wtime(), untimed = 0;
+    for (long done = 0; done < calls; done++) {
+        if (c->is_fresh) untimed += rewrite(c);
+        call(c);
+    }
+    double seconds = MPI_Wtime() - start - untimed;
     MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
     return seconds;
 }
@@ -69,11 +85,12 @@ static void measure(Case c, long bytes) {
     int blocks = c.op == ALL_REDUCE || c.op == BROADCAST ? 1 : c.size;
     c.block = (bytes / sizeof(float) + blocks - 1) / blocks;
     long whole = (long)c.block * blocks;
-    long inputs = c.op == ALL_GATHER ? c.block : whole, outputs = c.op == REDUCE_SCATTER ? c.block : whole;
-    c.input = calloc(inputs, sizeof(float));
+    long outputs = c.op == REDUCE_SCATTER ? c.block : whole;
+    c.inputs = c.op == ALL_GATHER ? c.block : whole;
+    c.input = calloc(c.inputs, sizeof(float));
     c.output = calloc(outputs, sizeof(float));
     if (!c.input || !c.output) fail("out of memory");
-    for (long index = 0; index < inputs; index++) c.input[index] = value(c.rank, index);
+    for (long index = 0; index < c.inputs; index++) c.input[index] = value(c.rank, index);
     if (c.op == BROADCAST && c.rank == 0) memcpy(c.output, c.input, whole * sizeof(float));
 
     batch(&c, 1);
@@ -100,7 +117,8 @@ int main(int argc, char **argv) {
     MPI_Comm_rank(MPI_COMM_WORLD, &c.rank);
     MPI_Comm_size(MPI_COMM_WORLD, &c.size);
     while (argc > 1 && c.op < OP_COUNT && strcmp(argv[1], OP_NAMES[c.op])) c.op++;
-    if (argc < 3 || c.op == OP_COUNT) fail("usage: rank OP BYTES...");
-    for (int index = 2; index < argc; index++) measure(c, atol(argv[index]));
+    if (argc < 4 || c.op == OP_COUNT) fail("usage: rank OP same|fresh BYTES...");
+    c.is_fresh = !strcmp(argv[2], "fresh");
+    for (int index = 3; index < argc; index++) measure(c, atol(argv[index]));
     return MPI_Finalize();
 }

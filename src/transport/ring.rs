@@ -352,7 +352,8 @@ mod tests {
         for sequence in 0..20_000 {
             // Runs in one direction use up that end's blocks.
             side ^= usize::from(random.u8(..8) == 0);
-            let limit = random.choice([0, 16, 17, 200, BLOCK_BYTES, BLOCK_BYTES + 8000, SEGMENT_BYTES_MAX]).unwrap();
+            let limit =
+                random.choice([0, 16, 17, 200, BLOCK_BYTES, BLOCK_BYTES + 8000, SEGMENT_BYTES_MAX]).unwrap();
             let len = if random.bool() { limit } else { random.usize(limit / 2..=limit) };
             let payload = &noise[random.usize(..256)..][..len];
             let header = Header { sequence, fingerprint: 1, span_bytes: 0, payload_bytes: len as u64 };

@@ -28,6 +28,9 @@ pub(super) struct Args {
     /// Whose memory holds the tensors
     #[arg(long, value_enum, default_value = "private")]
     buffers: Memory,
+    /// What happens to the input between calls
+    #[arg(long, value_enum, default_value = "same")]
+    inputs: Inputs,
     /// Print a line of JSON for each size
     #[arg(long)]
     json: bool,
@@ -60,6 +63,14 @@ enum Memory {
     Private,
     /// The library's, which peers read in place
     Shared,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Inputs {
+    /// Nothing, so a peer that has read it may still have it in its cache
+    Same,
+    /// It is written again, as in a real program; that is not timed
+    Fresh,
 }
 
 fn name(value: impl ValueEnum) -> String {

@@ -1,11 +1,12 @@
 //! One rank of the benchmark: it times out-of-place calls, and checks their results.
 
+use std::hint::black_box;
 use std::ops::DerefMut;
 use std::time::{Duration, Instant};
 
 use bytesize::ByteSize;
 
-use super::{Args, Memory, Op, name};
+use super::{Args, Inputs, Memory, Op, name};
 use crate::error::{Result, error, require};
 use crate::system::limits;
 use crate::{Collective, CollectiveExt, Communicator, Reduction, SharedBuffer};
@@ -18,7 +19,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
     for &size in &args.bytes {
         let fits = size.as_u64().saturating_mul(2 * u64::from(args.ranks)) <= limits::memory_bytes();
         require!(fits, "{} ranks with two tensors of {size} each do not fit in memory", args.ranks);
-        let case = Case::new(args.op, &group, size.as_u64() as usize);
+        let case = Case::new(args, &group, size.as_u64() as usize);
         let seconds = match args.buffers {
             Memory::Private => case.measure(|len| Ok(vec![0.0; len])),
             Memory::Shared => case.measure(SharedBuffer::zeroed),
@@ -37,7 +38,7 @@ fn report(args: &Args, bytes: usize, time_us: f64) -> Result<()> {
         if args.json {
             let line = serde_json::json!({
                 "op": op, "ranks": ranks, "transport": transport, "buffers": name(args.buffers),
-                "bytes": bytes, "time_us": time_us,
+                "inputs": name(args.inputs), "bytes": bytes, "time_us": time_us,
             });
             return writeln!(output, "{line}");
         }
@@ -48,6 +49,7 @@ fn report(args: &Args, bytes: usize, time_us: f64) -> Result<()> {
 
 struct Case<'a> {
     op: Op,
+    inputs: Inputs,
     group: &'a Communicator,
     /// The elements in the larger of the input and the output.
     whole: usize,
@@ -60,11 +62,17 @@ fn value(rank: usize, index: usize) -> f32 {
     (index % 8191) as f32 * 0.37 + rank as f32 * 1.1
 }
 
+/// Leaves the values as they are, but in no other core's cache.
+fn rewrite(tensor: &mut [f32]) {
+    let one = black_box(1.0);
+    tensor.iter_mut().for_each(|element| *element *= one);
+}
+
 impl<'a> Case<'a> {
-    fn new(op: Op, group: &'a Communicator, bytes: usize) -> Self {
+    fn new(&Args { op, inputs, .. }: &Args, group: &'a Communicator, bytes: usize) -> Self {
         let blocks = if matches!(op, Op::AllReduce | Op::Broadcast) { 1 } else { group.world_size() };
         let block = bytes.div_ceil(size_of::<f32>()).div_ceil(blocks);
-        Self { op, group, whole: block * blocks, block }
+        Self { op, inputs, group, whole: block * blocks, block }
     }
 
     /// Seconds: the median over batches of the slowest rank's mean.
@@ -79,9 +87,7 @@ impl<'a> Case<'a> {
         }
         let mut batch = |calls: u32| {
             self.group.barrier()?;
-            let start = Instant::now();
-            (0..calls).try_for_each(|_| self.call(&input, &mut output))?;
-            let mut seconds = [start.elapsed().as_secs_f64()];
+            let mut seconds = [self.time(calls, &mut input, &mut output)?.as_secs_f64()];
             self.group.all_reduce(&mut seconds, Reduction::Max).map(|()| seconds[0])
         };
         batch(1)?;
@@ -93,6 +99,21 @@ impl<'a> Case<'a> {
         times.sort_by(f64::total_cmp);
         self.check(&output)?;
         Ok(times[BATCHES / 2] / f64::from(calls))
+    }
+
+    fn time(&self, calls: u32, input: &mut [f32], output: &mut [f32]) -> Result<Duration> {
+        let (start, mut untimed) = (Instant::now(), Duration::ZERO);
+        for _ in 0..calls {
+            if self.inputs == Inputs::Fresh {
+                let pause = Instant::now();
+                rewrite(if self.op == Op::Broadcast { output } else { input });
+                // Or else one rank would time its wait for another's writing.
+                self.group.barrier()?;
+                untimed += pause.elapsed();
+            }
+            self.call(input, output)?;
+        }
+        Ok(start.elapsed().saturating_sub(untimed))
     }
 
     fn call(&self, input: &[f32], output: &mut [f32]) -> Result<()> {

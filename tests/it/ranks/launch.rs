@@ -168,9 +168,11 @@ fn ranks_stop_resume_and_die_with_their_launcher() {
 #[test]
 fn bench_checks_and_times_every_op() {
     on_each(["all-reduce", "all-gather", "reduce-scatter", "all-to-all", "broadcast"], |op| {
-        let output = run(&mut crossrep(&["bench", op, "--ranks", "3", "--bytes", "48", "--json"])).success();
-        let line: Value = serde_json::from_str(&output).unwrap();
-        assert!(line["op"] == op && line["ranks"] == 3 && line["bytes"] == 48, "{line}");
-        assert!(line["time_us"].as_f64().unwrap() > 0.0);
+        for inputs in ["same", "fresh"] {
+            let args = ["bench", op, "--ranks", "3", "--bytes", "48", "--inputs", inputs, "--json"];
+            let line: Value = serde_json::from_str(&run(&mut crossrep(&args)).success()).unwrap();
+            assert!(line["op"] == op && line["ranks"] == 3 && line["bytes"] == 48, "{line}");
+            assert!(line["inputs"] == inputs && line["time_us"].as_f64().unwrap() > 0.0, "{line}");
+        }
     });
 }
