@@ -17,6 +17,11 @@ def wait_until_blocked(server, rank):
     wait_for(lambda: f"waits for rank {rank}" in output_of([CROSSREP, "status", "--server", server]))
 
 
+def let_rank_0_catch_up(group):
+    """A break would fail whichever call rank 0 is still in."""
+    group.receive(np.zeros(1), 0) if group.rank else group.send(np.zeros(1), 1)
+
+
 def one_is_transposed():
     group = crossrep.join()
     with pytest.raises(crossrep.MismatchError, match=r"f64\[2,3\].*f64\[3,2\]") as raised:
@@ -55,6 +60,7 @@ def test_a_timeout_names_the_late_rank(server):
 def one_raises_in_a_later_epoch():
     with contextlib.suppress(KeyError), crossrep.join(timeout=30) as group:
         group = group.reform().reform()
+        let_rank_0_catch_up(group)
         if group.rank:
             raise KeyError("no such shard")
         with pytest.raises(crossrep.PeerLostError, match="rank 1 gave up.*no such shard"):
@@ -68,6 +74,7 @@ def test_a_with_block_ends_the_latest_epoch(server):
 
 def one_raises():
     group = crossrep.join()
+    let_rank_0_catch_up(group)
     if group.rank:
         raise KeyError("no such shard")
     with pytest.raises(crossrep.PeerLostError, match="rank 1 gave up.*no such shard"):
@@ -148,6 +155,7 @@ def one_forks():
             print("the children sum to", children.all_reduce(2))
         return
     assert os.wait()[1] == 0 and group.all_reduce(1) == 2
+    let_rank_0_catch_up(group)
     if group.rank == 0:
         with pytest.raises(crossrep.PeerLostError) as raised:
             group.barrier()

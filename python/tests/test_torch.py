@@ -219,7 +219,8 @@ def test_a_shape_mismatch_names_the_rank_on_every_other(function):
 
 def one_exits_in_mid_call():
     dist.init_process_group("crossrep")
-    dist.barrier()
+    # After a barrier rank 0 might still be in it, and would fail there.
+    dist.recv(torch.ones(1), 0) if dist.get_rank() else dist.send(torch.ones(1), 1)
     if dist.get_rank():
         dist.all_reduce(torch.ones(1), async_op=True).get_future()
         dist.irecv(torch.ones(1))
