@@ -14,11 +14,14 @@ from libraries import OURS, PEERS, Case, Installation
 ROOT = Path(__file__).resolve().parents[2]
 OPS = ("all-reduce", "reduce-scatter", "all-gather", "all-to-all", "broadcast")
 SIZES = [16, 1 << 10, 64 << 10, 1 << 20, 16 << 20, 64 << 20]
-CASES = [
-    Case(op, transport, ranks)
-    for transport in ("shm", "tcp")
-    for op, ranks in [*((op, 2) for op in OPS), ("all-reduce", 4)]
-]
+
+
+def all_cases(inputs: str) -> list[Case]:
+    return [
+        Case(op, transport, ranks, inputs)
+        for transport in ("shm", "tcp")
+        for op, ranks in [*((op, 2) for op in OPS), ("all-reduce", 4)]
+    ]
 
 
 def size_list(text: str) -> list[int]:
@@ -87,19 +90,17 @@ def main() -> None:
     options = arguments()
     if options.crossrep is None:
         subprocess.run(["cargo", "build", "--release", "--locked"], cwd=ROOT, check=True)
-    installation = Installation(
-        options.crossrep or ROOT / "target/release/crossrep", options.peers, options.inputs
-    )
+    installation = Installation(options.crossrep or ROOT / "target/release/crossrep", options.peers)
     options.output.mkdir(parents=True, exist_ok=True)
-    results = []
-    for case in CASES:
+    cases, results = all_cases(options.inputs), []
+    for case in cases:
         libraries = [library for library in case.libraries() if options.libraries.search(library)]
         if libraries and options.cases.search(str(case)):
             results.append(compare(installation, case, libraries, options.bytes, options.rounds))
             (options.output / "tables.md").write_text(report.tables(results), encoding="utf-8")
     if not results:
         sys.exit(
-            f"nothing matches. Libraries: {', '.join((OURS, *PEERS))}. Cases: {'; '.join(map(str, CASES))}"
+            f"nothing matches. Libraries: {', '.join((OURS, *PEERS))}. Cases: {'; '.join(map(str, cases))}"
         )
     report.plot(results, options.output / "speed-up.svg")
     print(report.tables(results))

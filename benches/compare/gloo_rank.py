@@ -46,8 +46,8 @@ def case(op: str, size_bytes: int) -> tuple[Callable[[], object], torch.Tensor, 
     )
 
 
-def batch(call: Callable[[], object], calls: int, rewritten: torch.Tensor | None) -> float:
-    """The slowest rank's seconds."""
+def batch(call: Callable[[], object], calls: int, rewritten: torch.Tensor | None) -> tuple[float, float]:
+    """The slowest rank's seconds, for the calls alone and for the whole batch."""
     dist.barrier()
     start, untimed = time.perf_counter(), 0.0
     for _ in range(calls):
@@ -57,9 +57,10 @@ def batch(call: Callable[[], object], calls: int, rewritten: torch.Tensor | None
             dist.barrier()
             untimed += time.perf_counter() - pause
         call()
-    seconds = torch.tensor(time.perf_counter() - start - untimed, dtype=torch.float64)
+    whole = time.perf_counter() - start
+    seconds = torch.tensor([whole - untimed, whole], dtype=torch.float64)
     dist.all_reduce(seconds, dist.ReduceOp.MAX)
-    return float(seconds)
+    return float(seconds[0]), float(seconds[1])
 
 
 def measure(op: str, inputs: str, size_bytes: int) -> float:
@@ -68,9 +69,9 @@ def measure(op: str, inputs: str, size_bytes: int) -> float:
     batch(call, 1, rewritten)
     torch.testing.assert_close(output, expected)
     calls = 1
-    while batch(call, calls, rewritten) < BATCH_SECONDS_MIN:
+    while batch(call, calls, rewritten)[1] < BATCH_SECONDS_MIN:
         calls *= 2
-    return statistics.median(batch(call, calls, rewritten) for _ in range(BATCHES)) / calls
+    return statistics.median(batch(call, calls, rewritten)[0] for _ in range(BATCHES)) / calls
 
 
 def main() -> None:

@@ -19,9 +19,13 @@ class Case:
     op: str
     transport: str
     ranks: int
+    # As for `crossrep bench --inputs`.
+    inputs: str
 
     def __str__(self) -> str:
-        return f"{self.op}, {self.transport}, {self.ranks} ranks"
+        return f"{self.op}, {self.transport}, {self.ranks} ranks" + (
+            ", fresh" if self.inputs == "fresh" else ""
+        )
 
     def libraries(self) -> list[str]:
         if self.transport == "tcp":
@@ -36,8 +40,6 @@ class Case:
 class Installation:
     crossrep: Path
     peers: Path
-    # As for `crossrep bench --inputs`.
-    inputs: str
 
     def measure(self, library: str, case: Case, sizes: list[int]) -> list[float]:
         """Microseconds per call at each size. A peer that runs out of time leaves out the last sizes."""
@@ -67,7 +69,7 @@ class Installation:
             options += " --allow-run-as-root --map-by :OVERSUBSCRIBE"
             options += " --mca mpi_yield_when_idle 1" if case.is_crowded() else ""
             launcher = [f"{programs}/mpirun", *options.split(), "-n", ranks]
-            return [[*launcher, f"{programs}/rank", case.op, self.inputs, *sizes]], {}
+            return [[*launcher, f"{programs}/rank", case.op, case.inputs, *sizes]], {}
         if library == "MPICH":
             programs = self.peers / "mpich/bin"
             variables = {"UCX_NET_DEVICES": "lo", "FI_TCP_IFACE": "lo"}
@@ -84,7 +86,7 @@ class Installation:
                 "-n",
                 ranks,
             ]
-            return [[*launcher, f"{programs}/rank", case.op, self.inputs, *sizes]], variables
+            return [[*launcher, f"{programs}/rank", case.op, case.inputs, *sizes]], variables
         if library == "Gloo":
             rank = [
                 sys.executable,
@@ -94,14 +96,14 @@ class Installation:
                 f"{scratch}/store",
             ]
             commands = [
-                [*rank, str(number), ranks, case.op, self.inputs, *sizes] for number in range(case.ranks)
+                [*rank, str(number), ranks, case.op, case.inputs, *sizes] for number in range(case.ranks)
             ]
             return commands, {"GLOO_SOCKET_IFNAME": "lo"}
         buffers = "shared" if library == OURS_SHARED else "private"
         options = (
             f"--ranks {ranks} --transport {case.transport} --bytes {','.join(sizes)} --buffers {buffers}"
         )
-        options += f" --inputs {self.inputs} --json"
+        options += f" --inputs {case.inputs} --json"
         return [[str(self.crossrep), "bench", case.op, *options.split()]], {}
 
 

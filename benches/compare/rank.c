@@ -63,17 +63,21 @@ static double rewrite(const Case *c) {
     return MPI_Wtime() - start;
 }
 
-// The slowest rank's seconds.
-static double batch(const Case *c, long calls) {
+// The slowest rank's seconds, for the calls alone and for the whole batch.
+typedef struct {
+    double calls, whole;
+} Seconds;
+
+static Seconds batch(const Case *c, long calls) {
     MPI_Barrier(MPI_COMM_WORLD);
     double start = MPI_Wtime(), untimed = 0;
     for (long done = 0; done < calls; done++) {
         if (c->is_fresh) untimed += rewrite(c);
         call(c);
     }
-    double seconds = MPI_Wtime() - start - untimed;
-    MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
-    return seconds;
+    double whole = MPI_Wtime() - start, seconds[] = {whole - untimed, whole};
+    MPI_Allreduce(MPI_IN_PLACE, seconds, 2, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+    return (Seconds){seconds[0], seconds[1]};
 }
 
 static int ascending(const void *left, const void *right) {
@@ -95,9 +99,9 @@ static void measure(Case c, long bytes) {
 
     batch(&c, 1);
     long calls = 1;
-    while (batch(&c, calls) < BATCH_SECONDS_MIN) calls *= 2;
+    while (batch(&c, calls).whole < BATCH_SECONDS_MIN) calls *= 2;
     double times[BATCHES];
-    for (int index = 0; index < BATCHES; index++) times[index] = batch(&c, calls);
+    for (int index = 0; index < BATCHES; index++) times[index] = batch(&c, calls).calls;
     qsort(times, BATCHES, sizeof *times, ascending);
 
     // MPI does not fix the order of a sum.
@@ -117,7 +121,8 @@ int main(int argc, char **argv) {
     MPI_Comm_rank(MPI_COMM_WORLD, &c.rank);
     MPI_Comm_size(MPI_COMM_WORLD, &c.size);
     while (argc > 1 && c.op < OP_COUNT && strcmp(argv[1], OP_NAMES[c.op])) c.op++;
-    if (argc < 4 || c.op == OP_COUNT) fail("usage: rank OP same|fresh BYTES...");
+    if (argc < 4 || c.op == OP_COUNT || (strcmp(argv[2], "same") && strcmp(argv[2], "fresh")))
+        fail("usage: rank OP same|fresh BYTES...");
     c.is_fresh = !strcmp(argv[2], "fresh");
     for (int index = 3; index < argc; index++) measure(c, atol(argv[index]));
     return MPI_Finalize();

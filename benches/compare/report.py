@@ -90,7 +90,8 @@ def plot(results: list[Result], path: Path) -> None:
         axes.set_xticks(range(len(sizes)), map(size_name, sizes))
         axes.set_title("TCP" if transport == "tcp" else "Shared memory (dashed: shared buffers)")
         axes.grid(alpha=0.3)
-    panels[0].set_ylabel("Speed-up over the fastest peer")
+    is_fresh = results[0].case.inputs == "fresh"
+    panels[0].set_ylabel("Speed-up over the fastest peer" + (", fresh inputs" if is_fresh else ""))
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "crossrep"}):
         figure.savefig(path, metadata={"Date": None})

@@ -31,11 +31,11 @@ use crate::error::{Result, error};
 use crate::metrics::{Metrics, metrics};
 use crate::system::limits;
 use crate::tensor::{ElementType, Storage};
-use crate::transport::{LinkKind, SEGMENT_BYTES_MAX, Session};
+use crate::transport::{BLOCK_BYTES, LinkKind, SEGMENT_BYTES_MAX, Session};
 
 const _: () = assert!(Network::ETHERNET.segment_bytes <= SEGMENT_BYTES_MAX);
 const _: () = assert!(Network::LOOPBACK.segment_bytes <= SEGMENT_BYTES_MAX);
-const _: () = assert!(Network::ONE_HOST.segment_bytes <= SEGMENT_BYTES_MAX);
+const _: () = assert!(Network::ONE_HOST.segment_bytes == BLOCK_BYTES && BLOCK_BYTES <= SEGMENT_BYTES_MAX);
 
 /// Marks every message of a call. Ranks exchange data only where their stamps are equal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

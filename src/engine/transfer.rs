@@ -65,7 +65,7 @@ impl<'a> Transfer<'a> {
         }
     }
 
-    /// Tries one send and one arrival. Taking turns means that a segment is still in cache when it is next used.
+    /// Makes at most one send and one arrival. Taking turns means that a segment is still in cache when it is next used.
     pub(super) fn advance(&mut self, links: &mut Links) -> Result<Progress, Fault> {
         links.begin_pass();
         let moved = if self.cursor.lead() < LEAD_TICKS {

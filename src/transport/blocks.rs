@@ -6,7 +6,8 @@
 
 use std::io;
 
-pub(super) const BLOCK_BYTES: usize = 64 << 10;
+/// A whole segment fills a block exactly, which is how a ring knows that more may follow.
+pub(crate) const BLOCK_BYTES: usize = 64 << 10;
 /// Each end starts with this many. With one more, a link would take over 1 MiB.
 pub(super) const BLOCKS_PER_END: usize = 3;
 pub(super) const BLOCK_COUNT: usize = 2 * BLOCKS_PER_END;

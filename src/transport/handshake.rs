@@ -10,7 +10,7 @@ use crate::system::id::Id;
 
 const MAGIC: [u8; 8] = *b"crossrep";
 /// Covers the handshake, the frames, the ring's layout, and the schedules and tunings that ranks must share.
-const VERSION: u64 = 1;
+const VERSION: u64 = 2;
 
 /// A rank of one epoch of one group or run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]

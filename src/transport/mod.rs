@@ -22,6 +22,7 @@ mod session;
 mod socket;
 mod tcp_link;
 
+pub(crate) use self::blocks::BLOCK_BYTES;
 pub(crate) use frame::{Header, LinkError, SEGMENT_BYTES_MAX};
 pub(crate) use link::{Link, LinkKind, Sleep, Want};
 pub use node::Transport;

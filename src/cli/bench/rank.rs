@@ -43,7 +43,11 @@ fn report(args: &Args, bytes: usize, time_us: f64) -> Result<()> {
             return writeln!(output, "{line}");
         }
         let (size, rate) = (ByteSize(bytes as u64).to_string(), bytes as f64 / time_us / 1e3);
-        writeln!(output, "{op}, {ranks} ranks, {transport}: {size:>10} {time_us:>12.2} µs {rate:>8.2} GB/s")
+        let inputs = if args.inputs == Inputs::Fresh { ", fresh inputs" } else { "" };
+        writeln!(
+            output,
+            "{op}, {ranks} ranks, {transport}{inputs}: {size:>10} {time_us:>12.2} µs {rate:>8.2} GB/s"
+        )
     })
 }
 
@@ -87,21 +91,23 @@ impl<'a> Case<'a> {
         }
         let mut batch = |calls: u32| {
             self.group.barrier()?;
-            let mut seconds = [self.time(calls, &mut input, &mut output)?.as_secs_f64()];
-            self.group.all_reduce(&mut seconds, Reduction::Max).map(|()| seconds[0])
+            let mut seconds = self.time(calls, &mut input, &mut output)?.map(|time| time.as_secs_f64());
+            self.group.all_reduce(&mut seconds, Reduction::Max).map(|()| seconds)
         };
         batch(1)?;
         let mut calls = 1;
-        while batch(calls)? < BATCH_TIME_MIN.as_secs_f64() {
+        while matches!(batch(calls)?, [_, whole] if whole < BATCH_TIME_MIN.as_secs_f64()) {
             calls *= 2;
         }
-        let mut times = (0..BATCHES).map(|_| batch(calls)).collect::<Result<Vec<_>>>()?;
+        let timed = |_| batch(calls).map(|[timed, _]| timed);
+        let mut times = (0..BATCHES).map(timed).collect::<Result<Vec<_>>>()?;
         times.sort_by(f64::total_cmp);
         self.check(&output)?;
         Ok(times[BATCHES / 2] / f64::from(calls))
     }
 
-    fn time(&self, calls: u32, input: &mut [f32], output: &mut [f32]) -> Result<Duration> {
+    /// The time of the calls alone, and that of the whole batch.
+    fn time(&self, calls: u32, input: &mut [f32], output: &mut [f32]) -> Result<[Duration; 2]> {
         let (start, mut untimed) = (Instant::now(), Duration::ZERO);
         for _ in 0..calls {
             if self.inputs == Inputs::Fresh {
@@ -113,7 +119,8 @@ impl<'a> Case<'a> {
             }
             self.call(input, output)?;
         }
-        Ok(start.elapsed().saturating_sub(untimed))
+        let whole = start.elapsed();
+        Ok([whole.saturating_sub(untimed), whole])
     }
 
     fn call(&self, input: &[f32], output: &mut [f32]) -> Result<()> {
