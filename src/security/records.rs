@@ -3,7 +3,7 @@
 //! rustls copies what it receives three times, which on a fast link costs as much as the cipher. It still encrypts all
 //! that is sent, so nothing here can reuse a nonce. The format is that of RFC 8446, sections 4.6.3, 5 and 7.
 
-use std::io;
+use std::io::{self, Read};
 use std::ops::Range;
 
 use parking_lot::Mutex;
@@ -14,8 +14,10 @@ use rustls::{AlertDescription, CipherSuite, ContentType, KeyLog};
 const HEADER_BYTES: usize = 5;
 /// The most that may follow a header.
 const BODY_BYTES_MAX: usize = (16 << 10) + 256;
-/// How much is read from the kernel at a time.
-const INBOX_BYTES: usize = 5 * (HEADER_BYTES + BODY_BYTES_MAX);
+const RECORD_BYTES_MAX: usize = HEADER_BYTES + BODY_BYTES_MAX;
+/// A destination of this size takes the records themselves. In a smaller one, moving the last record out would cost more
+/// than that saves.
+const IN_PLACE_BYTES_MIN: usize = 2 * RECORD_BYTES_MAX;
 
 /// Catches the secret from which one end's receiving keys follow. rustls hands secrets only to a key log.
 pub(super) struct ReceivingSecret {
@@ -94,18 +96,20 @@ impl TrafficKeys {
         Self::new(self.algorithms, &expand(&self.secret, "traffic upd", len))
     }
 
-    /// Decrypts the next record in place. Returns its true type, and its content, which starts where `body` does.
+    /// Decrypts the record whose body fills `buffer` from `body_start` on. Returns its true type, and its content, which
+    /// then starts where `buffer` does.
     fn open<'a>(
         &mut self,
-        header: &[u8],
-        body: &'a mut [u8],
+        header: [u8; HEADER_BYTES],
+        buffer: &'a mut [u8],
+        body_start: usize,
     ) -> Result<(ContentType, &'a [u8]), rustls::Error> {
         let mut nonce = self.iv;
         for (byte, counted) in nonce[4..].iter_mut().zip(self.sequence.to_be_bytes()) {
             *byte ^= counted;
         }
         let nonce = aead::Nonce::assume_unique_for_key(nonce);
-        let opened = self.key.open_in_place(nonce, aead::Aad::from(header), body);
+        let opened = self.key.open_within(nonce, aead::Aad::from(header), buffer, body_start..);
         let padded = opened.map_err(|_| rustls::Error::DecryptError)?;
         self.sequence += 1;
         let end = padded.iter().rposition(|&byte| byte != 0).ok_or(rustls::Error::DecryptError)?;
@@ -113,16 +117,76 @@ impl TrafficKeys {
     }
 }
 
+/// Turns a connection's records into plain text, wherever they lie.
+struct Decryptor {
+    keys: TrafficKeys,
+    /// Set once nothing more can be read: to `Ok` if the other end has closed.
+    end: Option<Result<(), rustls::Error>>,
+}
+
+impl Decryptor {
+    /// Decrypts the whole records in the span `sealed` of `buffer`, and leaves that span at what remains. Their plain text
+    /// goes to the start of `buffer`, and its length is returned.
+    fn open_all(&mut self, buffer: &mut [u8], sealed: &mut Range<usize>) -> usize {
+        let mut plain_bytes = 0;
+        while self.end.is_none() {
+            match self.open(&mut buffer[plain_bytes..sealed.end], sealed.start - plain_bytes) {
+                Ok(Some(record)) => {
+                    sealed.start += record.sealed_bytes;
+                    plain_bytes += record.plain_bytes;
+                }
+                Ok(None) => break,
+                Err(error) => self.end = Some(Err(error)),
+            }
+        }
+        plain_bytes
+    }
+
+    /// Handles the record at `start`, if all of it is there. Its plain text goes to the start of `buffer`.
+    fn open(&mut self, buffer: &mut [u8], start: usize) -> Result<Option<OpenedRecord>, rustls::Error> {
+        /// The handshake message KeyUpdate, without its last byte. That asks this end to update its keys too, which
+        /// rustls does when they need it.
+        const KEY_UPDATE: [u8; 4] = [24, 0, 0, 1];
+        let Some(&header) = buffer[start..].first_chunk::<HEADER_BYTES>() else { return Ok(None) };
+        let sealed_bytes = HEADER_BYTES + usize::from(u16::from_be_bytes([header[3], header[4]]));
+        if sealed_bytes > RECORD_BYTES_MAX {
+            return Err(rustls::Error::PeerSentOversizedRecord);
+        }
+        let Some(buffer) = buffer.get_mut(..start + sealed_bytes) else { return Ok(None) };
+        let mut plain_bytes = 0;
+        match self.keys.open(header, buffer, start + HEADER_BYTES)? {
+            (ContentType::ApplicationData, content) => plain_bytes = content.len(),
+            (ContentType::Handshake, [message @ .., _]) if message == KEY_UPDATE => {
+                self.keys = self.keys.next()
+            }
+            (ContentType::Alert, &[_level, description]) => match description.into() {
+                AlertDescription::CloseNotify => self.end = Some(Ok(())),
+                alert => return Err(rustls::Error::AlertReceived(alert)),
+            },
+            (got_type, _) => {
+                let expect_types = vec![ContentType::ApplicationData];
+                return Err(rustls::Error::InappropriateMessage { expect_types, got_type });
+            }
+        }
+        Ok(Some(OpenedRecord { sealed_bytes, plain_bytes }))
+    }
+}
+
+/// A record's length as it came, and that of its plain text.
+struct OpenedRecord {
+    sealed_bytes: usize,
+    plain_bytes: usize,
+}
+
 /// The receiving half of a TLS 1.3 connection.
 pub(crate) struct RecordReader {
-    keys: TrafficKeys,
+    decryptor: Decryptor,
+    /// Room for one record, for what cannot be read straight into its destination.
     inbox: Box<[u8]>,
     /// What in the inbox is decrypted, and has yet to be handed out.
     plain: Range<usize>,
-    /// What in the inbox has yet to be decrypted.
+    /// The start of a record that has not all come, in the inbox.
     sealed: Range<usize>,
-    /// Set once nothing more can be read: to `Ok` if the other end has closed.
-    end: Option<Result<(), rustls::Error>>,
 }
 
 impl RecordReader {
@@ -140,79 +204,70 @@ impl RecordReader {
             _ => return Err(refusal()),
         };
         let keys = TrafficKeys::new(algorithms, &secret.secret.lock().take().ok_or_else(refusal)?);
-        let keys = TrafficKeys { sequence: records_read, ..keys };
-        Ok(Self { keys, inbox: vec![0; INBOX_BYTES].into(), plain: 0..0, sealed: 0..0, end: None })
+        let decryptor = Decryptor { keys: TrafficKeys { sequence: records_read, ..keys }, end: None };
+        Ok(Self { decryptor, inbox: vec![0; RECORD_BYTES_MAX].into(), plain: 0..0, sealed: 0..0 })
     }
 
-    /// Returns the next plain text, or none if the other end has closed. It calls `receive` for more of the connection's
-    /// bytes, and passes on its errors.
-    pub(crate) fn fill(
+    /// Puts the next plain text at the start of `into`, and may overwrite the rest. Returns its length, which is 0 if the
+    /// other end has closed. It calls `receive` for more of the connection's bytes, and passes on its errors.
+    pub(crate) fn read(
+        &mut self,
+        into: &mut [u8],
+        mut receive: impl FnMut(&mut [u8]) -> io::Result<usize>,
+    ) -> io::Result<usize> {
+        while !self.holds_input() && into.len() >= IN_PLACE_BYTES_MIN {
+            if let count @ 1.. = self.read_in_place(into, &mut receive)? {
+                return Ok(count);
+            }
+        }
+        let count = self.peek(receive)?.read(into)?;
+        self.plain.start += count;
+        Ok(count)
+    }
+
+    /// Receives records into their destination, and decrypts them there. Only an unfinished one passes through the inbox.
+    fn read_in_place(
+        &mut self,
+        into: &mut [u8],
+        mut receive: impl FnMut(&mut [u8]) -> io::Result<usize>,
+    ) -> io::Result<usize> {
+        let held = self.sealed.len();
+        let count = receive(&mut into[held..])?;
+        into[..held].copy_from_slice(&self.inbox[self.sealed.clone()]);
+        let mut sealed = 0..held + count;
+        let plain_bytes = self.decryptor.open_all(into, &mut sealed);
+        if count == 0 {
+            self.decryptor.end = Some(Ok(()));
+        } else if self.decryptor.end.is_none() {
+            self.sealed = 0..sealed.len();
+            self.inbox[self.sealed.clone()].copy_from_slice(&into[sealed]);
+        }
+        Ok(plain_bytes)
+    }
+
+    /// Like [`Self::read`], but it leaves the plain text in the inbox.
+    pub(crate) fn peek(
         &mut self,
         mut receive: impl FnMut(&mut [u8]) -> io::Result<usize>,
     ) -> io::Result<&[u8]> {
         while !self.holds_input() {
-            if self.sealed.is_empty() || self.sealed.start + HEADER_BYTES + BODY_BYTES_MAX > INBOX_BYTES {
-                self.inbox.copy_within(self.sealed.clone(), 0);
-                self.sealed = 0..self.sealed.len();
-            }
+            self.inbox.copy_within(self.sealed.clone(), 0);
+            self.sealed = 0..self.sealed.len();
             match receive(&mut self.inbox[self.sealed.end..])? {
-                0 => self.end = Some(Ok(())),
+                0 => self.decryptor.end = Some(Ok(())),
                 count => self.sealed.end += count,
             }
+            self.plain = 0..self.decryptor.open_all(&mut self.inbox, &mut self.sealed);
         }
-        match &self.end {
-            Some(Err(error)) => Err(io::Error::other(error.clone())),
-            Some(Ok(())) => Ok(&[]),
-            None => Ok(&self.inbox[self.plain.clone()]),
+        match &self.decryptor.end {
+            Some(Err(error)) if self.plain.is_empty() => Err(io::Error::other(error.clone())),
+            _ => Ok(&self.inbox[self.plain.clone()]),
         }
     }
 
-    /// Marks so many bytes from [`Self::fill`] as read.
-    pub(crate) fn consume(&mut self, count: usize) {
-        self.plain.start += count;
-    }
-
-    /// Whether [`Self::fill`] would return without receiving more.
-    pub(crate) fn holds_input(&mut self) -> bool {
-        while self.plain.is_empty() && self.end.is_none() {
-            match self.open_record() {
-                Ok(true) => {}
-                Ok(false) => return false,
-                Err(error) => self.end = Some(Err(error)),
-            }
-        }
-        true
-    }
-
-    /// Decrypts and handles the next record, and returns whether all of it was there.
-    fn open_record(&mut self) -> Result<bool, rustls::Error> {
-        /// The handshake message KeyUpdate, without its last byte. That asks this end to update its keys too, which
-        /// rustls does when they need it.
-        const KEY_UPDATE: [u8; 4] = [24, 0, 0, 1];
-        let sealed = &mut self.inbox[self.sealed.clone()];
-        let Some((header, rest)) = sealed.split_first_chunk_mut::<HEADER_BYTES>() else { return Ok(false) };
-        let body_bytes = usize::from(u16::from_be_bytes([header[3], header[4]]));
-        if body_bytes > BODY_BYTES_MAX {
-            return Err(rustls::Error::PeerSentOversizedRecord);
-        }
-        let Some(body) = rest.get_mut(..body_bytes) else { return Ok(false) };
-        let start = self.sealed.start + HEADER_BYTES;
-        self.sealed.start = start + body_bytes;
-        match self.keys.open(header, body)? {
-            (ContentType::ApplicationData, content) => self.plain = start..start + content.len(),
-            (ContentType::Handshake, [message @ .., _]) if message == KEY_UPDATE => {
-                self.keys = self.keys.next()
-            }
-            (ContentType::Alert, &[_level, description]) => match description.into() {
-                AlertDescription::CloseNotify => self.end = Some(Ok(())),
-                alert => return Err(rustls::Error::AlertReceived(alert)),
-            },
-            (got_type, _) => {
-                let expect_types = vec![ContentType::ApplicationData];
-                return Err(rustls::Error::InappropriateMessage { expect_types, got_type });
-            }
-        }
-        Ok(true)
+    /// Whether [`Self::read`] would return without receiving more.
+    pub(crate) fn holds_input(&self) -> bool {
+        !self.plain.is_empty() || self.decryptor.end.is_some()
     }
 }
 
@@ -273,16 +328,16 @@ mod tests {
     ) -> (Vec<u8>, Option<String>) {
         let mut text = Vec::new();
         loop {
+            let mut into = vec![0; random.usize(1..=IN_PLACE_BYTES_MIN << 3) >> random.u8(..4) | 1];
             let receive = |room: &mut [u8]| {
                 let count = room.len().min(1 << random.usize(..18));
-                io::Read::read(&mut stream, &mut room[..count])
+                stream.read(&mut room[..count])
             };
-            let count = match reader.fill(receive) {
-                Ok([]) => return (text, None),
-                Ok(plain) => text.write(&plain[..plain.len().min(5000)]).unwrap(),
+            match reader.read(&mut into, receive) {
+                Ok(0) => return (text, None),
+                Ok(count) => text.extend(&into[..count]),
                 Err(error) => return (text, Some(error.to_string())),
-            };
-            reader.consume(count);
+            }
         }
     }
 

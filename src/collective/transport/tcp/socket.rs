@@ -1,6 +1,6 @@
 //! A TCP socket that never blocks, with or without TLS.
 
-use std::io::{self, IoSlice, IoSliceMut, Read, Write};
+use std::io::{self, IoSlice, IoSliceMut, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
@@ -13,7 +13,8 @@ use crate::security::{RecordReader, Stream, TlsHalves};
 use crate::system::{congestion, readiness, tcp};
 
 /// How much is encrypted and sent at a time, so that the peer can start to decrypt a message before all of it is sent.
-const ENCRYPT_BYTES_MAX: usize = 64 << 10;
+/// As records, that fits in one of the 64 KiB packets that Linux works in, and four take a whole segment with its header.
+const ENCRYPT_BYTES_MAX: usize = (63 << 10) + 544;
 
 /// A connected socket whose sends always succeed at once, and whose receives never wait.
 pub(crate) struct Socket {
@@ -60,11 +61,6 @@ impl Write for SocketWriter<'_> {
 /// Whether an error only means that nothing could be read or written just now.
 pub(crate) fn would_block(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
-}
-
-/// Returns the next plain text of a TLS connection, or none at its end.
-fn decrypt<'a>(receiver: &'a mut RecordReader, descriptor: &OwnedFd) -> io::Result<&'a [u8]> {
-    receiver.fill(|room| Ok(rustix::net::recv(descriptor, room, RecvFlags::empty())?.0))
 }
 
 impl Socket {
@@ -143,7 +139,7 @@ impl Socket {
         Ok(self.is_flushed())
     }
 
-    /// Fails with `WouldBlock` if nothing has come, and returns 0 if nothing more will.
+    /// Fails with `WouldBlock` if nothing has come, and returns 0 if nothing more will. It may overwrite all of `parts`.
     pub(crate) fn receive(&self, mut parts: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
         let Layer::Tls { receiver, .. } = &self.layer else {
             let no_control = &mut RecvAncillaryBuffer::default();
@@ -151,18 +147,22 @@ impl Socket {
         };
         let mut receiver = receiver.lock();
         let mut received = 0;
-        while !parts.is_empty() {
-            let count = match decrypt(&mut receiver, &self.descriptor) {
-                Ok(mut plain) if !plain.is_empty() => plain.read_vectored(parts)?,
+        while let Some(part) = parts.iter_mut().find(|part| !part.is_empty()) {
+            let count = match receiver.read(part, |room| self.receive_raw(room)) {
+                Ok(count @ 1..) => count,
                 // An end or a failure shows again at the next call.
                 _ if received > 0 => break,
-                outcome => return outcome.map(|_| 0),
+                outcome => return outcome,
             };
-            receiver.consume(count);
             IoSliceMut::advance_slices(&mut parts, count);
             received += count;
         }
         Ok(received)
+    }
+
+    /// Receives the bytes as they came, encrypted or not.
+    fn receive_raw(&self, into: &mut [u8]) -> io::Result<usize> {
+        Ok(rustix::net::recv(&self.descriptor, into, RecvFlags::empty())?.0)
     }
 
     /// Waits on tokio until `into` is full.
@@ -187,7 +187,9 @@ impl Socket {
     pub(crate) fn peek(&self) -> io::Result<bool> {
         match &self.layer {
             Layer::Plain { .. } => Ok(rustix::net::recv(&self.descriptor, &mut [0], RecvFlags::PEEK)?.0 > 0),
-            Layer::Tls { receiver, .. } => Ok(!decrypt(&mut receiver.lock(), &self.descriptor)?.is_empty()),
+            Layer::Tls { receiver, .. } => {
+                Ok(!receiver.lock().peek(|room| self.receive_raw(room))?.is_empty())
+            }
         }
     }
 
