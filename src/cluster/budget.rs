@@ -1,6 +1,6 @@
 //! A server's budget for the memory that it spends on its clients' behalf.
 //!
-//! Two rules keep one client from using it all. Where there are several owners, each may take only a [share](share_of) of
+//! Two rules keep one client from using it all. Where there are several owners, each may take only a [share](Shares) of
 //! what the others leave. And large needs leave a margin of that share, so that the owner's small calls still go through.
 
 use std::collections::BTreeMap;
@@ -10,36 +10,12 @@ use std::sync::Arc;
 use bytesize::ByteSize;
 use parking_lot::Mutex;
 
+use super::shares::Shares;
 use crate::error::{Culprit, Error, Result, error};
 use crate::security::Owner;
 
 /// The part of an owner's share that is kept for small needs.
 const MARGIN_DIVISOR: u64 = 8;
-
-/// What one owner may take of the `bytes` that the others leave, where there are several owners.
-///
-/// However many take all that they may, some is left for the next. And no memory lies idle for an owner that never comes.
-fn share_of(bytes: u64) -> u64 {
-    bytes - bytes / 4
-}
-
-/// The memory that an owner has been using, with a quarter more. It may go on using that after others have made its share smaller,
-/// so that their arrival fails no job that was running.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Grant(u64);
-
-impl Grant {
-    /// What the owner may take of the bytes that the others have `left`.
-    pub(crate) fn limit(self, left: u64) -> u64 {
-        share_of(left).max(self.0.min(left - left / 16))
-    }
-
-    /// Takes note that the owner now has `used`. The grant grows only within the share, and goes with most of the memory.
-    pub(crate) fn follow(&mut self, used: u64, left: u64) {
-        let kept = self.0.min(used.saturating_mul(4));
-        self.0 = kept.max(used.saturating_add(used / 4).min(share_of(left)));
-    }
-}
 
 /// What memory is reserved for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,10 +70,9 @@ impl Reserved {
 
 #[derive(Default)]
 struct Accounts {
-    is_shared: bool,
     total: Reserved,
     by_owner: BTreeMap<Owner, Reserved>,
-    grants: BTreeMap<Owner, Grant>,
+    shares: Shares,
 }
 
 struct BudgetState {
@@ -138,7 +113,7 @@ impl Budget {
 
     /// Says whether there are several owners.
     pub(crate) fn set_shared(&self, is_shared: bool) {
-        self.0.accounts.lock().is_shared = is_shared;
+        self.0.accounts.lock().shares.is_shared = is_shared;
     }
 
     /// What each owner has reserved.
@@ -173,7 +148,7 @@ impl Budget {
         let reservation = self.force(owner, Purpose::Program, bytes);
         let mut accounts = self.0.accounts.lock();
         let needed = accounts.by_owner[&owner].needed_limit();
-        accounts.grants.entry(owner).or_default().follow(needed, self.0.capacity);
+        accounts.shares.follow(owner, needed, self.0.capacity);
         Ok(reservation)
     }
 
@@ -188,12 +163,7 @@ impl Budget {
 impl Accounts {
     /// The most that an owner may have for large needs, while the others have `others`.
     fn limit(&self, owner: Owner, capacity: u64, others: u64, uses_margin: bool) -> u64 {
-        let left = capacity.saturating_sub(others);
-        let share = if self.is_shared {
-            self.grants.get(&owner).copied().unwrap_or_default().limit(left)
-        } else {
-            left
-        };
+        let share = self.shares.limit(owner, capacity.saturating_sub(others));
         if uses_margin { share } else { share - share / MARGIN_DIVISOR }
     }
 }
@@ -321,7 +291,7 @@ impl Reservation {
         self.bytes = bytes;
         let own = accounts.by_owner[&self.owner];
         let left = self.budget.0.capacity.saturating_sub(accounts.total.all - own.all);
-        accounts.grants.entry(self.owner).or_default().follow(own.needed_limit(), left);
+        accounts.shares.follow(self.owner, own.needed_limit(), left);
     }
 }
 

@@ -6,5 +6,6 @@ pub(crate) mod coordinator;
 pub(crate) mod model;
 pub(crate) mod server;
 pub(crate) mod services;
+mod shares;
 mod transfer;
 pub(crate) mod worker;

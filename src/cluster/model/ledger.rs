@@ -3,14 +3,14 @@
 //! A worker keeps a *ledger* of itself, and the coordinator keeps one for each worker. The coordinator sends
 //! a worker only what fits in its ledger, so the worker's own check normally passes.
 //!
-//! Where there are several owners, each may take only its [share](Grant::limit) of the memory that the others leave.
+//! Where there are several owners, each may take only its [share](Shares) of the memory that the others leave.
 
 use std::collections::BTreeMap;
 use std::iter::Sum;
 use std::ops::{Add, Sub};
 
 use super::id::{BufferId, RunId, SeatId};
-use crate::cluster::budget::Grant;
+use crate::cluster::shares::Shares;
 use crate::security::Owner;
 use crate::system::id::Id;
 
@@ -140,20 +140,18 @@ impl Sum for Usage {
 #[derive(Debug)]
 pub(crate) struct Ledger {
     capacity: Resources,
-    /// Whether there are several owners.
-    pub(crate) is_shared: bool,
+    pub(crate) shares: Shares,
     claims: BTreeMap<Claimant, (Owner, Resources)>,
     total: Usage,
     by_owner: BTreeMap<Owner, Usage>,
-    grants: BTreeMap<Owner, Grant>,
     /// The exact size of each owner's [`Claimant::Records`].
     record_bytes: BTreeMap<Owner, u64>,
 }
 
 impl Ledger {
     pub(crate) fn new(capacity: Resources) -> Self {
-        let (claims, total, by_owner, grants, record_bytes) = Default::default();
-        Self { capacity, is_shared: false, claims, total, by_owner, grants, record_bytes }
+        let (claims, total, by_owner, shares, record_bytes) = Default::default();
+        Self { capacity, shares, claims, total, by_owner, record_bytes }
     }
 
     pub(crate) fn capacity(&self) -> Resources {
@@ -190,11 +188,7 @@ impl Ledger {
     /// What an owner may still take, if all claims add up to `used` and its own to `own`.
     fn room(&self, owner: Owner, used: Resources, own: Resources) -> Resources {
         let left = (self.capacity - (used - own)).bytes;
-        let share = if self.is_shared {
-            self.grants.get(&owner).copied().unwrap_or_default().limit(left)
-        } else {
-            left
-        };
+        let share = self.shares.limit(owner, left);
         Resources { slots: (self.capacity - used).slots, bytes: share.saturating_sub(own.bytes) }
     }
 
@@ -278,7 +272,7 @@ impl Ledger {
     fn update_grant(&mut self, owner: Owner) {
         let own = self.used_by(owner).all();
         let left = (self.capacity - (self.used() - own)).bytes;
-        self.grants.entry(owner).or_default().follow(own.bytes, left);
+        self.shares.follow(owner, own.bytes, left);
     }
 
     /// What one owner has for one unplanned use.

@@ -81,7 +81,7 @@ impl LocalState {
 
     /// Says whether there are several owners.
     pub(crate) fn set_shared(&mut self, is_shared: bool) {
-        self.ledger.is_shared = is_shared;
+        self.ledger.shares.is_shared = is_shared;
     }
 
     /// The kept programs that fit in a `Hello`, and the handles of the others.

@@ -39,7 +39,7 @@ impl PoolState {
         if owners != self.owners {
             self.owners = owners;
             for record in self.workers.values_mut() {
-                record.ledger.is_shared = self.owners.len() > 1;
+                record.ledger.shares.is_shared = self.owners.len() > 1;
             }
             self.schedule(now);
         }

@@ -156,7 +156,7 @@ impl PoolState {
         };
         let load = self.workers_on(endpoint.host_id).next().map_or(0.0, |record| record.load);
         let mut ledger = Ledger::new(capacity);
-        ledger.is_shared = self.owners.len() > 1;
+        ledger.shares.is_shared = self.owners.len() > 1;
         let record = WorkerRecord {
             load,
             release: Release::of(&endpoint),
