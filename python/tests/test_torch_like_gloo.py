@@ -239,16 +239,23 @@ def test_the_flight_recorder_tells_a_call_that_hangs_from_those_that_ended():
 def make_many_groups():
     dist.init_process_group("crossrep")
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
-    threads = count("task")
-    for group in [dist.new_group() for _ in range(200)]:
+    threads, rank, size = count("task"), dist.get_rank(), dist.get_world_size()
+    groups = [dist.new_group() for _ in range(200)]
+    for group in groups:
         dist.all_reduce(total := torch.ones(3), group=group)
-        assert total[0] == 2
+        assert total[0] == size
     assert count("task") < threads + 20
+    if size == 2:
+        for group in groups:
+            sent = dist.isend(torch.tensor([rank]), 1 - rank, group)
+            dist.recv(received := torch.tensor([-1]), 1 - rank, group)
+            assert sent.wait() and received == 1 - rank
     dist.destroy_process_group()
 
 
-def test_two_hundred_groups_fit_in_the_usual_limit_on_descriptors():
-    all_succeed(torch_ranks(make_many_groups, 2))
+@pytest.mark.parametrize("size", [2, 3])
+def test_two_hundred_groups_fit_in_the_usual_limit_on_descriptors(size):
+    all_succeed(torch_ranks(make_many_groups, size))
 
 
 def recover_by_hand():

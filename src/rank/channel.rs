@@ -32,7 +32,7 @@ pub(super) struct Channel {
 
 impl Channel {
     /// The channel of the whole group.
-    pub(super) fn world(membership: Arc<Membership>) -> Result<Arc<Self>> {
+    pub(super) fn world(membership: Arc<Membership>) -> Arc<Self> {
         let size = membership.session.roster().endpoints.len();
         let members = Members::new((0..size).map(WorldRank), Rank(membership.session.rank()));
         Self::new(membership, WORLD, members)
@@ -48,22 +48,21 @@ impl Channel {
         let call_number = self.journal.position().begun - 1;
         let id = hash(&[call_number, ranks[0].0 as u64], self.journal.channel);
         let members = Members::new(ranks.iter().map(|&rank| self.members.world_rank(rank)), Rank(position));
-        Self::new(Arc::clone(&self.membership), id, members)
+        Ok(Self::new(Arc::clone(&self.membership), id, members))
     }
 
-    fn new(membership: Arc<Membership>, id: u64, members: Members) -> Result<Arc<Self>> {
-        let journal =
-            membership.open_journal(id, JournalScope::Members(Arc::clone(members.world_numbers())))?;
+    fn new(membership: Arc<Membership>, id: u64, members: Members) -> Arc<Self> {
+        let journal = membership.open_journal(id, JournalScope::Members(Arc::clone(members.world_numbers())));
         let session = Arc::clone(&membership.session);
         let engine = Engine::with_role(session, id, Arc::clone(&journal.signal), LinkRole::Member);
-        Ok(Arc::new(Self {
+        Arc::new(Self {
             members,
             queue: JobQueue::default(),
             journal,
             engine: Mutex::new(Some(engine)),
             messages: Mutex::new(Some(None)),
             membership,
-        }))
+        })
     }
 
     /// Records a call in the journal, and runs its steps, after the calls that were started before it.
@@ -133,13 +132,9 @@ impl Channel {
 
     /// The channel's tagged messages. They take nothing until they are first used.
     pub(super) fn messages(&self) -> Result<Arc<Messages>> {
-        match self.messages.lock().as_mut().ok_or_else(closed)? {
-            Some(messages) => Ok(Arc::clone(messages)),
-            unused => {
-                let members = Arc::clone(self.members.world_numbers());
-                Ok(Arc::clone(unused.insert(Messages::open(&self.membership, &self.journal, members)?)))
-            }
-        }
+        let open =
+            || Messages::open(&self.membership, &self.journal, Arc::clone(self.members.world_numbers()));
+        Ok(Arc::clone(self.messages.lock().as_mut().ok_or_else(closed)?.get_or_insert_with(open)))
     }
 
     /// The same, unless they have not been used.

@@ -104,11 +104,11 @@ impl Membership {
     }
 
     /// Makes the journal of a new channel, or of its messages, and shows it to the monitor.
-    pub(super) fn open_journal(&self, channel: u64, scope: JournalScope) -> Result<Arc<Journal>> {
-        let signal = Arc::new(Signal::timed_by(Arc::clone(&self.shared.waited))?);
+    pub(super) fn open_journal(&self, channel: u64, scope: JournalScope) -> Arc<Journal> {
+        let signal = Arc::new(Signal::timed_by(Arc::clone(&self.shared.waited)));
         let journal = Arc::new(Journal::new(channel, scope, signal));
         self.shared.add(&journal);
-        Ok(journal)
+        journal
     }
 
     /// Fails if the group is broken.

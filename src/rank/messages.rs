@@ -86,9 +86,9 @@ impl Messages {
         membership: &Arc<Membership>,
         channel_journal: &Arc<Journal>,
         members: Arc<[usize]>,
-    ) -> Result<Arc<Self>> {
+    ) -> Arc<Self> {
         let id = hash(&[u64::MAX], channel_journal.channel);
-        let journal = membership.open_journal(id, JournalScope::Messages)?;
+        let journal = membership.open_journal(id, JournalScope::Messages);
         let counted = Arc::clone(channel_journal);
         let count = move |peer, subject: &Subject| {
             counted.message_counts.begin(
@@ -99,7 +99,7 @@ impl Messages {
         };
         let messenger =
             Messenger::new(&membership.session, id, members, Arc::clone(&journal.signal), Box::new(count));
-        Ok(Arc::new(Self {
+        Arc::new(Self {
             desk: Mutex::default(),
             has_commands: AtomicBool::new(false),
             is_closing: AtomicBool::new(false),
@@ -115,7 +115,7 @@ impl Messages {
             journal,
             channel_journal: Arc::clone(channel_journal),
             membership: Arc::clone(membership),
-        }))
+        })
     }
 
     /// Leaves a send or a receive for the driver. [`Self::drive`] must follow.

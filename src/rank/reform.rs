@@ -197,20 +197,20 @@ impl Reforming {
     /// Waits for the next epoch, and enters it.
     pub(crate) fn finish(self) -> Result<Communicator> {
         let monitor = self.pending.wait()?;
-        Communicator::enter(Membership::new(monitor, Arc::clone(&self.old.runtime), self.open_vote))
+        Ok(Communicator::enter(Membership::new(monitor, Arc::clone(&self.old.runtime), self.open_vote)))
     }
 }
 
 impl Communicator {
     /// Makes the communicator of an epoch, once its members have agreed on the speed between their hosts. Every epoch but
     /// the first then has a barrier, which shows that all members have entered it. If either fails, so does the next call.
-    pub(super) fn enter(membership: Membership) -> Result<Self> {
-        let channel = Channel::world(Arc::new(membership))?;
+    pub(super) fn enter(membership: Membership) -> Self {
+        let channel = Channel::world(Arc::new(membership));
         let group = Self::joined(Arc::clone(&channel));
         drop(agree_on_speed(&channel));
         let is_confirmed = channel.membership.epoch.number == 0 || group.barrier().is_ok();
         channel.membership.is_confirmed.store(is_confirmed, Relaxed);
-        Ok(group)
+        group
     }
 }
 

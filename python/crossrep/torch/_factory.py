@@ -1,6 +1,5 @@
 """Makes what `init_process_group` and `new_group` ask for: a `Backend` if possible, and otherwise the adapter."""
 
-import inspect
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from .._errors import InvalidArgumentError
 from . import _backend, _ddp, _flight_recorder, _holders, _replacing, _signals
 from ._calls import Calls
 from ._rank import Settings
+from ._stack import caller_named
 
 
 def _backends_by_device() -> dict[str, str]:
@@ -17,9 +17,7 @@ def _backends_by_device() -> dict[str, str]:
 
     PyTorch does not pass them to a backend, so they are read from the function that is making the group.
     """
-    frame = inspect.currentframe()
-    while frame and frame.f_code.co_name != "_new_process_group_helper":
-        frame = frame.f_back
+    frame = caller_named("_new_process_group_helper")
     config = frame and frame.f_locals.get("backend_config")
     return dict(config.get_device_backend_map()) if config else {}
 

@@ -127,7 +127,7 @@ class Rank:
     ) -> Work:
         """Runs `make_calls`, which blocks, after all earlier calls. The results are the outputs, unless given.
 
-        Several calls always run in the background. On this thread, a signal handler's own calls could come between them.
+        Several calls always run in the background. On this thread, another thread's calls could come between them.
         """
         staging = Staging(inputs, outputs)
         results = outputs if results is None else results

@@ -1,6 +1,5 @@
 """The handle of a call, which may still be going on."""
 
-import inspect
 import threading
 from collections.abc import Callable
 from datetime import timedelta
@@ -15,6 +14,7 @@ from .._errors import Error, TimeoutError
 from . import _holders, _signals
 from ._dynamo import never_compiled
 from ._gpu import SideStream
+from ._stack import caller_named
 
 if TYPE_CHECKING:
     from ._rank import Rank
@@ -35,12 +35,7 @@ def _is_traced() -> bool:
 
 def _is_in_communication_hook() -> bool:
     """Whether DDP may be the caller: in a backward pass, or in `join`, where it imitates one."""
-    if _signals.is_in_backward():
-        return True
-    frame = inspect.currentframe()
-    while frame and frame.f_code.co_name != "_match_all_reduce_for_bwd_pass":
-        frame = frame.f_back
-    return frame is not None
+    return _signals.is_in_backward() or caller_named("_match_all_reduce_for_bwd_pass") is not None
 
 
 class Work(dist.Work):

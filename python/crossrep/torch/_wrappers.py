@@ -24,7 +24,10 @@ _OVERLOADED = {"allreduce", "broadcast", "reduce", "allgather", "gather", "scatt
 _is_inflight_allowed = c10d._allow_inflight_collective_as_graph_input
 
 
-def _profiled(method: Method, rank: Rank, *arguments: Any) -> Work:
+def _make(method: Method, rank: Rank, arguments: tuple[Any, ...]) -> Work:
+    """Makes a call, and shows it to the profiler if that is on."""
+    if not _profiling.is_on():
+        return method(rank, *arguments)
     event, work = _profiling.Event(rank.label, method.__name__, arguments), None
     try:
         return (work := method(rank, *arguments))
@@ -49,12 +52,11 @@ def collective(method: Method, is_own: bool = False) -> Method:
         try:
             try:
                 self.admit_collective(arguments, sys._getframe().f_back)
-                make = functools.partial(_profiled, method) if _profiling.is_on() else method
                 if options.timeout > _NO_TIME and not options.asyncOp:
                     with self.waiting_up_to(options.timeout):
-                        work = make(self, *arguments)
+                        work = _make(method, self, arguments)
                 else:
-                    work = make(self, *arguments)
+                    work = _make(method, self, arguments)
             except Error:
                 raise
             except Exception as cause:
@@ -89,7 +91,7 @@ def message(method: Method) -> Method:
         _signals.hold()
         try:
             self.admit_message(arguments, sys._getframe().f_back)
-            work = _profiled(method, self, *arguments) if _profiling.is_on() else method(self, *arguments)
+            work = _make(method, self, arguments)
         except Error as error:
             raise self.explain(error) from None
         except (TypeError, ValueError) as cause:

@@ -68,8 +68,7 @@ pub(super) async fn run(
         }
         cause = &mut abort => return Err(cause.context("while fetching shards")),
     };
-    let mut signals =
-        DeviceSignals(sessions.iter().map(|_| Ok(Arc::new(Signal::new()?))).collect::<Result<_>>()?);
+    let mut signals = DeviceSignals(sessions.iter().map(|_| Arc::default()).collect());
 
     let (sender, mut outcomes) = mpsc::channel(sessions.len().max(1));
     for (index, session) in sessions.iter().enumerate() {

@@ -57,10 +57,10 @@ impl Driver {
     }
 
     /// The driver of another stripe of this driver's calls. It has a channel of its own, and stops when this one does.
-    pub(super) fn for_stripe(&self, index: usize) -> Result<Self> {
+    pub(super) fn for_stripe(&self, index: usize) -> Self {
         let channel =
             xxhash_rust::xxh3::xxh3_64_with_seed(&(index as u64).to_le_bytes(), self.links.channel());
-        Ok(Self::new(Arc::clone(self.links.session()), channel, self.signal.child()?, self.links.role()))
+        Self::new(Arc::clone(self.links.session()), channel, self.signal.child(), self.links.role())
     }
 
     /// Blocks until the plan is complete and its links are flushed.

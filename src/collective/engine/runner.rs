@@ -71,7 +71,7 @@ impl Runner {
         terms: CallTerms<'_>,
     ) -> Result<(), Fault> {
         for index in self.stripe_drivers.len() + 1..plan.stripes.len() {
-            self.stripe_drivers.push(self.driver.for_stripe(index).map_err(Fault::Aborted)?);
+            self.stripe_drivers.push(self.driver.for_stripe(index));
         }
         run_stripes(&mut self.driver, &mut self.stripe_drivers, plan, buffers, terms)
     }

@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::system::waker::Waker;
 
 /// Stops an engine from outside, and shows whom it is waiting for.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Signal {
     /// Why the engine was aborted, once it has been.
     reason: OnceLock<Error>,
@@ -25,27 +25,15 @@ pub(crate) struct Signal {
 }
 
 impl Signal {
-    #[cfg(any(test, feature = "program"))]
-    pub(crate) fn new() -> Result<Self> {
-        Self::timed_by(Arc::default())
-    }
-
     /// A signal whose waits count on a stopwatch that others share.
-    pub(crate) fn timed_by(waited: Arc<Stopwatch>) -> Result<Self> {
-        Ok(Self {
-            reason: OnceLock::new(),
-            waker: Arc::new(Waker::new()?),
-            waiting_for: Mutex::default(),
-            children: Mutex::default(),
-            waited,
-            has_moved: Arc::default(),
-        })
+    pub(crate) fn timed_by(waited: Arc<Stopwatch>) -> Self {
+        Self { waited, ..Self::default() }
     }
 
     /// A signal for an engine that works for this one's user in the background. Only what moves counts for both.
     #[cfg(feature = "program")]
-    pub(crate) fn for_background(&self) -> Result<Self> {
-        Ok(Self { has_moved: Arc::clone(&self.has_moved), ..Self::new()? })
+    pub(crate) fn for_background(&self) -> Self {
+        Self { has_moved: Arc::clone(&self.has_moved), ..Self::default() }
     }
 
     #[inline]
@@ -57,10 +45,10 @@ impl Signal {
     }
 
     /// A signal for another thread of the engine. What is done to this signal is done to that one too.
-    pub(super) fn child(&self) -> Result<Arc<Self>> {
+    pub(super) fn child(&self) -> Arc<Self> {
         let child = Arc::new(Self {
             has_moved: Arc::clone(&self.has_moved),
-            ..Self::timed_by(Arc::clone(&self.waited))?
+            ..Self::timed_by(Arc::clone(&self.waited))
         });
         let mut children = self.children.lock();
         children.retain(|child| child.strong_count() > 0);
@@ -68,7 +56,7 @@ impl Signal {
         if let Err(reason) = self.check() {
             child.abort(reason);
         }
-        Ok(child)
+        child
     }
 
     fn for_each_child(&self, mut action: impl FnMut(&Self)) {

@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock};
 
 use tokio::runtime::Runtime;
 
-use super::{Engine, Signal};
+use super::Engine;
 use crate::collective::transport::{DataNode, GroupSecret, LinkSettings, Roster, Transport};
 use crate::security::{Credentials, LocalUsers, Tls};
 use crate::system::net::listen;
@@ -76,7 +76,7 @@ pub(crate) fn roster(nodes: &[DataNode]) -> Roster {
 pub(crate) fn engines(nodes: &[DataNode]) -> Vec<Engine> {
     let roster = roster(nodes);
     let engine = |(rank, node): (usize, &DataNode)| {
-        Engine::new(node.session(roster.clone(), rank).unwrap(), 0, Arc::new(Signal::new().unwrap()))
+        Engine::new(node.session(roster.clone(), rank).unwrap(), 0, Arc::default())
     };
     nodes.iter().enumerate().map(engine).collect()
 }

@@ -111,7 +111,8 @@ impl Waiter {
             };
             sleeps.extend(links.wanted().iter().filter_map(prepare));
         }
-        let mut sockets = vec![PollFd::new(signal.waker(), PollFlags::IN)];
+        let sleeper = signal.waker().begin_sleep().map_err(|error| Fault::Aborted(error.into()))?;
+        let mut sockets = vec![PollFd::new(&sleeper, PollFlags::IN)];
         // Each link that was asked to wake this thread, with the indices of its sockets.
         let mut prepared = Vec::new();
         for (place, sleep) in &sleeps {
@@ -133,10 +134,7 @@ impl Waiter {
         }
 
         let ready: Vec<bool> = sockets.iter().map(|socket| !socket.revents().is_empty()).collect();
-        drop(sleeps);
-        if ready[0] {
-            signal.waker().reset();
-        }
+        drop((sleeps, sleeper));
         for ((set, peer), indices) in prepared {
             if let Some(link) = all_links[set].get_mut(peer) {
                 link.finish_sleep(ready[indices].contains(&true));

@@ -23,6 +23,7 @@ use super::tcp::dock::{ExtraLane, LinkId};
 use super::tcp::lane::{LaneName, SharedLane};
 use super::tcp::socket::Socket;
 use crate::security::{LocalUsers, Plane, Stream, Tls};
+use crate::system::peer_user::PeerUser;
 use crate::system::shared_memory::send_descriptor;
 use crate::system::{fork, net};
 use crate::wire::endpoint::NodeId;
@@ -209,7 +210,11 @@ async fn accept_tcp(
     };
     let objection = match &tls {
         Some(_) => stream.peer_certificates().is_none().then_some(HandshakeReply::NeedsTls),
-        None => users.check_tcp_peer(stream.tcp()).await.is_err().then_some(HandshakeReply::OtherUser),
+        None => match users.check_tcp_peer(stream.tcp()).await {
+            Ok(()) => None,
+            Err(PeerUser::Other(_)) => Some(HandshakeReply::OtherUser),
+            Err(_) => Some(HandshakeReply::UnknownUser),
+        },
     };
     let (hello, mailbox) = match read_hello(node, directory, &mut stream, objection).await? {
         None => return Ok(()),

@@ -36,7 +36,7 @@ async fn a_hello_has_the_version_the_node_the_address_the_sender_and_the_channel
 #[test]
 fn a_reply_is_one_byte() {
     use HandshakeReply::*;
-    let replies = [Welcome, OtherVersion, OtherNode, Unknown, Full, NeedsTls, OtherUser];
+    let replies = [Welcome, OtherVersion, OtherNode, Unknown, Full, NeedsTls, OtherUser, UnknownUser];
     for (byte, reply) in (1..).zip(replies) {
         assert_eq!((reply as u8, HandshakeReply::from_byte(byte).unwrap()), (byte, reply));
     }

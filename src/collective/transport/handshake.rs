@@ -167,6 +167,8 @@ pub(super) enum HandshakeReply {
     NeedsTls = 6,
     #[error("it runs as another user of this machine; use TLS, or set CROSSREP_INSECURE=true for both")]
     OtherUser = 7,
+    #[error("it cannot tell which user this process runs as; it may have too many open files")]
+    UnknownUser = 8,
 }
 
 impl HandshakeReply {
@@ -179,6 +181,7 @@ impl HandshakeReply {
             Self::Full,
             Self::NeedsTls,
             Self::OtherUser,
+            Self::UnknownUser,
         ];
         all.into_iter()
             .find(|&reply| reply as u8 == byte)

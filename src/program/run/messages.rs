@@ -205,7 +205,7 @@ impl<'a> DeviceMessages<'a> {
         let wait = self.wait_to_send(key);
         let outbox = match self.outboxes.get_mut(&key).expect("every route has its streams") {
             Some(outbox) => outbox,
-            unopened => unopened.insert(Outbox::open(&self.session, self.device, key, &self.signal)?),
+            unopened => unopened.insert(Outbox::open(&self.session, self.device, key, &self.signal)),
         };
         self.position.waiting(wait, || outbox.wait_for_backlog(QUEUED_MAX - 1))?;
         self.position.begin(wait.series);
@@ -223,13 +223,8 @@ struct Outbox {
 }
 
 impl Outbox {
-    fn open(
-        session: &Arc<Session>,
-        device: Device,
-        key: StreamKey,
-        device_signal: &Arc<Signal>,
-    ) -> Result<Self> {
-        let signal = Arc::new(device_signal.for_background()?);
+    fn open(session: &Arc<Session>, device: Device, key: StreamKey, device_signal: &Arc<Signal>) -> Self {
+        let signal = Arc::new(device_signal.for_background());
         let stream = MessageStream::new(
             Arc::clone(session),
             link_channel(key.channel, device, key.peer),
@@ -237,7 +232,7 @@ impl Outbox {
             key.peer.into(),
             MessageDirection::Send,
         );
-        Ok(Self { stream: Arc::new(stream), signal, device_signal: Arc::clone(device_signal) })
+        Self { stream: Arc::new(stream), signal, device_signal: Arc::clone(device_signal) }
     }
 
     fn push(&self, tensor: Option<Tensor>, claim: Option<MemoryClaim>) -> Result<()> {

@@ -32,6 +32,6 @@ impl JoinRequest {
         let runtime = RankRuntime::new(port, tasks.clone(), RankHost::Worker { _member: member });
         let membership = Membership::new(handle, runtime, None);
         let entered = tokio::task::spawn_blocking(|| Communicator::enter(membership)).await;
-        entered.map_err(|cause| error!(Internal, "{cause}"))?
+        entered.map_err(|cause| error!(Internal, "{cause}"))
     }
 }

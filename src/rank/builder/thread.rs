@@ -96,7 +96,7 @@ async fn run_rank(
     let membership = Membership::new(handle, RankRuntime::new(port, tasks.clone(), host), None);
     // Entering the group blocks, and so does closing a communicator that nobody waits for any more. Both need the
     // monitor, which runs on this thread, so they happen on another.
-    drop(tokio::task::spawn_blocking(move || promise.keep(Communicator::enter(membership))));
+    drop(tokio::task::spawn_blocking(move || promise.keep(Ok(Communicator::enter(membership)))));
     tasks.spawn(monitor);
     tasks.close();
     tasks.wait().await;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::{CallFault, Monitor, MonitorEffect, MonitorSettings, Notice, SharedState};
-use crate::collective::engine::{Fault, Signal};
+use crate::collective::engine::Fault;
 use crate::error::{Error, ErrorKind, error};
 use crate::rank::journal::{Journal, JournalScope, WORLD};
 use crate::rank::signature::{Kind, Signature};
@@ -51,7 +51,7 @@ impl SimulatedWorld {
         let now = Instant::now();
         let rank = |rank| {
             let scope = JournalScope::Members((0..world_size).collect());
-            let journal = Arc::new(Journal::new(WORLD, scope, Arc::new(Signal::new().unwrap())));
+            let journal = Arc::new(Journal::new(WORLD, scope, Arc::default()));
             let shared = Arc::new(SharedState::new(CALL_TIMEOUT));
             shared.add(&journal);
             let settings =

@@ -267,18 +267,14 @@ mod tests {
 
     #[tokio::test]
     async fn under_an_old_coordinator_two_ranks_of_this_release_link() {
-        use crate::collective::engine::Signal;
         use crate::rank::journal::{Journal, JournalScope, WORLD};
 
         let [(first, first_endpoint), (second, second_endpoint)] = [node(), node()];
         let roster = roster_without_releases([first_endpoint, second_endpoint]);
         let monitors = [start_monitor(&first, &roster, 0), start_monitor(&second, &roster, 1)];
         let journals = monitors.each_ref().map(|monitor| {
-            let journal = Arc::new(Journal::new(
-                WORLD,
-                JournalScope::Members((0..2).collect()),
-                Arc::new(Signal::new().unwrap()),
-            ));
+            let journal =
+                Arc::new(Journal::new(WORLD, JournalScope::Members((0..2).collect()), Arc::default()));
             monitor.shared.add(&journal);
             journal
         });

@@ -304,7 +304,7 @@ mod tests {
     #[test]
     fn a_sender_does_not_sleep_on_what_has_come_since_it_last_tried() {
         let [mut sender, mut receiver] = MemoryLink::local_pair().unwrap();
-        let (owned, waker) = (OwnedRegion::new(64).unwrap(), Arc::new(Waker::new().unwrap()));
+        let (owned, waker) = (OwnedRegion::new(64).unwrap(), Arc::default());
         let region = Region::holding(owned.bytes()).unwrap();
         let header = Header { sequence: 0, fingerprint: 0, span_bytes: 64, payload_bytes: 64 };
         while sender.try_lend(&header, owned.bytes(), &region).unwrap() {}
