@@ -127,7 +127,8 @@ class Rank:
     ) -> Work:
         """Runs `make_calls`, which blocks, after all earlier calls. The results are the outputs, unless given.
 
-        Several calls always run in the background. On this thread, another thread's calls could come between them.
+        Several calls always run in the background. On this thread, the calls of a signal handler that is not held, such as
+        SIGALRM's, could come between them.
         """
         staging = Staging(inputs, outputs)
         results = outputs if results is None else results
