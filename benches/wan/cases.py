@@ -38,11 +38,11 @@ def torch_ranks(network: Network, _crossrep: Sequence[str]) -> Processes:
 
 
 def _start_pool(network: Network, crossrep: Sequence[str], workers: Sequence[tuple[int, str, int]]) -> None:
-    """Starts a coordinator on host 0, and waits for its workers. Each is given by its host, its server and its slots."""
+    """Starts a coordinator on host 0, and waits for its workers. Each is given by its host, its server and its GiB."""
     flags = ["--insecure", "--log=error"]
     network.start(0, [*crossrep, "serve", "--workers=0", "--listen=0.0.0.0:7420", "--warm-up=0s", *flags])
-    for host, server, slots in workers:
-        network.start(host, [*crossrep, "worker", f"--server={server}", f"--slots={slots}", *flags])
+    for host, server, memory in workers:
+        network.start(host, [*crossrep, "worker", f"--server={server}", f"--memory={memory}GiB", *flags])
     deadline = time.monotonic() + START_SECONDS_MAX
     quiet_status = ["sh", "-c", '"$@" 2>/dev/null', "sh", *crossrep, "status", "--json", f"--server={SERVER}"]
     while time.monotonic() < deadline:
@@ -71,14 +71,14 @@ def relayed_client(network: Network, crossrep: Sequence[str]) -> Processes:
 
 
 def copying_client(network: Network, crossrep: Sequence[str]) -> Processes:
-    """An upload within host 0, which ends when a worker on host 1 has a copy. The worker with more slots is filled first."""
-    _start_pool(network, crossrep, [(0, SERVER, 64), (1, SERVER, 1)])
+    """An upload within host 0, which ends when a worker on host 1 has a copy. Once both hold a buffer, the worker with more memory is filled first."""
+    _start_pool(network, crossrep, [(0, SERVER, 8), (1, SERVER, 1)])
     return _client(network, host=0, copies=2)
 
 
 def hosted_ranks(network: Network, crossrep: Sequence[str]) -> Processes:
     """One client beside the pool on host 0, and one on host 1."""
-    _start_pool(network, crossrep, [(0, SERVER, 2)])
+    _start_pool(network, crossrep, [(0, SERVER, 1)])
     command = [
         os.environ["GRPC_PYTHON"],
         str(HERE / "hosted_rank.py"),
