@@ -29,7 +29,7 @@ pub(crate) use self::state::Cap;
 pub(crate) use self::state::Caps;
 use self::state::{PoolSettings, PoolState, REGROUP_TIME};
 use super::budget::Budget;
-use super::server::metering::CallMemory;
+use super::server::metering::CallBudget;
 use super::server::{self, ServerPhase};
 use super::worker::{DrainTrigger, ListenOptions, Offer, Worker};
 use crate::cluster::model::id::CoordinatorId;
@@ -160,7 +160,7 @@ impl Coordinator {
             &service::PUBLIC,
             Window::Narrow,
             authorizer.clone(),
-            CallMemory { budget, stream_cost: service::stream_cost },
+            CallBudget { budget, stream_cost: service::stream_cost },
             coordinator.phase.subscribe(),
         );
         coordinator.tasks.spawn(async move {

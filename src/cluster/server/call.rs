@@ -13,7 +13,7 @@ use tracing::{Instrument, Span};
 
 use super::access::ConnectionInfo;
 use super::authorization;
-use super::metering::CallMemory;
+use super::metering::CallBudget;
 use crate::cluster::services::account::CallAccount;
 use crate::cluster::services::spans;
 use crate::error::{Error, Quoted, error};
@@ -35,12 +35,12 @@ pub(crate) fn caller_of<T>(request: &tonic::Request<T>) -> Caller {
 /// Wraps a service in a [`CallService`].
 #[derive(Clone)]
 pub(super) struct CallLayer {
-    memory: CallMemory,
+    memory: CallBudget,
     authorizer: Arc<Authorizer>,
 }
 
 impl CallLayer {
-    pub(super) fn new(authorizer: Authorizer, memory: CallMemory) -> Self {
+    pub(super) fn new(authorizer: Authorizer, memory: CallBudget) -> Self {
         Self { memory, authorizer: Arc::new(authorizer) }
     }
 }
@@ -57,7 +57,7 @@ impl<S> Layer<S> for CallLayer {
 #[derive(Clone)]
 pub(super) struct CallService<S> {
     inner: S,
-    memory: CallMemory,
+    memory: CallBudget,
     authorizer: Arc<Authorizer>,
 }
 

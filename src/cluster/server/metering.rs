@@ -27,7 +27,7 @@ const PAUSE_MAX: Duration = Duration::from_secs(20);
 
 /// The memory that a server has for calls, and what its streams take.
 #[derive(Clone)]
-pub(crate) struct CallMemory {
+pub(crate) struct CallBudget {
     pub(crate) budget: Budget,
     pub(crate) stream_cost: fn(Distance) -> StreamCost,
 }
@@ -69,7 +69,7 @@ pub(super) struct CallMeter {
     flow: Flow,
 }
 
-impl CallMemory {
+impl CallBudget {
     /// Admits a call to the method at `path`, unless there is no room for it. It gives no meter for a call that is not counted.
     pub(super) fn admit(
         &self,

@@ -26,7 +26,7 @@ use tonic_health::server::HealthReporter;
 use tower::util::MapResponseLayer;
 
 use self::call::CallLayer;
-use self::metering::CallMemory;
+use self::metering::CallBudget;
 use self::revocation::OpenCalls;
 use crate::cluster::transfer::pacing;
 use crate::error::{Result, error};
@@ -66,7 +66,7 @@ pub(crate) async fn serve(
     services: &[&str],
     near_window: Window,
     authorizer: Authorizer,
-    memory: CallMemory,
+    memory: CallBudget,
     phase: watch::Receiver<ServerPhase>,
 ) -> Result<()> {
     let (reporter, health) = tonic_health::server::health_reporter();
@@ -139,7 +139,7 @@ pub(crate) async fn serve(
 }
 
 /// Follows the number of owners, and returns freed memory to the system.
-async fn tend_memory(authorizer: &Authorizer, memory: &CallMemory) -> Infallible {
+async fn tend_memory(authorizer: &Authorizer, memory: &CallBudget) -> Infallible {
     loop {
         memory.budget.set_shared(authorizer.owners().len() > 1);
         heap::trim_if_shrunk();

@@ -40,7 +40,7 @@ use self::threads::Threads;
 use self::unplanned::UnplannedClaim;
 use super::budget::{Budget, Overdraft};
 use super::model::ledger::{Resources, Unplanned};
-use super::server::metering::CallMemory;
+use super::server::metering::CallBudget;
 use super::server::{self, ServerPhase};
 use super::services::account::StreamCost;
 use super::services::rank_service_server::{self, RankServiceServer};
@@ -272,7 +272,7 @@ impl Worker {
         let lend = move |owner, bytes| {
             Ok(Box::new(UnplannedClaim::new(&context, owner, Unplanned::Calls, bytes)?) as Overdraft)
         };
-        let memory = CallMemory {
+        let memory = CallBudget {
             budget: Budget::of_worker(CALL_BYTES, Box::new(lend)),
             stream_cost: |_| STREAM_COST,
         };

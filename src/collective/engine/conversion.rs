@@ -51,7 +51,7 @@ impl<'a> Converter<'a> {
     /// Sends a segment if its link has room, and returns whether it did.
     pub(super) fn try_send(
         &mut self,
-        memory: &CallMemory<'_>,
+        memory: &CallMemory<'_, '_>,
         links: &mut Links,
         send: &Transmit,
         index: usize,
@@ -72,7 +72,7 @@ impl<'a> Converter<'a> {
     /// Makes a segment of an arrival if its operands have come, and returns whether it did.
     pub(super) fn try_arrival(
         &mut self,
-        memory: &mut CallMemory<'_>,
+        memory: &mut CallMemory<'_, '_>,
         links: &mut Links,
         arrival: &Arrival,
         index: usize,
@@ -145,7 +145,7 @@ impl<'a> Converter<'a> {
 }
 
 /// Encodes a segment of the input as an operand.
-fn encode_input(units: &Units, memory: &CallMemory<'_>, segment: Span, mut encoded: &mut [u8]) {
+fn encode_input(units: &Units, memory: &CallMemory<'_, '_>, segment: Span, mut encoded: &mut [u8]) {
     for (part, elements) in memory.read_units(units, segment) {
         let len = part.len * units.transit.unit_bytes_max();
         units

@@ -68,7 +68,7 @@ impl Driver {
     pub(super) fn run(
         &mut self,
         plan: &Plan,
-        share: BufferShare<'_>,
+        share: &mut BufferShare<'_>,
         terms: CallTerms<'_>,
     ) -> Result<(), Fault> {
         self.links.begin_call(&plan.peers);
@@ -87,7 +87,7 @@ impl Driver {
 
     /// Advances the plan until it is done, and waits whenever it is blocked.
     #[inline]
-    fn drive(&mut self, plan: &Plan, share: BufferShare<'_>, terms: CallTerms<'_>) -> Result<(), Fault> {
+    fn drive(&mut self, plan: &Plan, share: &mut BufferShare<'_>, terms: CallTerms<'_>) -> Result<(), Fault> {
         let scratch_bytes = plan.scratch_bytes();
         if scratch_bytes > self.scratch.len() {
             self.scratch = Storage::new(scratch_bytes.next_power_of_two()).map_err(Fault::Aborted)?;

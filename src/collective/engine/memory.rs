@@ -37,7 +37,9 @@ impl<'a> BufferShare<'a> {
     /// All of the buffers, for a call on one thread.
     #[inline]
     pub(super) fn whole(plan: &Plan, buffers: Buffers<'a>) -> Self {
-        Self::without_output(plan, buffers.input, buffers.output).with_output(Pieces::whole(buffers.output))
+        let mut share = Self::without_output(plan, buffers.input, buffers.output);
+        share.output = Pieces::whole(buffers.output);
+        share
     }
 
     /// A share for each of the plan's stripes.
@@ -55,7 +57,7 @@ impl<'a> BufferShare<'a> {
             }
         }
         let outputs = Pieces::deal(buffers.output, shares.len(), claims);
-        shares.into_iter().zip(outputs).map(|(share, output)| share.with_output(output)).collect()
+        shares.into_iter().zip(outputs).map(|(share, output)| Self { output, ..share }).collect()
     }
 
     /// A share that has none of the `output` yet.
@@ -86,17 +88,13 @@ impl<'a> BufferShare<'a> {
             streams: output.len() >= STREAMED_BYTES_MIN && !overwrites_input,
         }
     }
-
-    #[inline]
-    fn with_output(self, output: Pieces<'a>) -> Self {
-        Self { output, ..self }
-    }
 }
 
 /// All that one thread reads and writes in a call.
-pub(super) struct CallMemory<'a> {
+pub(super) struct CallMemory<'a, 'buffers> {
     plan: &'a Plan,
-    share: BufferShare<'a>,
+    /// It is borrowed, because moving it costs a small call a twentieth of its time.
+    share: &'a mut BufferShare<'buffers>,
     scratch: &'a mut [u8],
 }
 
@@ -140,9 +138,9 @@ fn locate_units(units: &Units, is_in_place: bool, base: usize, span: Span) -> Ra
     (base + elements.start) * size..(base + elements.end) * size
 }
 
-impl<'a> CallMemory<'a> {
+impl<'a, 'buffers> CallMemory<'a, 'buffers> {
     #[inline]
-    pub(super) fn new(plan: &'a Plan, share: BufferShare<'a>, scratch: &'a mut [u8]) -> Self {
+    pub(super) fn new(plan: &'a Plan, share: &'a mut BufferShare<'buffers>, scratch: &'a mut [u8]) -> Self {
         Self { plan, share, scratch }
     }
 
@@ -180,7 +178,7 @@ impl<'a> CallMemory<'a> {
     /// Splits the memory into a span to write, and the rest to read.
     #[inline]
     pub(super) fn write(&mut self, span: Span) -> (&mut [u8], Sources<'_>) {
-        let (plan, BufferShare { input, in_place_starts, .. }) = (self.plan, &self.share);
+        let (plan, BufferShare { input, in_place_starts, .. }) = (self.plan, &*self.share);
         let (input, in_place_starts) = (*input, *in_place_starts);
         let (buffer, range) = locate(plan, in_place_starts, span);
         let output = self.share.output.as_mut_slice();

@@ -49,7 +49,7 @@ impl Runner {
         };
         let metered = metrics().map(|metrics| (metrics, Instant::now(), self.driver.signal.waited.elapsed()));
         let outcome = if plan.stripes.is_empty() {
-            self.driver.run(plan, BufferShare::whole(plan, buffers), terms)
+            self.driver.run(plan, &mut BufferShare::whole(plan, buffers), terms)
         } else {
             self.run_on_threads(plan, buffers, terms)
         };

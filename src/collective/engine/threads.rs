@@ -39,8 +39,8 @@ impl<'a> RunningStripe<'a> {
         Self { progress, has_succeeded: false }
     }
 
-    fn run(mut self, driver: &mut Driver, plan: &Plan, share: BufferShare<'_>) {
-        match driver.run(plan, share, self.progress.terms) {
+    fn run(mut self, driver: &mut Driver, plan: &Plan, mut share: BufferShare<'_>) {
+        match driver.run(plan, &mut share, self.progress.terms) {
             Ok(()) => self.has_succeeded = true,
             Err(fault) => drop(self.progress.first_fault.set(fault)),
         }

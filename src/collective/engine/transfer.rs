@@ -43,18 +43,23 @@ pub(super) enum Advance {
 }
 
 /// A plan that is being run: its memory, and how far its sends and arrivals have got.
-pub(super) struct CallInFlight<'a> {
+pub(super) struct CallInFlight<'a, 'buffers> {
     plan: &'a Plan,
     stamp: Stamp,
-    memory: CallMemory<'a>,
+    memory: CallMemory<'a, 'buffers>,
     cursor: Cursor<'a>,
     /// Makes the steps if the values travel in another form than the tensor's type.
     converter: Option<Converter<'a>>,
 }
 
-impl<'a> CallInFlight<'a> {
+impl<'a, 'buffers> CallInFlight<'a, 'buffers> {
     #[inline]
-    pub(super) fn new(plan: &'a Plan, stamp: Stamp, share: BufferShare<'a>, scratch: &'a mut [u8]) -> Self {
+    pub(super) fn new(
+        plan: &'a Plan,
+        stamp: Stamp,
+        share: &'a mut BufferShare<'buffers>,
+        scratch: &'a mut [u8],
+    ) -> Self {
         let (scratch, rest) = scratch.split_at_mut(plan.schedule.scratch_len * plan.element_bytes);
         let converter = plan
             .units
