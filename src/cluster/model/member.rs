@@ -55,7 +55,10 @@ impl MemberName {
 
     /// The error for a request to a rank that does not exist.
     pub(crate) fn unknown(&self) -> Error {
-        error!(NotFound, "{self} is not hosted here: it has left, its lease has ended, or it never joined")
+        error!(
+            NotFound,
+            "{self} is not hosted here: it has left, its lease has ended, it was lost before the coordinator restarted, or it never joined"
+        )
     }
 }
 

@@ -80,6 +80,8 @@ pub(super) struct SeatTable {
     pub(super) groups: BTreeMap<GroupName, HostedGroup>,
     /// Why ranks ended without their clients' asking: a lease ran out, or a worker was lost.
     endings: EndReasons,
+    /// Those of the `endings` that clients have acted on. Such a rank does not come back with its worker.
+    given_up: EndReasons,
     /// The errors of requests to leave, so that a repeat gets the same answer.
     failed_leaves: EndReasons,
     /// The number of the latest slot.
@@ -122,7 +124,10 @@ impl PoolState {
         // asking to join.
         let is_new_start = member.key.is_empty() && matches!(request, RankRequest::Join(0));
         match self.seats.endings.reason(now, member) {
-            Some(reason) if !is_new_start => return Err(reason),
+            Some(reason) if !is_new_start => {
+                self.seats.given_up.note(now, member, reason.clone());
+                return Err(reason);
+            }
             _ if sequence > 0 => return Err(member.name.unknown()),
             _ => {}
         }
@@ -165,6 +170,7 @@ impl PoolState {
     fn occupy(&mut self, seat: Seat) {
         let name = seat.member.name.clone();
         self.seats.endings.forget(&name);
+        self.seats.given_up.forget(&name);
         self.seats.failed_leaves.forget(&name);
         self.seats.groups.entry(name.group.clone()).or_default().seats.insert(name, seat);
     }
@@ -200,7 +206,8 @@ impl PoolState {
         if let Some(seat) = self.seats.get(&member.name) {
             return seat.member.recognize(member).map(|()| seat.location());
         }
-        if self.seats.endings.reason(now, member).is_some() {
+        if let Some(reason) = self.seats.endings.reason(now, member) {
+            self.seats.given_up.note(now, member, reason);
             self.seats.endings.forget(&member.name);
         }
         let failure = self.seats.failed_leaves.reason(now, member).filter(|_| !is_abort);
@@ -247,17 +254,17 @@ impl PoolState {
     }
 
     /// Records the ranks that a joining worker has kept from an earlier connection. It dismisses those whose
-    /// names have been given to others meanwhile.
-    pub(super) fn adopt_seats(&mut self, worker: WorkerId, news: HostingUpdate) {
+    /// names have been given to others meanwhile, or whose clients have been told that they are lost.
+    pub(super) fn adopt_seats(&mut self, now: Instant, worker: WorkerId, news: HostingUpdate) {
         self.count_unplanned_memory(worker, &news.unplanned);
         for (id, member, phase) in news.seats {
             // A client may have repeated its first call to a coordinator that had not yet heard of this worker.
             let is_repeat = |other: &Seat| other.is_forming() && other.member.key == member.key;
-            if self
+            let is_replaced = self
                 .seats
                 .get(&member.name)
-                .is_some_and(|other| phase != SeatPhase::Active || !is_repeat(other))
-            {
+                .is_some_and(|other| phase != SeatPhase::Active || !is_repeat(other));
+            if is_replaced || self.seats.given_up.reason(now, &member).is_some() {
                 self.send(
                     worker,
                     Command::Dismiss(pool::Dismiss { seat: id.to_string(), is_drained: false }),

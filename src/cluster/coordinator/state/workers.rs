@@ -185,7 +185,7 @@ impl PoolState {
         self.adopt_holdings(now, id, holdings, is_reconnecting);
         self.adopt_programs(now, id, programs, is_reconnecting);
         self.recall_programs(id, further_programs, is_reconnecting);
-        self.adopt_seats(id, hosted);
+        self.adopt_seats(now, id, hosted);
         // This comes after its shards are back, so that the runs can be retried.
         if has_rejoined {
             self.lose_devices(now, id, &reason);

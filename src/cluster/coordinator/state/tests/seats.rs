@@ -103,29 +103,32 @@ fn an_expired_rank_is_remembered_for_a_while() {
 }
 
 #[test]
-fn a_worker_that_returns_keeps_its_ranks_unless_they_have_joined_anew() {
-    let mut pool = TestPool::new(&[(2, 9)]);
-    let members = [0, 1].map(|rank| member("a", 2, rank, "old"));
+fn a_worker_that_returns_keeps_its_ranks_unless_their_clients_have_given_them_up() {
+    let mut pool = TestPool::new(&[(4, 9)]);
+    let members = [0, 1, 2, 3].map(|rank| member("a", 4, rank, "old"));
     let seats = members.each_ref().map(|member| pool.seat(member, RankRequest::Join(0)).unwrap());
     pool.lose(0);
     assert!(seats.iter().all(|it| pool.effects.contains(&Effect::RankSeated { seat: it.seat })));
-    let loss = pool.seat(&members[1], RankRequest::Call(3)).unwrap_err();
-    assert_eq!(loss.to_string(), "rank 1 of group \"a\" was lost with worker \"w0\": it died");
-    pool.join(registration(1, 2, 0));
-    pool.seat(&member("a", 2, 0, "new"), RankRequest::Join(0)).unwrap();
-    let kept = (0..2).map(|rank| (seats[rank].seat, members[rank].clone(), SeatPhase::Active)).collect();
+    // Rank 0 joins anew, rank 1 makes no request, rank 2 is told of the loss, and rank 3 leaves.
+    let loss = pool.seat(&members[2], RankRequest::Call(3)).unwrap_err();
+    assert_eq!(loss.to_string(), "rank 2 of group \"a\" was lost with worker \"w0\": it died");
+    assert!(pool.call(|state, now| state.locate_for_leave(now, &members[3], false)).is_err());
+    pool.join(registration(1, 4, 0));
+    pool.seat(&member("a", 4, 0, "new"), RankRequest::Join(0)).unwrap();
+    let kept = (0..4).map(|rank| (seats[rank].seat, members[rank].clone(), SeatPhase::Active)).collect();
     pool.join(WorkerRegistration {
         hosted: HostingUpdate {
             seats: kept,
             unplanned: vec![(Owner::DEFAULT, Unplanned::HostedRanks, 7)],
             ..HostingUpdate::default()
         },
-        ..registration(0, 2, 9)
+        ..registration(0, 4, 9)
     });
-    assert_eq!(seats.each_ref().map(|it| pool.was_dismissed(0, it.seat)), [true, false]);
+    assert_eq!(seats.each_ref().map(|it| pool.was_dismissed(0, it.seat)), [true, false, true, true]);
     assert_eq!(
         pool.seat(&members[1], RankRequest::Call(3)),
         Ok(SeatLocation { is_confirmed: true, ..seats[1] })
     );
+    assert_eq!(pool.seat(&members[2], RankRequest::Call(3)), Err(loss));
     assert_eq!(pool.used()[0], (1, 7));
 }
