@@ -26,6 +26,8 @@ class Buffer:
 
     def __init__(self, native: _native.Buffer) -> None:
         self._native = native
+        # The JAX type of the random keys whose integers it holds, if it is known to hold such.
+        self._key_type: Any = None
 
     @property
     def shape(self) -> tuple[int, ...]:

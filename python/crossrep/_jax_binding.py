@@ -56,12 +56,31 @@ def _check_same(what: str, found: Sequence[_ArrayType], expected: Sequence[_Arra
             raise mismatch(f"{what} {number} is {one}, not {other}")
 
 
+def _check_key(given: Any, dtype: Any) -> None:
+    """Two kinds of key may have the same integers, and give different random numbers."""
+    if given is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) and given != dtype:
+        raise InvalidArgumentError(f"the program takes a {dtype}, but got a {given}")
+
+
+def _checked_buffer(buffer: Buffer, dtype: Any) -> Buffer:
+    _check_key(buffer._key_type, dtype)
+    return buffer
+
+
+def _as_typed(value: Any, like: Any) -> Any:
+    """Gives the integers of random keys their type back."""
+    if not _is_key(like):
+        return value
+    if not isinstance(value, Buffer):
+        return jax.random.wrap_key_data(value, dtype=like.dtype)
+    value._key_type = like.dtype
+    return value
+
+
 def _as_module_takes(leaf: Any, dtype: Any) -> Array:
     """Converts an argument to the array that the module's parameter takes."""
     if _is_key(leaf):
-        # Two kinds of key may have the same integers, and give different random numbers.
-        if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) and leaf.dtype != dtype:
-            raise InvalidArgumentError(f"the program takes a {dtype}, but got a {leaf.dtype}")
+        _check_key(leaf.dtype, dtype)
         return np.asarray(jax.random.key_data(leaf))
     array = np.asarray(leaf)
     # Unless it is told otherwise, JAX narrows 64-bit types.
@@ -123,20 +142,19 @@ class Binding:
             message = f"the program takes {self.argument_tree}, without static arguments, but got {tree}"
             raise InvalidArgumentError(message)
         used = [(leaves[place], self._arguments[place].dtype) for place in self.kept]
-        return [leaf if isinstance(leaf, Buffer) else _as_module_takes(leaf, dtype) for leaf, dtype in used]
+        return [
+            (_checked_buffer if isinstance(leaf, Buffer) else _as_module_takes)(leaf, dtype)
+            for leaf, dtype in used
+        ]
 
     def nest_arguments(self, values: Sequence[Any]) -> Any:
         """Nests uploaded arguments. One that the program does not use was not uploaded, so its type stands in."""
-        leaves = dict(enumerate(self._arguments)) | dict(zip(self.kept, values, strict=True))
+        leaves = dict(enumerate(self._arguments))
+        for place, value in zip(self.kept, values, strict=True):
+            leaves[place] = _as_typed(value, leaves[place])
         args, kwargs = jax.tree.unflatten(self.argument_tree, leaves.values())
         return (*args, *kwargs.values())
 
     def nest_results(self, values: Sequence[Any]) -> Any:
         _check_same("result", [_type_of(value) for value in values], self._results_in_module)
-        leaves = [
-            jax.random.wrap_key_data(value, dtype=result.dtype)
-            if _is_key(result) and not isinstance(value, Buffer)
-            else value
-            for value, result in zip(values, self.results)
-        ]
-        return jax.tree.unflatten(self._result_tree, leaves)
+        return jax.tree.unflatten(self._result_tree, map(_as_typed, values, self.results))

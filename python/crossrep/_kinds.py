@@ -5,6 +5,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from ._errors import InvalidArgumentError
+
 BYTES = (bytes, bytearray, memoryview)
 
 
@@ -20,7 +22,16 @@ def is_on_device(value: Any) -> bool:
 
 def on_host(tensor: Any) -> Any:
     """A tensor with the same values, outside autograd. From a GPU it is copied behind the current stream's work."""
-    tensor = tensor.detach()
+    from . import _torch_checks
+
+    if _torch_checks.is_being_traced():
+        raise InvalidArgumentError(
+            "a tracer would leave this call out of its graph; use torch.distributed with the crossrep backend"
+        )
+    try:
+        tensor = _torch_checks.detached(tensor)
+    except (TypeError, ValueError) as cause:
+        raise InvalidArgumentError(str(cause)) from None
     if tensor.is_cpu:
         return tensor
     return (

@@ -111,6 +111,15 @@ def test_typed_keys_and_static_arguments(client, options):
     assert_array_equal(program(program.resident(jax.random.key(5))[0])[1], np.asarray(draw(key, 4)[1]))
 
 
+def test_a_resident_key_of_another_kind_is_refused(client):
+    program = client.compile(jax.random.key_data, jax.random.key(0, impl="rbg"))
+    other = jax.random.key(0, impl="unsafe_rbg")
+    identity = client.compile(lambda key: key, other)
+    for key in (other, identity.resident(other), *identity.upload(other)):
+        with pytest.raises(crossrep.InvalidArgumentError, match="takes a key<rbg>, but got a key<urbg>"):
+            program(key)
+
+
 def test_keyword_arguments(client):
     program = client.compile(lambda x, *, scale: x * scale, X, scale=2.0)
     assert_same(program(X, scale=3.0), 3 * X)

@@ -1,9 +1,14 @@
 """NumPy collectives. Each function that is no test runs in every rank."""
 
 import collections
+import contextlib
 import functools
+import os
 import pickle
+import resource
+import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import crossrep
 import ml_dtypes
@@ -223,3 +228,44 @@ def tensors_and_bytes():
 
 def test_tensors_parameters_and_bytes_come_back_as_they_went(server):
     all_succeed(ranks(server, tensors_and_bytes, 2))
+
+
+def test_tensors_without_their_values_and_calls_under_a_tracer_are_refused():
+    import torch
+    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    wrapper, freed = TwoTensor(torch.ones(4), torch.ones(4)), torch.ones(4)
+    tail = freed[1:]
+    freed.untyped_storage().resize_(0)
+    with crossrep.join() as group:
+        for tensor, cause in [
+            (wrapper, "subclass"),
+            (wrapper[1:], "subclass"),
+            (freed, "freed"),
+            (tail, "freed"),
+        ]:
+            with pytest.raises(crossrep.InvalidArgumentError, match=cause):
+                group.all_reduce(tensor)
+            with pytest.raises(crossrep.InvalidArgumentError, match=cause):
+                group.all_reduce(torch.ones(len(tensor)), out=tensor)
+        for trace in (make_fx, functools.partial(make_fx, pre_dispatch=True)):
+            with pytest.raises(crossrep.InvalidArgumentError, match="tracer"):
+                trace(lambda x: group.all_reduce(x, out=x))(torch.ones(2))
+
+
+def calls_without_a_free_descriptor():
+    with crossrep.join() as group, ThreadPoolExecutor() as threads, contextlib.ExitStack() as files:
+        group.barrier()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        with contextlib.suppress(OSError):
+            while True:
+                files.callback(os.close, os.dup(0))
+        # Each rank in turn is late, so that the other's new thread sleeps.
+        for late in range(2):
+            time.sleep(0.1 * (group.rank == late))
+            assert threads.submit(group.all_reduce, np.ones(1)).result() == 2
+
+
+def test_a_new_thread_needs_no_descriptor_for_its_calls(server):
+    all_succeed(ranks(server, calls_without_a_free_descriptor, 2))

@@ -10,10 +10,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._group import Action, Wire
+from .._torch_checks import unwrapped
 from . import _chunks, _sparse
 from ._messages import BLOCK_TAG, Messages
 from ._staging import Staging
-from ._tensors import Span, direct_span, has_arithmetic, span, unwrapped, without_modes
+from ._tensors import Span, direct_span, has_arithmetic, span, without_modes
 from ._work import Work
 from ._wrappers import Method, collective
 
