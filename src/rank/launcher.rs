@@ -62,7 +62,9 @@ impl LauncherJob {
                 present.push(launcher);
             }
         }
-        let Some((innermost, outer)) = present.split_first() else { return Ok(None) };
+        let Some((innermost, outer)) = present.split_first() else {
+            return refuse_unread_launchers().map(|()| None);
+        };
         let job = innermost.read_job()?;
 
         // Shell profiles and images often export RANK=0 and WORLD_SIZE=1. They would make each process work alone.
@@ -78,6 +80,23 @@ impl LauncherJob {
         }
         Ok(Some(job))
     }
+}
+
+/// Fails if the variables show that this process is one of several, but not its rank or how many they are.
+fn refuse_unread_launchers() -> Result<()> {
+    let mut signs = Vec::new();
+    if variable::<usize>("WORLD_SIZE")?.is_some_and(|size| size > 1) {
+        signs.push("WORLD_SIZE");
+    }
+    // These launchers give the size only through their own libraries.
+    signs.extend(["PMIX_RANK", "PMI_ID"].into_iter().filter(|name| std::env::var_os(name).is_some()));
+    require!(
+        signs.is_empty(),
+        "a launcher has set {}, but not both a rank and a size; set CROSSREP_GROUP, CROSSREP_RANK and \
+         CROSSREP_WORLD_SIZE for its processes to form a group, or set CROSSREP_WORLD_SIZE=1 for each to work alone",
+        signs.join(" and ")
+    );
+    Ok(())
 }
 
 impl Launcher {

@@ -17,6 +17,8 @@ const SPIN_TIME: Duration = Duration::from_micros(10);
 const YIELD_TIME: Duration = Duration::from_micros(200);
 /// Where ranks outnumber cores, a few turns let the peers run, and more would only use up the cgroup's CPU quota.
 const CROWDED_YIELDS: u32 = 8;
+/// How long a thread sleeps at a time if nothing can wake it, because the process has no descriptor for its eventfd.
+const UNWAKEABLE_SLEEP_MAX: Duration = Duration::from_millis(2);
 
 /// Takes the time since which nothing has moved, and gives how much longer that may last. `None` stands for no limit.
 pub(super) type Patience<'a> = dyn Fn(Instant) -> Option<Duration> + 'a;
@@ -111,8 +113,11 @@ impl Waiter {
             };
             sleeps.extend(links.wanted().iter().filter_map(prepare));
         }
-        let sleeper = signal.waker().begin_sleep().map_err(|error| Fault::Aborted(error.into()))?;
-        let mut sockets = vec![PollFd::new(&sleeper, PollFlags::IN)];
+        let sleeper = signal.waker().begin_sleep().ok();
+        if sleeper.is_none() {
+            remaining = Some(remaining.map_or(UNWAKEABLE_SLEEP_MAX, |time| time.min(UNWAKEABLE_SLEEP_MAX)));
+        }
+        let mut sockets = Vec::from_iter(sleeper.iter().map(|sleeper| PollFd::new(sleeper, PollFlags::IN)));
         // Each link that was asked to wake this thread, with the indices of its sockets.
         let mut prepared = Vec::new();
         for (place, sleep) in &sleeps {

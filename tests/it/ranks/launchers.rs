@@ -118,3 +118,11 @@ fn an_inherited_world_size_of_one_is_refused_under_a_larger_launcher() {
     let variables = "RANK=0 WORLD_SIZE=1 OMPI_COMM_WORLD_RANK=# OMPI_COMM_WORLD_SIZE=2";
     assert_log(start(&script, variables, 1), "WORLD_SIZE is 1, but mpirun has started 2 processes");
 }
+
+#[test]
+fn a_launcher_that_gives_only_half_of_a_place_is_refused() {
+    let script = Script::new(|| report_groups(1));
+    for (name, value) in [("WORLD_SIZE", "2"), ("PMIX_RANK", "#"), ("PMI_ID", "#")] {
+        assert_log(start(&script, &format!("{name}={value}"), 1), &format!("a launcher has set {name}, but"));
+    }
+}

@@ -17,9 +17,8 @@ const RANKS: [usize; 4] = [5, 6, 7, 8];
 /// These are never ended, so that what they leak adds up. Nor is the coordinator, in the second half.
 const WATCHED: [usize; 3] = [COORDINATOR, WORKERS[0], RANKS[0]];
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(2);
-/// A worker keeps up to so many idle links, each for so long.
-const IDLE_LINKS_MAX: usize = 64;
-const IDLE_LINK_TIME: Duration = Duration::from_secs(60);
+/// How many more descriptors than before a process may have without counting as leaking them.
+const DESCRIPTOR_SLACK: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Fault {
@@ -145,6 +144,20 @@ impl Site {
         wait_for_health(SERVER, WORKERS.len());
     }
 
+    /// Kills the first worker's peers. Once its idle links have expired, it must have no more descriptors than a new one.
+    fn check_worker_closes_all(mut self) {
+        for &host in WORKERS[1..].iter().chain(&RANKS) {
+            self.processes[host].signal(Signal::KILL);
+        }
+        self.processes[WORKERS[1]].wait();
+        let new = self.start(WORKERS[1], false);
+        wait_for("a new worker", || new.log().find("joined "));
+        let (worker, had) = (&self.processes[WORKERS[0]], new.descriptors());
+        wait_for("the worker to close its links", || {
+            (worker.descriptors() <= had + DESCRIPTOR_SLACK).then_some(())
+        });
+    }
+
     fn uses(&self) -> [Use; 3] {
         WATCHED.map(|host| &self.processes[host]).map(|process| {
             [
@@ -163,7 +176,7 @@ fn floor(samples: &[[Use; 3]], process: usize) -> Use {
 
 fn play(site: &mut Site, loads: &[Load], errors: &load::Errors) {
     let (count, mut random) = (setting("FAULTS", 12) as usize, Rng::with_seed(setting("SEED", 0)));
-    let (mut samples, start) = (Vec::new(), Instant::now());
+    let mut samples = Vec::new();
     site.wait_for_recovery(loads);
     for number in 0..count {
         let choices = usize::from(number >= count / 2)..FAULTS.len();
@@ -194,10 +207,9 @@ fn play(site: &mut Site, loads: &[Load], errors: &load::Errors) {
     for (process, name) in ["coordinator", "worker", "rank"].into_iter().enumerate() {
         let (earlier, later) = (floor(earlier, process), floor(later, process));
         println!("the {name}'s MiB, threads and descriptors went from {earlier:?} to {later:?}");
-        // In a short run a worker's pool of idle links is still filling, since none is old enough to be closed.
-        let is_filling = name == "worker" && start.elapsed() < 4 * IDLE_LINK_TIME;
-        let descriptors = if is_filling { IDLE_LINKS_MAX } else { 16 };
-        assert!((0..3).all(|figure| later[figure] <= earlier[figure] + [4, 4, descriptors][figure]));
+        assert!(later[0] <= earlier[0] + 4 && later[1] <= earlier[1] + 4);
+        // A worker's idle links come and go by the dozen. `check_worker_closes_all` counts its descriptors without them.
+        assert!(name == "worker" || later[2] <= earlier[2] + DESCRIPTOR_SLACK);
     }
 }
 
@@ -240,7 +252,7 @@ fn under_load(
     heartbeat_timeout: Duration,
     (copies, retries): (u32, u32),
     play: fn(&mut Site, &[Load], &load::Errors),
-) {
+) -> Site {
     if let Ok(is_newcomer) = std::env::var(load::IS_NEWCOMER) {
         load::be_a_rank(is_newcomer == "true");
     }
@@ -256,14 +268,15 @@ fn under_load(
     });
     let [steps, runs, sums] = loads.map(|load| load.rounds.into_inner());
     println!("checked: {steps} resident steps, {runs} runs and {sums} sums of hosted ranks");
+    site
 }
 
 #[test]
 fn chaos_brings_no_wrong_result_no_hang_and_no_growth() {
-    Network::isolate(&Script::new(|| under_load(HEARTBEAT_TIMEOUT, (2, 10), play)));
+    Network::isolate(&Script::new(|| under_load(HEARTBEAT_TIMEOUT, (2, 10), play).check_worker_closes_all()));
 }
 
 #[test]
 fn resets_and_short_outages_alone_fail_no_call_with_one_copy_and_no_retries() {
-    Network::isolate(&Script::new(|| under_load(Duration::from_secs(5), (1, 0), play_brief_trouble)));
+    Network::isolate(&Script::new(|| drop(under_load(Duration::from_secs(5), (1, 0), play_brief_trouble))));
 }
