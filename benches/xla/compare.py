@@ -13,7 +13,7 @@ from pathlib import Path
 import grpc
 import jax
 import numpy as np
-from models import DEVICES, Model, attention_block, mlp_step
+from models import DEVICES, Model, linear_algebra, programs
 from programs import Program
 
 
@@ -28,25 +28,42 @@ def started(command: list[str], ready: str) -> Iterator[str]:
             process.kill()
 
 
-def seconds(call: Callable[[], object], count: int) -> float:
+def seconds(call: Callable[[], object]) -> float:
     start = time.perf_counter()
-    for _ in range(count):
-        call()
-    return (time.perf_counter() - start) / count
+    call()
+    return time.perf_counter() - start
 
 
-def compare(channel: grpc.Channel, model: Model, rounds: int, calls: int) -> None:
+def compare(channel: grpc.Channel, model: Model, rounds: int, round_seconds: float) -> float:
+    """Prints a row of the table, and returns its ratio."""
     lowered = jax.jit(model.function).lower(*model.arguments)
     compiled, program = lowered.compile(), Program(channel, lowered)
     on_xla = jax.device_put(tuple(model.arguments), compiled.input_shardings[0])
     resident = program.upload(jax.tree.leaves(model.arguments))
-    for handle, expected in zip(program.run(resident), jax.tree.leaves(compiled(*on_xla)), strict=True):
-        np.testing.assert_allclose(program.download(handle), expected, rtol=1e-3, atol=1e-4)
+    found = model.invariant(*map(program.download, program.run(resident)))
+    expected = model.invariant(*map(np.asarray, jax.tree.leaves(compiled(*on_xla))))
+    for one, other in zip(found, expected, strict=True):
+        np.testing.assert_allclose(one, other, rtol=1e-3, atol=1e-4, err_msg=model.name)
 
-    steps = [lambda: program.release(program.run(resident)), lambda: jax.block_until_ready(compiled(*on_xla))]
-    times = [[seconds(step, calls) for step in steps] for _ in range(rounds)]
+    def on_crossrep() -> float:
+        start = time.perf_counter()
+        results = program.run(resident)
+        elapsed = time.perf_counter() - start
+        # JAX frees its results after it has returned them, too.
+        program.release(results)
+        return elapsed
+
+    def median_of_round(call: Callable[[], float]) -> float:
+        times = [call()]
+        while sum(times) < round_seconds:
+            times.append(call())
+        return statistics.median(times)
+
+    calls = [on_crossrep, lambda: seconds(lambda: jax.block_until_ready(compiled(*on_xla)))]
+    times = [[median_of_round(call) for call in calls] for _ in range(rounds)]
     ours, theirs = (statistics.median(column) for column in zip(*times))
     print(f"| {model.name} | {ours * 1e3:.1f} ms | {theirs * 1e3:.1f} ms | {ours / theirs:.2f} |", flush=True)
+    return float(ours / theirs)
 
 
 def time_imports(crossrep: str, lengths: list[int], rounds: int) -> None:
@@ -70,7 +87,7 @@ def time_imports(crossrep: str, lengths: list[int], rounds: int) -> None:
             for name, content in forms.items():
                 Path(folder, name).write_bytes(content)
                 check = [crossrep, "check", f"{folder}/{name}"]
-                times = [seconds(lambda: subprocess.check_output(check), 1) for _ in range(rounds)]  # noqa: B023
+                times = [seconds(lambda: subprocess.check_output(check)) for _ in range(rounds)]  # noqa: B023
                 cells.append(f"{statistics.median(times) * 1e3:.0f} ms")
         print(f"| {length:,} | {' | '.join(cells)} |", flush=True)
 
@@ -79,11 +96,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--crossrep", help="the binary [default: a release build]")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, only to see that it runs")
+    parser.add_argument("--only", default="", help="a regular expression for the names of the programs")
     options = parser.parse_args()
     if not options.crossrep:
         subprocess.check_call(["cargo", "build", "--release", "--locked"])
     crossrep = options.crossrep or "target/release/crossrep"
-    shrink, rounds, calls = (16, 1, 1) if options.quick else (1, 15, 10)
+    shrink, rounds, round_seconds = (16, 1, 0.0) if options.quick else (1, 7, 0.2)
 
     jax.config.update("jax_num_cpu_devices", DEVICES)
     with contextlib.ExitStack() as processes:
@@ -92,10 +110,13 @@ def main() -> None:
         for _ in range(DEVICES):
             processes.enter_context(started([crossrep, "worker", f"--server={url}", "--slots=1"], "joined"))
         channel = processes.enter_context(grpc.insecure_channel(url.removeprefix("http://")))
-        print("| Program | crossrep | XLA | Ratio |\n| --- | --: | --: | --: |")
-        for model in mlp_step(shrink), attention_block(shrink):
-            compare(channel, model, rounds, calls)
-    time_imports(crossrep, [100] if options.quick else [10_000, 100_000], min(rounds, 5))
+        for models in programs(shrink), linear_algebra(shrink):
+            print("\n| Program | crossrep | XLA | Ratio |\n| --- | --: | --: | --: |")
+            chosen = [model for model in models if re.search(options.only, model.name)]
+            if ratios := [compare(channel, model, rounds, round_seconds) for model in chosen]:
+                print(f"| Geometric mean | | | {statistics.geometric_mean(ratios):.2f} |")
+    if not options.only:
+        time_imports(crossrep, [100] if options.quick else [10_000, 100_000], min(rounds, 5))
 
 
 if __name__ == "__main__":

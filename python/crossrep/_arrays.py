@@ -1,5 +1,6 @@
 """Makes users' arrays *dense* for the native module: contiguous, aligned and in native byte order."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -13,23 +14,19 @@ from ._errors import InvalidArgumentError
 Array: TypeAlias = NDArray[Any]
 
 _NUMBERS = (np.generic, int, float, complex)
-_NUMPY_NAMES = {"pred": "bool", "c64": "complex64", "c128": "complex128"} | {
-    f"{ours}{bits}": f"{theirs}{bits}"
-    for ours, theirs in [("s", "int"), ("u", "uint"), ("f", "float")]
-    for bits in (8, 16, 32, 64)
-}
-_ML_DTYPES_NAMES = {"bf16": "bfloat16", "f8e5m2": "float8_e5m2", "f8e4m3fn": "float8_e4m3fn"}
 
 
+@functools.cache
 def dtype_of(name: str) -> np.dtype[Any]:
     """The NumPy dtype for crossrep's name of a type, such as `f32`."""
-    if name in _NUMPY_NAMES:
-        return np.dtype(_NUMPY_NAMES[name])
+    numpy_name = _native.numpy_name(name) or name
+    if numpy_name == "bool" or hasattr(np, numpy_name):
+        return np.dtype(numpy_name)
     try:
         import ml_dtypes
     except ImportError:
         raise InvalidArgumentError(f"NumPy needs the package ml_dtypes for {name}") from None
-    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, _ML_DTYPES_NAMES[name]))
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, numpy_name))
     return dtype
 
 

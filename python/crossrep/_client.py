@@ -2,15 +2,18 @@
 
 import functools
 import os
+import pathlib
 from collections.abc import Mapping, Sequence
 from multiprocessing import util
 from typing import Any, Protocol
 
-from . import _arrays, _native
+from . import _arrays, _native, _stablehlo
 from ._buffer import Buffer
 from ._constants import Argument, Constants
 from ._credentials import Credentials
 from ._errors import InvalidArgumentError
+
+_MODULE_BYTES_MAX = 64 << 20
 
 
 class Convention(Protocol):
@@ -75,6 +78,14 @@ class Program:
         return [value._native if isinstance(value, Buffer) else _arrays.readable(value) for value in values]
 
 
+def _contents(source: str | bytes | bytearray | os.PathLike[str]) -> bytes:
+    """The bytes, or those of the file. Empty if that is no plain file, or is larger than any module."""
+    if isinstance(source, (bytes, bytearray)):
+        return bytes(source)
+    path = pathlib.Path(source)
+    return path.read_bytes() if path.is_file() and path.stat().st_size <= _MODULE_BYTES_MAX else b""
+
+
 @functools.cache
 def _export_spans() -> None:
     # Unlike `atexit`, this does not run in a forked child, which has none of the exporter's threads.
@@ -117,25 +128,39 @@ class Client:
             raise InvalidArgumentError("compile takes a JAX function; load takes a graph or an HLO module")
         from . import _jax
 
-        graph, convention = _jax.export(function, args, kwargs)
-        program = self._native.compile(graph)
+        graph, convention, callbacks = _jax.export(function, args, kwargs)
+        program = self._native.compile(graph, callbacks)
         convention.check_parameters([description for _, description in program.parameters()])
         return Program(program, convention, Constants(program, convention.constants, self._may_retry))
 
     def load(
         self,
-        source: str | bytes | os.PathLike[str],
+        source: str | bytes | bytearray | os.PathLike[str],
         *,
         replicas: int | None = None,
         partitions: int | None = None,
     ) -> Program:
-        """Takes the path of a graph or of an HLO module, HLO text, or the bytes of an `HloModuleProto`."""
-        if isinstance(source, bytes):
-            graph = _native.Graph.from_hlo_proto(source)
-        elif isinstance(source, str) and "{" in source and not os.path.exists(source):
-            graph = _native.Graph.from_hlo_text(source)
+        """Takes a path, text or bytes: a graph's file, an HLO module, StableHLO, or a file of `jax.export`."""
+        if isinstance(source, str) and "{" in source and not os.path.exists(source):
+            text, source = source, source.encode(errors="replace")
+            read = functools.partial(_native.Graph.from_hlo_text, text)
+        elif isinstance(source, (bytes, bytearray)):
+            read = functools.partial(_native.Graph.from_hlo_proto, bytes(source), {})
         else:
-            graph = _native.Graph.load(source)
-        program = self._native.compile(graph.with_counts(replicas, partitions))
+            read = functools.partial(_native.Graph.load, source)
+        try:
+            graph = read()
+        except InvalidArgumentError:
+            data = _stablehlo.as_utf8(_contents(source))
+            if _stablehlo.is_stablehlo(data):
+                graph = _native.Graph.from_hlo_proto(_stablehlo.to_hlo(data), {})
+            elif not _stablehlo.is_exported(data):
+                raise
+            elif (replicas, partitions) != (None, None):
+                raise InvalidArgumentError("a file of jax.export has its own number of devices") from None
+            else:
+                function, args, kwargs = _stablehlo.exported_call(data)
+                return self.compile(function, *args, **kwargs)
+        program = self._native.compile(graph.with_counts(replicas, partitions), [])
         convention = _Flat([name for name, _ in program.parameters()])
         return Program(program, convention, Constants(program, [], self._may_retry))

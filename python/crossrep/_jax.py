@@ -1,6 +1,6 @@
 """Exports a JAX function as a program on whole arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -12,6 +12,7 @@ from . import _native
 from ._buffer import Buffer
 from ._errors import InvalidArgumentError
 from ._jax_binding import Binding, mismatch
+from ._jax_callbacks import HostCallbacks
 
 # A mesh, and for each dimension the axes that cut it.
 Cuts: TypeAlias = tuple[list[int], list[list[int]]]
@@ -61,19 +62,25 @@ def _lower(jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[
         return lower(_private_parameters=mlir.LoweringParameters(hoist_constants_as_args=True))
 
 
-def export(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_native.Graph, Binding]:
+def export(
+    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[_native.Graph, Binding, list[Callable[..., object]]]:
+    """Gives the program, how to pass its arguments, and the function for each of its callbacks."""
     jitted = function if hasattr(function, "trace") else jax.jit(function)
     args, kwargs = jax.tree.map(_example, (args, kwargs))
     lowered, module = _lower(jitted, args, kwargs)
-    binding = Binding(lowered)
+    binding, callbacks = Binding(lowered), HostCallbacks(lowered)
     has_regions = b"xla.sdy.GlobalToLocalShape" in module or b"xla.sdy.LocalToGlobalShape" in module
-    if has_regions and b"unreduced=" not in module or b"xla.sdy.meshes" not in module:
+    is_for_one_device = b"xla.sdy.meshes" not in module or binding.device_count == 1
+    if has_regions and b"unreduced=" not in module or is_for_one_device:
         cuts = [UNCUT] * len(binding.parameters), [UNCUT] * len(binding.results)
-        return _native.Graph.from_hlo_proto(module).on_whole_arrays(*cuts), binding
-    return _partitioned(lowered.compile(), binding), binding
+        graph = _native.Graph.from_hlo_proto(module, callbacks.failures).on_whole_arrays(*cuts)
+    else:
+        graph = _partitioned(lowered.compile(), binding, callbacks)
+    return graph, binding, callbacks.functions
 
 
-def _partitioned(compiled: Any, binding: Binding) -> _native.Graph:
+def _partitioned(compiled: Any, binding: Binding, callbacks: HostCallbacks) -> _native.Graph:
     """Takes the module after XLA has partitioned it, since only XLA can tell which collectives the shardings need."""
     executable = compiled.runtime_executable()
     devices = executable.local_devices()
@@ -87,5 +94,6 @@ def _partitioned(compiled: Any, binding: Binding) -> _native.Graph:
     outputs = zip(jax.tree.leaves(compiled.output_shardings), binding.results, strict=True)
     parameters = [_cuts(sharding, parameter.shape, devices) for sharding, parameter in inputs]
     results = [_cuts(sharding, result.shape, devices) for sharding, result in outputs]
-    graph = _native.Graph.from_hlo_proto(executable.hlo_modules()[0].as_serialized_hlo_module_proto())
+    module = executable.hlo_modules()[0].as_serialized_hlo_module_proto()
+    graph = _native.Graph.from_hlo_proto(module, callbacks.failures)
     return graph.with_counts(1, len(devices)).on_whole_arrays(parameters, results)

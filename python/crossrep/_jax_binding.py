@@ -88,6 +88,11 @@ def _as_module_takes(leaf: Any, dtype: Any) -> Array:
     return np.asarray(leaf, dtype) if is_narrowed else array
 
 
+def _paths(args_and_kwargs: Any) -> list[str]:
+    paths = [path for path, _ in jax.tree.flatten_with_path(args_and_kwargs)[0]]
+    return [("args", "kwargs")[path[0].idx] + jax.tree_util.keystr(path[1:]) for path in paths]
+
+
 class Binding:
     """Takes arguments and gives results in the function's own nesting."""
 
@@ -98,6 +103,8 @@ class Binding:
             all_inputs, kept_inputs = facts["all_args_info"].in_avals, sorted(facts["kept_var_idx"])
             parameters, results = facts["global_in_avals"], facts["global_out_avals"]
             has_refs = facts["mut"] is not None
+            self.device_count: int = facts["num_devices"]
+            names = facts["all_args_info"].debug_info.arg_names or ()
         except (AttributeError, KeyError) as cause:
             raise mismatch(f"its private interface has changed ({cause!r})") from cause
         if has_refs:
@@ -109,6 +116,10 @@ class Binding:
         self.results = [_type_of(result) for result in results]
         self.argument_tree: Any
         self._arguments, self.argument_tree = jax.tree.flatten(lowered.args_info)
+        # Such as `params['w']`. Where JAX does not know the arguments' names, `args[0]['w']`.
+        self._names = list(names[len(names) - len(self._arguments) :])
+        if len(names) < len(self._arguments) or not all(self._names):
+            self._names = _paths(lowered.args_info)
         self._result_tree = jax.tree.structure(lowered.out_info)
         self._results_in_module = [_type_in_module(result) for result in self.results]
 
@@ -120,6 +131,8 @@ class Binding:
         _check_same("input", self.parameters, [inputs[place] for place in kept_inputs])
         # The places of the leaves that the module takes, among all leaves of the arguments.
         self.kept = [place - count for place in kept_inputs[count:]]
+
+        self._arguments_in_module = [_type_in_module(parameter) for parameter in self.parameters[count:]]
 
         self.constants = []
         for constant, parameter in zip(constants, self.parameters):
@@ -139,13 +152,27 @@ class Binding:
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
         leaves, tree = jax.tree.flatten((args, kwargs))
         if self.argument_tree != tree:
-            message = f"the program takes {self.argument_tree}, without static arguments, but got {tree}"
-            raise InvalidArgumentError(message)
-        used = [(leaves[place], self._arguments[place].dtype) for place in self.kept]
-        return [
-            (_checked_buffer if isinstance(leaf, Buffer) else _as_module_takes)(leaf, dtype)
-            for leaf, dtype in used
-        ]
+            raise InvalidArgumentError(self._other_nesting(tree, _paths((args, kwargs))))
+        values = []
+        for place, expected in zip(self.kept, self._arguments_in_module):
+            leaf, dtype = leaves[place], self._arguments[place].dtype
+            try:
+                value = _checked_buffer(leaf, dtype) if isinstance(leaf, Buffer) else _as_module_takes(leaf, dtype)
+                # Either byte order will do.
+                if value.shape != expected.shape or value.dtype.type != expected.dtype.type and value.dtype != expected.dtype:
+                    raise InvalidArgumentError(f"the program takes {expected}, but got {_type_of(value)}")
+            except InvalidArgumentError as error:
+                raise InvalidArgumentError(f"argument {self._names[place]}: {error}") from None
+            values.append(value)
+        return values
+
+    def _other_nesting(self, tree: Any, paths: list[str]) -> str:
+        """Says how a call's arguments differ from the function's, starting with the first leaf that does."""
+        expected = _paths(jax.tree.unflatten(self.argument_tree, self._arguments))
+        given, known = set(paths), set(expected)
+        faults = [f"{name} is missing: " for name, path in zip(self._names, expected) if path not in given]
+        faults += [f"{path} is unexpected: " for path in paths if path not in known]
+        return f"{''.join(faults[:1])}the program takes {self.argument_tree}, without static arguments, but got {tree}"
 
     def nest_arguments(self, values: Sequence[Any]) -> Any:
         """Nests uploaded arguments. One that the program does not use was not uploaded, so its type stands in."""

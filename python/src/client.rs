@@ -1,11 +1,14 @@
 //! Running programs: the library's graphs, client, compiled programs and buffers, as Python classes.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
 
 use crossrep::client::{self, Argument, Cluster, Value};
 use crossrep::graph::{self, Tiling};
-use crossrep::{Result, Shape, Tensor};
+use crossrep::{ElementType, Error, ErrorKind, Result, Shape, Tensor};
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 
 use crate::credentials::PyCredentials;
 use crate::errors::exception;
@@ -20,6 +23,12 @@ type Description = (String, Vec<usize>);
 
 fn describe(shape: &Shape) -> Description {
     (shape.element_type().to_string(), shape.dimensions().into())
+}
+
+/// NumPy's name for an element type such as `f32`. The package `ml_dtypes` has those that NumPy itself lacks.
+#[pyfunction]
+pub(crate) fn numpy_name(name: &str) -> Option<&'static str> {
+    ElementType::from_name(name).map(ElementType::numpy_name)
 }
 
 #[pyclass(frozen, name = "Graph")]
@@ -38,8 +47,8 @@ impl PyGraph {
     }
 
     #[staticmethod]
-    fn from_hlo_proto(py: Python<'_>, bytes: &[u8]) -> PyResult<Self> {
-        blocking(py, None, || graph::Graph::from_hlo_proto(bytes).map(Self))
+    fn from_hlo_proto(py: Python<'_>, bytes: &[u8], failures: HashMap<usize, Vec<String>>) -> PyResult<Self> {
+        blocking(py, None, || graph::Graph::from_hlo_proto_with_failures(bytes, failures).map(Self))
     }
 
     fn with_counts(&self, replicas: Option<usize>, partitions: Option<usize>) -> Self {
@@ -102,15 +111,17 @@ impl PyClient {
         Ok(Self(Unforked::new(client)))
     }
 
-    fn compile(&self, py: Python<'_>, graph: &PyGraph) -> PyResult<PyProgram> {
+    fn compile(&self, py: Python<'_>, graph: &PyGraph, callbacks: Vec<Py<PyAny>>) -> PyResult<PyProgram> {
         let client = self.0.get()?;
-        Ok(PyProgram(Unforked::new((client.clone(), blocking(py, None, || client.compile(&graph.0))?))))
+        let program = blocking(py, None, || client.compile(&graph.0))?;
+        Ok(PyProgram(Unforked::new((client.clone(), program)), callbacks.into()))
     }
 }
 
-/// A compiled program, with the client that runs it.
+/// A compiled program, with the client that runs it. Then come the functions to call for its callbacks, by their tags.
+/// Without any, the callbacks' values are printed.
 #[pyclass(frozen, name = "Program")]
-pub(crate) struct PyProgram(Unforked<(client::Client, client::Program)>);
+pub(crate) struct PyProgram(Unforked<(client::Client, client::Program)>, Arc<[Py<PyAny>]>);
 
 impl PyProgram {
     /// Copies the array for parameter `number`. If it has one more dimension than the parameter, each device gets its
@@ -135,6 +146,31 @@ impl PyProgram {
         })
     }
 
+    /// Makes a call that runs the program. An exception in a callback ends the run, and is raised here.
+    fn running<T: Send>(
+        &self,
+        py: Python<'_>,
+        call: impl FnOnce(&client::Client, &client::Program) -> Result<T> + Send,
+    ) -> PyResult<T> {
+        let (client, program) = self.0.get()?;
+        if self.1.is_empty() {
+            return blocking(py, None, || call(client, program));
+        }
+        let (functions, raised) = (Arc::clone(&self.1), Arc::new(OnceLock::new()));
+        let exception = Arc::clone(&raised);
+        let client = client.with_callbacks(move |values| {
+            let call = |py: Python<'_>| {
+                let arrays = values.tensors.iter().map(|tensor| array(py, &tensor.clone().into()));
+                let arrays = PyTuple::new(py, arrays.collect::<PyResult<Vec<_>>>()?)?;
+                functions.get(values.tag).map(|function| function.call1(py, arrays)).transpose().map(drop)
+            };
+            let outcome = Python::try_attach(|py| call(py).map_err(|error| _ = exception.set(error)));
+            outcome.unwrap_or(Err(())).map_err(|()| Error::new(ErrorKind::Cancelled, "a callback has failed"))
+        });
+        blocking(py, None, || call(&client, program))
+            .map_err(|error| raised.get().map_or(error, |it| it.clone_ref(py)))
+    }
+
     fn arguments(&self, given: &[Bound<'_, PyAny>]) -> PyResult<Vec<Argument>> {
         let argument = |(number, it): (usize, &Bound<'_, PyAny>)| match it.cast::<PyBuffer>() {
             Ok(buffer) => Ok((&buffer.get().0.get()?.1).into()),
@@ -155,16 +191,15 @@ impl PyProgram {
         py: Python<'py>,
         arguments: Vec<Bound<'py, PyAny>>,
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
-        let (client, program) = self.0.get()?;
         let arguments = self.arguments(&arguments)?;
-        let results = blocking(py, None, || client.execute(program, arguments))?;
+        let results = self.running(py, |client, program| client.execute(program, arguments))?;
         results.into_iter().map(|value| array(py, &value)).collect()
     }
 
     fn run_resident(&self, py: Python<'_>, arguments: Vec<Bound<'_, PyAny>>) -> PyResult<Vec<PyBuffer>> {
-        let (client, program) = self.0.get()?;
+        let (client, _) = self.0.get()?;
         let arguments = self.arguments(&arguments)?;
-        let results = blocking(py, None, || client.execute_resident(program, arguments))?;
+        let results = self.running(py, |client, program| client.execute_resident(program, arguments))?;
         Ok(results.into_iter().map(|buffer| PyBuffer(Unforked::new((client.clone(), buffer)))).collect())
     }
 

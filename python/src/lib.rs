@@ -24,6 +24,8 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
+    use crate::client::numpy_name;
+    #[pymodule_export]
     use crate::client::{PyBuffer, PyClient, PyGraph, PyProgram};
     #[pymodule_export]
     use crate::dlpack::relabel;

@@ -24,12 +24,7 @@ fn element_type(dtype: &Bound<'_, PyArrayDescr>) -> Option<ElementType> {
     use ElementType::*;
     const FIRST_USER_TYPE: i32 = 256;
     if dtype.num() >= FIRST_USER_TYPE {
-        return match dtype.typeobj().name().ok()?.to_str().ok()? {
-            "bfloat16" => Some(Bf16),
-            "float8_e5m2" => Some(F8E5M2),
-            "float8_e4m3fn" => Some(F8E4M3Fn),
-            _ => None,
-        };
+        return ElementType::from_numpy_name(dtype.typeobj().name().ok()?.to_str().ok()?);
     }
     let candidates: &[ElementType] = match dtype.kind() {
         b'b' => &[Pred],

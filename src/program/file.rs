@@ -16,6 +16,7 @@ use super::codec::{GRAPH, check_graph_fields};
 use super::graph::{Graph, Op};
 use super::import::hlo;
 use super::json_check;
+use super::spelling::{stray_character, suggestion};
 use crate::error::{Error, Result, error, require};
 use crate::system::files::{self, in_file};
 use crate::wire::proto::v1;
@@ -39,7 +40,7 @@ pub(crate) enum GraphFormat {
 impl GraphFormat {
     fn of(path: &Path) -> Result<Self> {
         match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
-            Some("txtpb") => Ok(Self::Text),
+            Some("txtpb" | "textproto" | "pbtxt") => Ok(Self::Text),
             Some("json") => Ok(Self::Json),
             Some("binpb") => Ok(Self::Binary),
             Some("hlo" | "txt") => Ok(Self::HloText),
@@ -47,15 +48,16 @@ impl GraphFormat {
             Some("mlir" | "mlirbc" | "stablehlo") => Err(hlo::stable_hlo()),
             _ => Err(error!(
                 InvalidArgument,
-                "a graph file's name ends in .txtpb, .json or .binpb, and an HLO module's in .hlo, .txt or .pb"
+                "a graph file's name ends in .txtpb, .textproto, .pbtxt, .json or .binpb, and an HLO module's in .hlo, \
+                 .txt or .pb"
             )),
         }
     }
 }
 
 impl Graph {
-    /// Reads a file of at most 64 MiB: a graph as `.txtpb`, `.json` or `.binpb`, HLO text as `.hlo` or `.txt`, or an
-    /// `HloModuleProto` as `.pb`. The graph is verified when it is run.
+    /// Reads a file of at most 64 MiB: a graph as `.txtpb` (or `.textproto` or `.pbtxt`), `.json` or `.binpb`, HLO text as
+    /// `.hlo` or `.txt`, or an `HloModuleProto` as `.pb`. The graph is verified when it is run.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let load = || {
@@ -176,8 +178,28 @@ fn parse_text(text: &str) -> Result<DynamicMessage> {
     check_nesting(text)?;
     DynamicMessage::parse_text_format(GRAPH.clone(), text).map_err(|cause| {
         let label = cause.labels().and_then(|mut labels| labels.next());
-        parser_error(&cause)
-            .context(position_in(text, label.map_or(text.trim_end().len(), |label| label.offset())))
+        let offset = text.floor_char_boundary(label.map_or(text.trim_end().len(), |label| label.offset()));
+        let advice =
+            advice_for(&cause.to_string()).unwrap_or_else(|| stray_character(next_characters(text, offset)));
+        parser_error(&cause).followed_by(advice).context(position_in(text, offset))
+    })
+}
+
+/// The first two characters from an offset on. A parser's position may be just before the one at fault.
+fn next_characters(text: &str, offset: usize) -> &str {
+    let rest = &text[text.floor_char_boundary(offset)..];
+    &rest[..rest.char_indices().nth(2).map_or(rest.len(), |(end, _)| end)]
+}
+
+/// The nearest valid name, if the text parser's message is such as `field 'a' not found for message 'b'`.
+fn advice_for(message: &str) -> Option<String> {
+    let [_, word, _, parent, _] = *Vec::from_iter(message.split('\'')) else { return None };
+    let pool = GRAPH.parent_pool();
+    Some(match pool.get_message_by_name(parent) {
+        Some(message) => suggestion(word, message.fields().map(|field| field.name().to_owned())),
+        None => {
+            suggestion(word, pool.get_enum_by_name(parent)?.values().map(|value| value.name().to_owned()))
+        }
     })
 }
 
@@ -210,19 +232,25 @@ fn check_nesting(text: &str) -> Result<()> {
 
 fn parse_json(text: &str) -> Result<DynamicMessage> {
     let mut deserializer = serde_json::Deserializer::from_str(text);
-    let message = DynamicMessage::deserialize(GRAPH.clone(), &mut deserializer);
-    let check =
-        |message| deserializer.end().and_then(|()| json_check::check(text, GRAPH.clone())).map(|()| message);
-    message.and_then(check).map_err(|cause| {
+    let read = |()| {
+        DynamicMessage::deserialize(GRAPH.clone(), &mut deserializer)
+            .and_then(|it| deserializer.end().map(|()| it))
+    };
+    json_check::check(text, GRAPH.clone()).and_then(read).map_err(|cause| {
         let line = text.lines().nth(cause.line().saturating_sub(1)).unwrap_or_default();
         let rest = line.get(cause.column().saturating_sub(1)..).unwrap_or_default();
-        if cause.is_data() {
+        let message = cause.to_string();
+        if let Some((question, _)) = message.rsplit_once("? at line ") {
+            parser_error(format_args!("line {}, column {}: {question}?", cause.line(), cause.column()))
+        } else if cause.is_data() {
             parser_error(cause)
         } else if rest.starts_with("NaN") || rest.starts_with("Infinity") {
             // Python's `json` module writes these without quotes by default.
             parser_error(format_args!("JSON needs \"NaN\" and \"Infinity\" in quotes: {cause}"))
         } else {
-            parser_error(cause).context("not valid JSON")
+            parser_error(cause)
+                .context("not valid JSON")
+                .followed_by(stray_character(next_characters(rest, 0)))
         }
     })
 }
@@ -281,7 +309,7 @@ mod tests {
         let refusal = |bytes: &[u8], format| parse(bytes, format).unwrap_err().to_string();
         assert_eq!(
             refusal(b"name: 'a'\n  nmae: 'b'", GraphFormat::Text),
-            "line 2, column 3: field 'nmae' not found for message 'crossrep.v1.Graph'"
+            "line 2, column 3: field 'nmae' not found for message 'crossrep.v1.Graph'; did you mean \"name\"?"
         );
         assert_eq!(
             refusal(b"computations {\n", GraphFormat::Text),
@@ -299,6 +327,39 @@ mod tests {
         for number in ["NaN", "Infinity", "-Infinity"] {
             let json = format!(r#"{{"computations": [{{"nodes": [{{"constant": {{"floats": [{number}]"#);
             assert!(refusal(json.as_bytes(), GraphFormat::Json).contains("in quotes"), "{number}");
+        }
+    }
+
+    #[test]
+    fn a_misspelling_gets_the_nearest_name_and_a_stray_character_is_shown() {
+        use GraphFormat::{HloText, Json, Text};
+        for (text, format, advice) in [
+            ("computations { nodes { allreduce {} } }", Text, r#"did you mean "all_reduce"?"#),
+            (
+                "computations { nodes { all_reduce { reduction: SUM } } }",
+                Text,
+                r#"did you mean "REDUCTION_SUM"?"#,
+            ),
+            ("name: “a”", Text, "“ (U+201C) is not ASCII; use a straight quote"),
+            ("name:\u{a0}'a'", Text, "(U+00A0) is not ASCII; use a plain space"),
+            (r#"{"computations": [{"nodes": [{"allRedcue": {}}]}]}"#, Json, r#"did you mean "allReduce"?"#),
+            (
+                r#"{"computations": [{"nodes": [{"convert": {"elementType": "F32"}}]}]}"#,
+                Json,
+                r#""ELEMENT_TYPE_F32"?"#,
+            ),
+            ("{“name”: 1}", Json, "“ (U+201C)"),
+            ("main { a = f32[] constant(−1) }", HloText, "(U+2212) is not ASCII; use a hyphen"),
+            (
+                "main { a = f32[] parameter(0)  b = f32[] multipy(a, a) }",
+                HloText,
+                r#"did you mean "multiply"?"#,
+            ),
+            ("main { a = f32[2] iota(), iota_dimesion=0 }", HloText, r#"did you mean "iota_dimension"?"#),
+            ("main { a = fp32[] parameter(0) }", HloText, r#"did you mean "f32"?"#),
+        ] {
+            let error = parse(text.as_bytes(), format).unwrap_err().to_string();
+            assert!(error.contains(advice), "{text}: {error}");
         }
     }
 

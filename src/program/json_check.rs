@@ -1,5 +1,6 @@
 //! Refuses the JSON that protobuf's own parsers refuse, and that `prost_reflect` would read as something else: a field
-//! that is given twice, and a float just outside the range of a 64-bit integer.
+//! that is given twice, and a float just outside the range of a 64-bit integer. It also finds the nearest name for an
+//! unknown one, which needs to know the message that it stands in.
 
 use std::collections::HashSet;
 use std::fmt;
@@ -7,9 +8,10 @@ use std::fmt;
 use prost_reflect::{Kind, MessageDescriptor};
 use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 
+use super::spelling::suggestion;
 use crate::error::Quoted;
 
-/// Checks a text that has been read as a `message` already.
+/// Checks the text of a `message`.
 pub(super) fn check(text: &str, message: MessageDescriptor) -> serde_json::Result<()> {
     ValueOf(Some(Kind::Message(message))).deserialize(&mut serde_json::Deserializer::from_str(text))
 }
@@ -39,6 +41,10 @@ impl<'de> Visitor<'de> for ValueOf {
         while let Some(key) = entries.next_key::<String>()? {
             let field =
                 message.and_then(|it| it.get_field_by_json_name(&key).or_else(|| it.get_field_by_name(&key)));
+            if let (Some(message), None) = (message, &field) {
+                let suggestion = suggestion(&key, message.fields().map(|field| field.json_name().to_owned()));
+                return Err(A::Error::custom(format_args!("unrecognized field name '{key}'{suggestion}")));
+            }
             if !seen.insert(field.as_ref().map_or(&*key, |field| field.name()).to_owned()) {
                 return Err(A::Error::custom(format_args!("the field {} is given twice", Quoted(&key))));
             }
@@ -76,8 +82,13 @@ impl<'de> Visitor<'de> for ValueOf {
         Ok(())
     }
 
-    fn visit_str<E: Error>(self, _: &str) -> Result<(), E> {
-        Ok(())
+    fn visit_str<E: Error>(self, text: &str) -> Result<(), E> {
+        let Some(Kind::Enum(values)) = self.0 else { return Ok(()) };
+        if values.get_value_by_name(text).is_some() {
+            return Ok(());
+        }
+        let suggestion = suggestion(text, values.values().map(|value| value.name().to_owned()));
+        Err(E::custom(format_args!("unrecognized enum value '{text}'{suggestion}")))
     }
 
     fn visit_unit<E: Error>(self) -> Result<(), E> {

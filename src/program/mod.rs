@@ -13,6 +13,7 @@ pub(crate) mod import;
 mod json_check;
 pub(crate) mod kernel;
 pub(crate) mod run;
+mod spelling;
 #[cfg(test)]
 pub(crate) mod tests;
 pub(crate) mod unknown_fields;

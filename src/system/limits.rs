@@ -13,6 +13,21 @@ pub(crate) fn cores() -> usize {
     *CORES
 }
 
+/// What libraries go by when they choose their loops: the CPU's model, and the widest vectors that it offers here.
+#[cfg(feature = "cluster")]
+pub(crate) fn cpu_kind() -> String {
+    let description = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let field = |name: &str| {
+        let mut fields = description.lines().filter_map(|line| line.split_once(':'));
+        fields.find(|(key, _)| key.trim() == name).map_or("", |(_, value)| value.trim())
+    };
+    let model = ["vendor_id", "cpu family", "model", "CPU implementer", "CPU part"].map(field);
+    let vectors =
+        ["avx512f", "avx2"].into_iter().find(|&wanted| field("flags").split(' ').any(|flag| flag == wanted));
+    let parts = [std::env::consts::ARCH].into_iter().chain(model).chain(vectors);
+    Vec::from_iter(parts.filter(|part| !part.is_empty())).join(" ")
+}
+
 /// The machine's memory, or the cgroup's limit if that is lower.
 pub(crate) fn memory_bytes() -> u64 {
     cgroup_limit_bytes().unwrap_or_else(installed_bytes)

@@ -10,13 +10,15 @@ pub(crate) mod fork;
 pub(crate) mod fork_mutex;
 pub(crate) mod heap;
 pub(crate) mod hedge;
+#[cfg(feature = "program")]
+pub(crate) mod helpers;
 pub(crate) mod id;
 pub(crate) mod interrupt;
 pub(crate) mod limits;
 pub(crate) mod loan;
 pub(crate) mod net;
 pub(crate) mod peer_user;
-#[cfg(feature = "cluster")]
+#[cfg(feature = "program")]
 pub(crate) mod priority;
 pub(crate) mod process;
 pub(crate) mod readiness;

@@ -1,130 +1,12 @@
-//! Element types, and the Rust types that stand for them.
-
-use std::fmt;
+//! The Rust types that stand for element types, and their bytes.
 
 use bytemuck::{CheckedBitPattern, NoUninit, Zeroable};
 use half::{bf16, f16};
 use num_complex::{Complex32, Complex64};
 
+use super::ElementType::{self, *};
+
 const _: () = assert!(cfg!(target_endian = "little"), "tensors are little-endian in memory and on the wire");
-
-/// The type of a tensor's elements. Each has the number that XLA's `PrimitiveType` gives it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum ElementType {
-    /// A boolean, stored as a byte that is 0 or 1.
-    Pred = 1,
-    /// `i8`.
-    S8 = 2,
-    /// `i16`.
-    S16 = 3,
-    /// `i32`.
-    S32 = 4,
-    /// `i64`.
-    S64 = 5,
-    /// `u8`.
-    U8 = 6,
-    /// `u16`.
-    U16 = 7,
-    /// `u32`.
-    U32 = 8,
-    /// `u64`.
-    U64 = 9,
-    /// IEEE half precision.
-    F16 = 10,
-    /// `f32`.
-    F32 = 11,
-    /// `f64`.
-    F64 = 12,
-    /// A complex number of two `f32`.
-    C64 = 15,
-    /// The upper half of an `f32`.
-    Bf16 = 16,
-    /// A complex number of two `f64`.
-    C128 = 18,
-    /// An 8-bit float with five exponent bits. Collectives move it, but do not reduce it.
-    F8E5M2 = 19,
-    /// An 8-bit float with four exponent bits and no infinity. Collectives move it, but do not reduce it.
-    F8E4M3Fn = 20,
-}
-
-use ElementType::*;
-
-impl ElementType {
-    pub(crate) const ALL: [Self; 17] =
-        [Pred, S8, S16, S32, S64, U8, U16, U32, U64, F16, Bf16, F32, F64, C64, C128, F8E5M2, F8E4M3Fn];
-
-    /// The bytes that one element takes.
-    pub const fn size(self) -> usize {
-        match self {
-            Pred | S8 | U8 | F8E5M2 | F8E4M3Fn => 1,
-            S16 | U16 | F16 | Bf16 => 2,
-            S32 | U32 | F32 => 4,
-            S64 | U64 | F64 | C64 => 8,
-            C128 => 16,
-        }
-    }
-
-    /// Its name in XLA.
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Pred => "pred",
-            S8 => "s8",
-            S16 => "s16",
-            S32 => "s32",
-            S64 => "s64",
-            U8 => "u8",
-            U16 => "u16",
-            U32 => "u32",
-            U64 => "u64",
-            F16 => "f16",
-            Bf16 => "bf16",
-            F32 => "f32",
-            F64 => "f64",
-            C64 => "c64",
-            C128 => "c128",
-            F8E5M2 => "f8e5m2",
-            F8E4M3Fn => "f8e4m3fn",
-        }
-    }
-
-    /// For language bindings. The type with this name in XLA, such as `f32`.
-    #[doc(hidden)]
-    pub fn from_name(name: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|element_type| element_type.name() == name)
-    }
-
-    /// The type with this number in XLA's `PrimitiveType`.
-    pub(crate) fn from_number(number: i32) -> Option<Self> {
-        Self::ALL.into_iter().find(|&element_type| element_type as i32 == number)
-    }
-
-    pub(crate) fn is_integer(self) -> bool {
-        matches!(self, S8 | S16 | S32 | S64 | U8 | U16 | U32 | U64)
-    }
-
-    /// The type in which its arithmetic is done: `f32` for the narrower floats, and else itself.
-    #[cfg(any(test, feature = "program"))]
-    pub(crate) fn widened(self) -> Self {
-        if matches!(self, F16 | Bf16 | F8E5M2 | F8E4M3Fn) { F32 } else { self }
-    }
-
-    /// Whether it is a real floating-point type of at least 16 bits.
-    pub(crate) fn is_float(self) -> bool {
-        matches!(self, F16 | Bf16 | F32 | F64)
-    }
-
-    pub(crate) fn is_complex(self) -> bool {
-        matches!(self, C64 | C128)
-    }
-}
-
-/// XLA's spelling, such as `f32` or `pred`.
-impl fmt::Display for ElementType {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
-    }
-}
 
 /// Keeps other crates from implementing [`Element`], and hides the `bytemuck` traits from the public interface.
 mod sealed {
@@ -161,11 +43,16 @@ pub(super) fn values_of<T: Element>(bytes: &[u8]) -> &[T] {
     bytemuck::checked::cast_slice(bytes)
 }
 
-/// Makes every boolean 0 or 1. Any bits are a valid value of the other types.
+/// Makes every boolean 0 or 1, and clears the unused bits of a type of under 8. Any bits are a valid value of the other
+/// types.
 pub(super) fn normalize(element_type: ElementType, bytes: &mut [u8]) {
     if element_type == Pred {
         for byte in bytes {
             *byte = u8::from(*byte != 0);
+        }
+    } else if element_type.bits() < 8 {
+        for byte in bytes {
+            *byte &= (1 << element_type.bits()) - 1;
         }
     }
 }

@@ -2,12 +2,13 @@
 
 mod display;
 mod element;
-pub(crate) mod float8;
+mod element_type;
 pub(crate) mod number;
 #[cfg(test)]
 pub(crate) mod random;
 mod shape;
 mod shared;
+pub(crate) mod small;
 mod spare;
 mod storage;
 
@@ -16,13 +17,15 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-pub use element::{Element, ElementType};
+pub use element::Element;
 pub(crate) use element::{bytes_of, with_all_bytes_mut, with_bytes_mut};
-pub(crate) use number::{Exact, Number, with_number};
+pub use element_type::ElementType;
+pub(crate) use element_type::{Encoding, number_type, with_number};
+pub(crate) use number::{Exact, Number};
 pub use shape::Shape;
 pub use shared::SharedBuffer;
-#[cfg(feature = "cluster")]
-pub(crate) use spare::in_domain;
+#[cfg(feature = "program")]
+pub(crate) use spare::{current_domain, in_domain};
 pub(crate) use storage::Storage;
 
 use crate::error::{Result, require};
@@ -64,6 +67,7 @@ impl Tensor {
     }
 
     /// The elements as little-endian bytes, in row-major order.
+    #[inline]
     pub fn as_bytes(&self) -> &[u8] {
         &self.storage[self.range.clone()]
     }
@@ -130,6 +134,15 @@ impl Tensor {
             *self = Self::from_bytes(self.shape.clone(), self.as_bytes())?;
         }
         Ok(&mut Arc::get_mut(&mut self.storage).expect("a copy is not shared")[self.range.clone()])
+    }
+
+    /// The bytes, for writing, if they are all of an allocation that nothing else shares.
+    #[cfg(feature = "program")]
+    #[inline]
+    pub(crate) fn unshared_bytes(&mut self) -> Option<&mut [u8]> {
+        Arc::get_mut(&mut self.storage)
+            .map(|storage| &mut **storage)
+            .filter(|it| it.len() == self.range.len())
     }
 
     /// The bytes as `Bytes`, without a copy, so that they can go into a protobuf message.

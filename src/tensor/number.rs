@@ -4,8 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 use num_complex::Complex;
 
-use super::ElementType;
-use super::float8::Float8;
+use super::{ElementType, with_number};
 
 /// A value of any element type, held without loss. Every conversion goes through it, and where both types are known at
 /// compile time it is optimised away.
@@ -117,16 +116,6 @@ macro_rules! half_numbers {
 
 half_numbers!(f16, bf16);
 
-impl<const MANTISSA_BITS: u8> Number for Float8<MANTISSA_BITS> {
-    fn to_exact(self) -> Exact {
-        Exact::Real(self.to_f64())
-    }
-
-    fn from_exact(value: Exact) -> Self {
-        Self::from_f64(f64::from_exact(value))
-    }
-}
-
 impl<T: Number + Into<f64>> Number for Complex<T> {
     #[inline(always)]
     fn to_exact(self) -> Exact {
@@ -139,27 +128,6 @@ impl<T: Number + Into<f64>> Number for Complex<T> {
         Self::new(T::from_exact(value), T::from_exact(Exact::Real(imaginary)))
     }
 }
-
-/// Evaluates an expression with `$alias` naming the [`Number`] that stores an element type.
-macro_rules! with_number {
-    ($element_type:expr, $alias:ident => $body:expr) => {
-        $crate::tensor::with_number!(@match $element_type, $alias, $body,
-            Pred $crate::tensor::number::Pred, S8 i8, S16 i16, S32 i32, S64 i64, U8 u8, U16 u16, U32 u32, U64 u64,
-            F16 half::f16, Bf16 half::bf16, F32 f32, F64 f64, C64 num_complex::Complex32,
-            C128 num_complex::Complex64, F8E5M2 $crate::tensor::float8::F8E5M2,
-            F8E4M3Fn $crate::tensor::float8::F8E4M3Fn)
-    };
-    (@match $element_type:expr, $alias:ident, $body:expr, $($variant:ident $number:ty),*) => {
-        match $element_type {
-            $($crate::tensor::ElementType::$variant => {
-                type $alias = $number;
-                $body
-            })*
-        }
-    };
-}
-
-pub(crate) use with_number;
 
 #[cfg(test)]
 mod tests {

@@ -15,7 +15,7 @@ pub(crate) fn random_tensor(random: &mut fastrand::Rng, element_type: ElementTyp
         let value = Exact::Complex(float(), float());
         if element_type == ElementType::Pred {
             element[0] &= 1;
-        } else if !element_type.is_integer() && random.u8(..20) > 0 {
+        } else if !element_type.widened().is_integer() && random.u8(..20) > 0 {
             value.write(element_type, element);
         }
     }

@@ -1,31 +1,39 @@
-//! A cache of large memory mappings that were just freed. A loop allocates the same sizes again and again, and faulting
-//! in new pages costs as much as a copy.
+//! A cache of large allocations that were just freed. A loop allocates the same sizes again and again, and faulting in
+//! new pages costs as much as a copy.
 //!
-//! A request that finds no mapping of its size first releases as many cached bytes. So the cache never raises the
-//! process's peak memory.
+//! A request that finds none of its size first releases as many cached bytes, unless the cache is within its allowance.
+//! So the cache raises the process's peak memory by no more than that.
 //!
-//! A mapping keeps its contents only within one *domain*, which on a worker is one owner. So even a kernel that failed to
+//! An allocation keeps its contents only within one *domain*, which on a worker is one owner. So even a kernel that failed to
 //! write all of its result could not show one owner's data to another.
 
 use std::cell::Cell;
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use memmap2::MmapMut;
-
+use super::storage::Allocation;
 use crate::system::fork_mutex::{ForkMutex, ForkState};
+use crate::system::{heap, limits};
 
-/// How long a mapping stays in the cache.
+/// How long an allocation stays in the cache.
 const KEEP_TIME: Duration = Duration::from_millis(500);
-/// The most mappings in the cache.
-const KEPT_MAX: usize = 64;
+/// The most allocations in the cache.
+const KEPT_MAX: usize = 256;
+/// What the cache may hold while other sizes are allocated. It is part of the memory that a worker does not offer.
+static ALLOWANCE_BYTES: LazyLock<usize> =
+    LazyLock::new(|| (limits::memory_bytes() / 32).min(256 << 20) as usize);
 
 thread_local! {
     /// The domain in which this thread allocates.
     static DOMAIN: Cell<u64> = const { Cell::new(0) };
 }
 
+pub(crate) fn current_domain() -> u64 {
+    DOMAIN.get()
+}
+
 /// Does `work`, whose allocations on this thread belong to `domain`.
-#[cfg(any(test, feature = "cluster"))]
+#[cfg(any(test, feature = "program"))]
 pub(crate) fn in_domain<T>(domain: u64, work: impl FnOnce() -> T) -> T {
     /// Puts the earlier domain back, also after a panic.
     struct Earlier(u64);
@@ -40,26 +48,30 @@ pub(crate) fn in_domain<T>(domain: u64, work: impl FnOnce() -> T) -> T {
     work()
 }
 
-/// A memory mapping, and the domain whose data it holds.
-pub(super) struct Mapping {
-    pub(super) pages: MmapMut,
+/// An allocation in the cache. It counts as no thread's memory.
+struct Spare {
+    allocation: Allocation,
+    /// The domain whose data it holds.
     domain: u64,
+    freed: Instant,
 }
 
-impl Mapping {
-    pub(super) fn new(pages: MmapMut) -> Self {
-        Self { pages, domain: DOMAIN.get() }
+impl Spare {
+    /// Makes it this thread's memory again.
+    fn adopt(self) -> Allocation {
+        heap::count(self.allocation.bytes().len() as isize);
+        self.allocation
     }
 }
 
 struct Spares {
-    /// Each mapping with the time at which it was freed, oldest first.
-    mappings: Vec<(Mapping, Instant)>,
-    /// Whether the thread that releases old mappings is running.
+    /// Oldest first.
+    spares: Vec<Spare>,
+    /// Whether the thread that releases old ones is running.
     has_sweeper: bool,
 }
 
-static SPARES: ForkMutex<Spares> = ForkMutex::new(Spares { mappings: Vec::new(), has_sweeper: false });
+static SPARES: ForkMutex<Spares> = ForkMutex::new(Spares { spares: Vec::new(), has_sweeper: false });
 
 impl ForkState for Spares {
     fn mutex() -> &'static ForkMutex<Self> {
@@ -68,56 +80,63 @@ impl ForkState for Spares {
 
     /// The child has no sweeper thread, so it releases them all now.
     fn after_fork_in_child(&mut self) {
-        self.mappings.clear();
+        self.spares.clear();
         self.has_sweeper = false;
     }
 }
 
-/// Takes a mapping of this length from the cache, if there is one. It has zeros, or old contents of this thread's domain.
-pub(super) fn take(len: usize) -> Option<Mapping> {
-    let mut spares = SPARES.lock();
-    if let Some(index) = spares.mappings.iter().rposition(|(mapping, _)| mapping.pages.len() == len) {
-        let Mapping { mut pages, domain } = spares.mappings.remove(index).0;
-        drop(spares);
-        if domain != DOMAIN.get() {
-            pages.fill(0);
+/// Takes an allocation of this length from the cache, if there is one. It has zeros, or old contents of this thread's domain.
+pub(super) fn take(len: usize) -> Option<Allocation> {
+    let allowance = *ALLOWANCE_BYTES;
+    let mut cache = SPARES.lock();
+    let bytes = |spare: &Spare| spare.allocation.bytes().len();
+    if let Some(index) = cache.spares.iter().rposition(|spare| bytes(spare) == len) {
+        let mut spare = cache.spares.remove(index);
+        drop(cache);
+        if spare.domain != DOMAIN.get() {
+            spare.allocation.bytes_mut().fill(0);
         }
-        return Some(Mapping::new(pages));
+        return Some(spare.adopt());
     }
+    let excess = cache.spares.iter().map(bytes).sum::<usize>().saturating_sub(allowance);
     let mut released_bytes = 0;
     let mut count = 0;
-    while released_bytes < len && count < spares.mappings.len() {
-        released_bytes += spares.mappings[count].0.pages.len();
+    while released_bytes < excess.min(len) {
+        released_bytes += bytes(&cache.spares[count]);
         count += 1;
     }
-    let released: Vec<_> = spares.mappings.drain(..count).collect();
+    let released: Vec<_> = cache.spares.drain(..count).map(Spare::adopt).collect();
     // Unmapping is slow, so it happens after the lock is released.
-    drop(spares);
+    drop(cache);
     drop(released);
     None
 }
 
-/// Puts a freed mapping into the cache, or unmaps it if the cache is full.
-pub(super) fn put(mapping: Mapping) {
-    let mut spares = SPARES.lock();
-    if !spares.has_sweeper {
-        spares.has_sweeper = std::thread::Builder::new().name("crossrep-sweep".into()).spawn(sweep).is_ok();
+/// Puts a freed allocation into the cache. If that is full, the oldest one is released.
+pub(super) fn put(allocation: Allocation, domain: u64) {
+    let mut cache = SPARES.lock();
+    if !cache.has_sweeper {
+        cache.has_sweeper = std::thread::Builder::new().name("crossrep-sweep".into()).spawn(sweep).is_ok();
     }
-    if spares.has_sweeper && spares.mappings.len() < KEPT_MAX {
-        spares.mappings.push((mapping, Instant::now()));
+    if cache.has_sweeper {
+        heap::count(-(allocation.bytes().len() as isize));
+        cache.spares.push(Spare { allocation, domain, freed: Instant::now() });
     }
+    let oldest = (cache.spares.len() > KEPT_MAX).then(|| cache.spares.remove(0).adopt());
+    drop(cache);
+    drop(oldest);
 }
 
-/// The sweeper thread. It releases mappings that have been kept long enough, and ends when the cache is empty.
+/// The sweeper thread. It releases what has been kept long enough, and ends when the cache is empty.
 fn sweep() {
     loop {
         std::thread::sleep(KEEP_TIME / 2);
-        let mut spares = SPARES.lock();
+        let mut cache = SPARES.lock();
         let expired: Vec<_> =
-            spares.mappings.extract_if(.., |(_, since)| since.elapsed() >= KEEP_TIME).collect();
-        spares.has_sweeper = !spares.mappings.is_empty();
-        let is_done = !spares.has_sweeper;
-        drop(spares);
+            cache.spares.extract_if(.., |spare| spare.freed.elapsed() >= KEEP_TIME).collect();
+        cache.has_sweeper = !cache.spares.is_empty();
+        let is_done = !cache.has_sweeper;
+        drop(cache);
         drop(expired);
         if is_done {
             return;

@@ -6,7 +6,7 @@ use bytemuck::{Pod, Zeroable};
 use bytesize::ByteSize;
 use memmap2::{Advice, MmapMut};
 
-use super::spare::{self, Mapping};
+use super::spare;
 use crate::error::{Culprit, Result, error};
 use crate::system::heap;
 
@@ -14,20 +14,54 @@ use crate::system::heap;
 /// faults rare, and dropping it returns the memory to the system within a second.
 const MAPPED_BYTES_MIN: usize = 1 << 20;
 
+/// From this size on, freed storage is kept for a moment, to be used again.
+const RECYCLED_BYTES_MIN: usize = 32 << 10;
+
 /// The unit of a heap allocation, which aligns it for the largest element type.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(16))]
-struct Aligned([u8; 16]);
+pub(super) struct Aligned([u8; 16]);
 
-enum Allocation {
+pub(super) enum Allocation {
     Heap(Box<[Aligned]>),
-    Mapped(Mapping),
+    Mapped(MmapMut),
 }
 
 impl Allocation {
-    fn mapped(mapping: Mapping) -> Self {
-        heap::count(mapping.pages.len() as isize);
-        Self::Mapped(mapping)
+    /// Allocates zeros. `len` must be a multiple of the alignment.
+    fn new(len: usize) -> Option<Self> {
+        if len < MAPPED_BYTES_MIN {
+            return bytemuck::try_zeroed_slice_box(len / size_of::<Aligned>()).ok().map(Self::Heap);
+        }
+        let pages = MmapMut::map_anon(len).ok()?;
+        // This is only a hint, which some kernels refuse.
+        let _ = pages.advise(Advice::HugePage);
+        heap::count(len as isize);
+        Some(Self::Mapped(pages))
+    }
+
+    #[inline]
+    pub(super) fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Heap(words) => bytemuck::cast_slice(words),
+            Self::Mapped(pages) => pages,
+        }
+    }
+
+    #[inline]
+    pub(super) fn bytes_mut(&mut self) -> &mut [u8] {
+        match self {
+            Self::Heap(words) => bytemuck::cast_slice_mut(words),
+            Self::Mapped(pages) => pages,
+        }
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        if let Self::Mapped(pages) = self {
+            heap::count(-(pages.len() as isize));
+        }
     }
 }
 
@@ -36,6 +70,8 @@ impl Allocation {
 pub(crate) struct Storage {
     memory: Allocation,
     len: usize,
+    /// The domain in which it was allocated.
+    domain: u64,
 }
 
 impl Storage {
@@ -52,42 +88,31 @@ impl Storage {
         Self::recycled(len).map_or_else(|| Self::fresh(len), Ok)
     }
 
-    /// Reuses a mapping that was just freed, with its old contents.
+    /// Reuses an allocation that was just freed, with its old contents.
     fn recycled(len: usize) -> Option<Self> {
-        let mapping = if len < MAPPED_BYTES_MIN { None } else { spare::take(len) };
-        mapping.map(|mapping| Self { memory: Allocation::mapped(mapping), len })
+        let padded = len.checked_next_multiple_of(size_of::<Aligned>()).filter(|_| len >= RECYCLED_BYTES_MIN);
+        Some(Self { memory: spare::take(padded?)?, len, domain: spare::current_domain() })
     }
 
     /// Allocates new memory, which is zeros.
     fn fresh(len: usize) -> Result<Self> {
-        let memory = if len < MAPPED_BYTES_MIN {
-            bytemuck::try_zeroed_slice_box(len.div_ceil(size_of::<Aligned>())).ok().map(Allocation::Heap)
-        } else if let Ok(mapping) = MmapMut::map_anon(len) {
-            // This is only a hint, which some kernels refuse.
-            let _ = mapping.advise(Advice::HugePage);
-            Some(Allocation::mapped(Mapping::new(mapping)))
-        } else {
-            None
-        };
+        let memory = len.checked_next_multiple_of(size_of::<Aligned>()).and_then(Allocation::new);
         let refusal = || error!(ResourceExhausted, "cannot allocate {}", ByteSize(len as u64));
         let memory = memory.ok_or_else(|| refusal().caused_by(Culprit::Worker))?;
-        Ok(Self { memory, len })
+        Ok(Self { memory, len, domain: spare::current_domain() })
     }
 }
 
 impl Default for Storage {
     fn default() -> Self {
-        Self { memory: Allocation::Heap(Box::default()), len: 0 }
+        Self { memory: Allocation::Heap(Box::default()), len: 0, domain: 0 }
     }
 }
 
 impl Drop for Storage {
     fn drop(&mut self) {
-        if let Allocation::Mapped(mapping) =
-            std::mem::replace(&mut self.memory, Allocation::Heap(Box::default()))
-        {
-            heap::count(-(mapping.pages.len() as isize));
-            spare::put(mapping);
+        if self.len >= RECYCLED_BYTES_MIN {
+            spare::put(std::mem::replace(&mut self.memory, Allocation::Heap(Box::default())), self.domain);
         }
     }
 }
@@ -97,20 +122,14 @@ impl Deref for Storage {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        match &self.memory {
-            Allocation::Heap(words) => &bytemuck::cast_slice(words)[..self.len],
-            Allocation::Mapped(mapping) => &mapping.pages[..self.len],
-        }
+        &self.memory.bytes()[..self.len]
     }
 }
 
 impl DerefMut for Storage {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        match &mut self.memory {
-            Allocation::Heap(words) => &mut bytemuck::cast_slice_mut(words)[..self.len],
-            Allocation::Mapped(mapping) => &mut mapping.pages[..self.len],
-        }
+        &mut self.memory.bytes_mut()[..self.len]
     }
 }
 

@@ -4,7 +4,7 @@
 
 use super::proto::v1::{self, TensorEncoding};
 use crate::error::{Error, Result, counted, error, require};
-use crate::tensor::{ElementType, Exact, Shape, Tensor};
+use crate::tensor::{ElementType, Encoding, Exact, Shape, Tensor};
 
 /// Reads the element type of an array from its protobuf number.
 pub(crate) fn element_type(number: i32) -> Result<ElementType> {
@@ -65,7 +65,8 @@ impl TryFrom<&v1::Tensor> for Tensor {
             (None, _) => (list_field_for(kind), 0),
         };
         require!(
-            field == list_field_for(kind) || (kind.is_integer() && matches!(field, "ints" | "uints")),
+            field == list_field_for(kind)
+                || (kind.widened().is_integer() && matches!(field, "ints" | "uints")),
             "the values of {shape} go in {} or data, not in {field}",
             list_field_for(kind)
         );
@@ -86,7 +87,7 @@ impl TryFrom<&v1::Tensor> for Tensor {
             for (index, element) in bytes.chunks_exact_mut(kind.size()).enumerate() {
                 let value = value_at(index);
                 value.write(kind, element);
-                if let Some(lost) = out_of_range(value, Exact::read(kind, element)) {
+                if let Some(lost) = out_of_range(kind, value, Exact::read(kind, element)) {
                     return Err(error!(
                         InvalidArgument,
                         "{lost} (element {index}) is out of range for {kind}"
@@ -100,19 +101,20 @@ impl TryFrom<&v1::Tensor> for Tensor {
 
 /// The name of the list in a tensor's message that holds values of this type.
 fn list_field_for(element_type: ElementType) -> &'static str {
-    use ElementType::*;
-    match element_type {
-        Pred => "bools",
-        S8 | S16 | S32 | S64 => "ints",
-        U8 | U16 | U32 | U64 => "uints",
-        F16 | Bf16 | F32 | F64 | C64 | C128 | F8E5M2 | F8E4M3Fn => "floats",
+    match element_type.encoding() {
+        Encoding::Boolean => "bools",
+        Encoding::Signed(_) => "ints",
+        Encoding::Unsigned(_) => "uints",
+        Encoding::Float(..) | Encoding::Mini(_) | Encoding::Complex(_) => "floats",
     }
 }
 
-/// The `given` number as text, if storing it did more than round it: it wrapped, or became infinite or NaN.
-fn out_of_range(given: Exact, stored: Exact) -> Option<String> {
+/// The `given` number as text, if storing it did more than round it: it wrapped, saturated, or became infinite or
+/// NaN.
+fn out_of_range(kind: ElementType, given: Exact, stored: Exact) -> Option<String> {
     let real = |given: f64, stored: f64| {
-        (given.classify() != stored.classify() && !stored.is_finite()).then(|| format!("{given:?}"))
+        (given.classify() != stored.classify() && !stored.is_finite() || kind.saturates_at(given))
+            .then(|| format!("{given:?}"))
     };
     let whole = |value| match value {
         Exact::Signed(value) => i128::from(value),

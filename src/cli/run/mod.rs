@@ -4,16 +4,20 @@ mod progress;
 mod trace;
 
 use std::convert::Infallible;
+use std::ffi::OsString;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use clap::builder::{OsStringValueParser, TypedValueParser};
+
 use super::check::ProgramArgs;
 use super::flags::{duration, label};
 use super::security::ClientArgs;
 use super::signals::StopSignals;
+use crate::cluster::client::inputs::{InputFile, OtherTypes};
 use crate::cluster::client::tensor_file;
 use crate::cluster::client::{Argument, Client, Cluster, Value, files, inputs};
 use crate::collective::groups::Grid;
@@ -28,9 +32,13 @@ pub(super) struct Args {
     /// The coordinator [default: a cluster inside this process]
     #[arg(long, value_name = "URL", value_parser = Cluster::remote)]
     server: Option<Cluster>,
-    /// A .safetensors or .npz file, with tensors named arg0, arg1... or after the parameters
-    #[arg(long, value_name = "FILE")]
-    inputs: Option<PathBuf>,
+    /// A .safetensors or .npz file, with tensors named after the parameters or arg0, arg1..., or a .npy file for one
+    /// parameter. It may be given several times
+    #[arg(long, value_name = "[NAME=]FILE", value_parser = OsStringValueParser::new().map(input_file))]
+    inputs: Vec<InputFile>,
+    /// Convert inputs to their parameters' types, such as NumPy's float64 to f32
+    #[arg(long)]
+    cast: bool,
     /// A .safetensors or .npz file to write, with tensors named out0, out1... [default: print the results]
     #[arg(long, value_name = "FILE")]
     output: Option<PathBuf>,
@@ -62,10 +70,18 @@ pub(super) struct Args {
     security: ClientArgs,
 }
 
+/// Reads `FILE` or `NAME=FILE`. A file's own name may hold an `=`.
+fn input_file(text: OsString) -> InputFile {
+    match text.to_str().and_then(|text| text.split_once('=')).filter(|_| !Path::new(&text).exists()) {
+        Some((name, path)) => InputFile { parameter: Some(name.to_owned()), path: path.into() },
+        None => InputFile { parameter: None, path: text.into() },
+    }
+}
+
 pub(super) fn run(args: Args) -> Result<()> {
     let (graph, program) = args.program.load()?;
     check_files(&args, &program)?;
-    let arguments = arguments(args.inputs.as_deref(), &program)?;
+    let arguments = arguments(&args, &program)?;
 
     let cluster = args.server.unwrap_or_else(Cluster::local).with_relay_only(args.relay_only);
     let cluster = cluster.with_credentials(args.security.credentials()?);
@@ -121,10 +137,11 @@ fn check_files(args: &Args, program: &Program) -> Result<()> {
         tensor_file::check_output(path, &stored.collect::<Result<Vec<_>>>().map_err(in_file(path))?)?;
     }
     if let Some(path) = &args.trace {
-        let others = [Some(&args.program.path), args.inputs.as_ref(), args.output.as_ref()];
+        let mut others =
+            args.inputs.iter().map(|input| &input.path).chain([&args.program.path]).chain(&args.output);
         let resolved = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
         require!(
-            others.into_iter().flatten().all(|other| resolved(other) != resolved(path)),
+            others.all(|other| resolved(other) != resolved(path)),
             "the trace would overwrite the program, the inputs or the output; give it a file of its own"
         );
         check_replaceable(path)?;
@@ -154,10 +171,10 @@ async fn run_interruptibly<T: Send + 'static>(
     }
 }
 
-/// Reads the program's arguments from the tensor file at `path`.
-fn arguments(path: Option<&Path>, program: &Program) -> Result<Vec<Argument>> {
+/// Reads the program's arguments from the tensor files.
+fn arguments(args: &Args, program: &Program) -> Result<Vec<Argument>> {
     let parameters = &program.signature.parameters;
-    let Some(path) = path else {
+    if args.inputs.is_empty() {
         require!(
             parameters.is_empty(),
             "the program takes {} ({}); give a tensor file with --inputs",
@@ -165,8 +182,9 @@ fn arguments(path: Option<&Path>, program: &Program) -> Result<Vec<Argument>> {
             listed(parameters.iter().map(|it| format!("{} of {}", Quoted(&it.name), it.sharded.whole)))
         );
         return Ok(Vec::new());
-    };
-    let found = inputs::read(path, parameters, program.signature.device_count())?;
+    }
+    let other_types = if args.cast { OtherTypes::Cast } else { OtherTypes::SuggestCast };
+    let found = inputs::read(&args.inputs, parameters, program.signature.device_count(), other_types)?;
     let arguments = found.values.into_iter().map(|value| value.map(Argument::from)).collect::<Result<_>>()?;
     if !found.unused.is_empty() {
         tracing::warn!("no parameter takes the input {}", found.unused);

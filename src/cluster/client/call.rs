@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use super::callbacks::CallbackHandler;
 use super::cluster::Cluster;
 use super::leases::Leases;
 use super::progress::TransferProgress;
@@ -44,6 +45,7 @@ pub(super) struct RunOptions {
     pub(super) waits_for_pool: bool,
     pub(super) priority: i32,
     pub(super) stall_timeout: Option<Duration>,
+    pub(super) callbacks: CallbackHandler,
     /// Where to put the description of a run that has succeeded, with its timelines.
     pub(super) recording: Option<Recording>,
 }

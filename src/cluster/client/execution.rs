@@ -90,10 +90,14 @@ impl ClientCall {
         keep_results: bool,
     ) -> Result<Vec<RunValue>> {
         let request_id = RequestId::random();
-        self.retry_while_crowded("the run", || {
+        let run = self.retry_while_crowded("the run", || {
             self.submit_once(program, arguments.clone(), keep_results, request_id)
-        })
-        .await
+        });
+        tokio::select! {
+            biased;
+            outcome = run => outcome.map_err(|error| program.locate(error)),
+            error = self.read_callbacks(request_id.to_string()), if program.signature.callback_bytes.is_some() => Err(error),
+        }
     }
 
     /// Repeats `attempt` while the cluster is unavailable, or has no room for `subject` now.
@@ -148,6 +152,7 @@ impl ClientCall {
                 stall_timeout: self.options.stall_timeout.map(duration::encode),
                 request_id: request_id.to_string(),
                 record_timelines: self.options.recording.is_some(),
+                read_callbacks: program.signature.callback_bytes.is_some(),
                 ..Default::default()
             };
             self.programs().execute(request).await

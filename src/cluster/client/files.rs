@@ -27,7 +27,9 @@ impl Client {
     pub fn restore(&self, program: &Program, path: impl AsRef<Path>) -> Result<Vec<Option<Buffer>>> {
         let program = self.own(program)?;
         let path = path.as_ref();
-        let found = inputs::read(path, &program.signature.parameters, program.signature.device_count())?;
+        let file = inputs::InputFile { parameter: None, path: path.to_owned() };
+        let (parameters, device_count) = (&program.signature.parameters, program.signature.device_count());
+        let found = inputs::read(&[file], parameters, device_count, inputs::OtherTypes::Refuse)?;
         if !found.unused.is_empty() {
             return Err(in_file(path)(error!(
                 InvalidArgument,

@@ -30,6 +30,7 @@
 
 mod argument;
 mod call;
+mod callbacks;
 mod cluster;
 mod execution;
 pub(crate) mod files;
@@ -52,6 +53,8 @@ use tracing::Instrument;
 
 pub use self::argument::Argument;
 use self::call::{ClientCall, ClusterConnection, RunOptions};
+use self::callbacks::CallbackHandler;
+pub use self::callbacks::CallbackValues;
 pub use self::cluster::Cluster;
 pub use self::handles::{Buffer, Program};
 use self::leases::BufferLease;
@@ -172,6 +175,17 @@ impl Client {
     #[must_use]
     pub fn with_stall_timeout(&self, timeout: Duration) -> Self {
         self.with_options(|options| options.stall_timeout = Some(timeout))
+    }
+
+    /// A client that gives `handle` the values of each [callback](crate::graph::Builder::callback), on another thread and
+    /// one at a time. A run returns only once they have all been handled, and an error ends it. By default they are
+    /// printed to standard error.
+    #[must_use]
+    pub fn with_callbacks(
+        &self,
+        handle: impl Fn(CallbackValues) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        self.with_options(|options| options.callbacks = CallbackHandler(Arc::new(handle)))
     }
 
     /// A clone that records the timelines of its first run.

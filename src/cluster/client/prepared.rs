@@ -1,12 +1,13 @@
 //! A graph that is ready to be sent to a cluster.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
 use super::leases::ProgramLease;
 use super::value::{Shards, Value};
-use crate::error::{Result, counted, error};
+use crate::error::{Error, Result, counted, error};
 use crate::program::codec;
 use crate::program::compile::{Parameter, Program, ProgramSignature};
 use crate::program::graph::Graph;
@@ -16,6 +17,8 @@ use crate::wire::proto::v1::{self, execute_request};
 pub(super) struct PreparedProgram {
     pub(super) message: v1::Graph,
     pub(super) signature: ProgramSignature,
+    /// For each node by its name, the line of the user's program that made it.
+    origins: HashMap<String, Arc<str>>,
     /// The cluster's copy. None if the graph is sent with each run.
     pub(super) compiled: Mutex<Option<ProgramLease>>,
 }
@@ -23,7 +26,20 @@ pub(super) struct PreparedProgram {
 impl PreparedProgram {
     pub(super) fn new(graph: &Graph) -> Result<Arc<Self>> {
         let signature = Program::compile(graph, None, None)?.signature;
-        Ok(Arc::new(Self { message: codec::graph_message(graph)?, signature, compiled: Mutex::default() }))
+        let nodes = graph.computations.iter().flat_map(|computation| &computation.nodes);
+        let origins = nodes.filter_map(|node| {
+            graph.source.origins.get(&node.offset).map(|it| (node.name.clone(), Arc::clone(it)))
+        });
+        let message = codec::graph_message(graph)?;
+        Ok(Arc::new(Self { message, signature, origins: origins.collect(), compiled: Mutex::default() }))
+    }
+
+    /// Adds to a run's error the line that made the node which failed.
+    pub(super) fn locate(&self, error: Error) -> Error {
+        match error.node().and_then(|node| self.origins.get(node)) {
+            Some(origin) => error.followed_by(format_args!("\n  from {origin}")),
+            None => error,
+        }
     }
 
     /// Fails unless `parameter` can take `value`.

@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
@@ -40,6 +41,8 @@ struct DriverState {
     /// The new ranks that their workers have not confirmed yet. Removing one wakes the calls that wait for
     /// it.
     unconfirmed_seats: HashMap<SeatId, DropGuard>,
+    /// Wakes the calls that wait for callbacks.
+    callbacks_came: Arc<Notify>,
     /// When the timer task will next wake by itself.
     alarm: Option<Instant>,
 }
@@ -61,6 +64,7 @@ impl PoolDriver {
             watchers: HashMap::new(),
             creations: HashMap::new(),
             unconfirmed_seats: HashMap::new(),
+            callbacks_came: Arc::default(),
             alarm: None,
         };
         Self { inner: Mutex::new(inner), alarm_moved: Notify::new(), worker_joined: Notify::new() }
@@ -252,6 +256,22 @@ impl PoolDriver {
         })
     }
 
+    /// Waits for the next batch of a run's callbacks.
+    pub(super) async fn read_callbacks(
+        &self,
+        caller: Caller,
+        request: &v1::ReadCallbacksRequest,
+    ) -> v1::ReadCallbacksResponse {
+        let callbacks_came = Arc::clone(&self.inner.lock().callbacks_came);
+        loop {
+            let came = callbacks_came.notified();
+            if let Some(batch) = self.with(|state, _| state.read_callbacks(caller, request)) {
+                return batch;
+            }
+            came.await;
+        }
+    }
+
     /// Submits a run, or takes over the wait for that of an earlier try of its request. If the receiver is dropped, the
     /// run's resident results are released.
     pub(super) fn execute(&self, submission: Submission) -> Result<(RunId, oneshot::Receiver<RunResult>)> {
@@ -351,6 +371,7 @@ impl DriverState {
                 }
             }
             Effect::RankSeated { seat } => drop(self.unconfirmed_seats.remove(&seat)),
+            Effect::CallbacksCame => self.callbacks_came.notify_waiters(),
             Effect::RunChanged { run } => {
                 if let Some(watchers) = self.watchers.get(&run)
                     && let Ok(description) = self.state.describe_run(now, Caller::OPERATOR, run)

@@ -16,6 +16,7 @@ use crate::cluster::model::buffer::{BufferSpec, ReplicationPolicy};
 use crate::cluster::model::id::{BufferId, ProgramId, RunId};
 use crate::cluster::services::limits::STOCK_MESSAGE_BYTES_MAX;
 use crate::error::{ErrorKind, Quoted, Result, check_name, counted, error, require};
+use crate::program::compile::CALLBACK_BATCH_BYTES;
 use crate::program::compile::Parameter;
 use crate::program::graph::ShardedShape;
 use crate::security::Caller;
@@ -130,7 +131,13 @@ pub(super) async fn submission(
     let workers = driver.with(|state, _| state.worker_count());
     let bytes = coordinator_bytes(&program, &values, &destinations, encoding, workers);
     let bytes = bytes.saturating_add(inline_bytes + RESULT_COPIES * timeline_bytes);
-    let memory = offload.budget.reserve(caller.owner, Purpose::Run, bytes as u64)?;
+    require!(!request.read_callbacks || !request.request_id.is_empty(), "read_callbacks needs a request_id");
+    let callback_bytes = program.signature.callback_bytes.filter(|_| request.read_callbacks);
+    // Each worker has one batch here, and the client is sent a copy of one.
+    let batches = 1 + workers.clamp(1, program.signature.device_count()) as u64;
+    let batch_bytes = callback_bytes.map_or(0, |bytes| batches * (bytes + CALLBACK_BATCH_BYTES));
+    let memory =
+        offload.budget.reserve(caller.owner, Purpose::Run, (bytes as u64).saturating_add(batch_bytes))?;
     // A run that leaves no buffer behind can simply run twice, so it is spared the digest.
     let has_effect = request.keep_results || destinations.iter().any(Option::is_some);
     let repeatable = (has_effect && !request.request_id.is_empty())
@@ -175,6 +182,7 @@ pub(super) async fn submission(
         answer_by: call_ends.map(|ends| ends - margin(ends) / 2),
         trace: trace::carrier(&tracing::Span::current()),
         timeline_bytes: timeline_bytes / program.signature.device_count(),
+        reads_callbacks: callback_bytes.is_some(),
         program,
     };
     driver.await_buffers(caller, &Vec::from_iter(submission.buffers())).await;

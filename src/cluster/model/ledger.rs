@@ -74,7 +74,7 @@ impl Sum for Resources {
 pub(crate) enum Unplanned {
     /// The tensors, links and scratch memory of hosted ranks.
     HostedRanks,
-    /// The arrays that runs have sent ahead of their receivers.
+    /// The arrays that runs have sent ahead of their receivers, and the work that a stopped run could not stop.
     QueuedSends,
     /// The messages of gRPC calls.
     Calls,

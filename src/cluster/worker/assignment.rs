@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
+use super::callbacks::CallbackQueue;
 use super::fetching::ShardHolder;
 use super::observation::Observation;
 use super::programs::LazyProgram;
@@ -49,6 +50,8 @@ pub(super) struct Assignment {
     /// The most that each device's timeline may take. If 0, none is recorded.
     pub(super) timeline_bytes: usize,
     pub(super) observation: Arc<Observation>,
+    /// Set if the client reads the callbacks.
+    pub(super) callbacks: Option<Arc<CallbackQueue>>,
 }
 
 impl Assignment {
@@ -57,6 +60,7 @@ impl Assignment {
         program: Arc<LazyProgram>,
         coordinator: &Address,
         heartbeat_timeout: HeartbeatTimeout,
+        callbacks: Option<Arc<CallbackQueue>>,
     ) -> Result<Self> {
         let endpoints = start.device_endpoints.iter().map(|&index| {
             let message = start.endpoints.get(index as usize);
@@ -92,6 +96,7 @@ impl Assignment {
             needed: Resources { slots: devices.len(), bytes: start.memory_bytes },
             timeline_bytes: start.timeline_bytes as usize,
             observation: Arc::default(),
+            callbacks,
             devices,
         })
     }

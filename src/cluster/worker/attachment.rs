@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::MissedTickBehavior;
 use tracing::Instrument;
 
 use super::assignment::Assignment;
+use super::callbacks::CallbackQueue;
 use super::copies::Copies;
 use super::fetching::Fetcher;
 use super::hosting::Hosting;
@@ -48,6 +49,9 @@ pub(super) struct Attachment {
     /// Stops each run that has not been stopped yet.
     aborts: BTreeMap<RunId, oneshot::Sender<Error>>,
     observations: BTreeMap<RunId, Arc<Observation>>,
+    /// For the runs whose clients read their callbacks.
+    callbacks: BTreeMap<RunId, Arc<CallbackQueue>>,
+    are_callbacks_due: Arc<Notify>,
     /// The task of each run, which gives each device's results.
     runs: JoinSet<(RunId, Result<Vec<Vec<Tensor>>>)>,
     fetcher: Arc<Fetcher>,
@@ -95,6 +99,8 @@ impl Attachment {
             line,
             aborts: BTreeMap::new(),
             observations: BTreeMap::new(),
+            callbacks: BTreeMap::new(),
+            are_callbacks_due: Arc::default(),
             runs: JoinSet::new(),
             fetcher,
             copies,
@@ -139,6 +145,14 @@ impl Attachment {
                 Some(ended) = self.runs.join_next() => {
                     let (run, outcome) = ended.map_err(|cause| error!(Internal, "a run's task failed: {cause}"))?;
                     Some(Message::Report(self.end_run(run, outcome)))
+                }
+                () = self.are_callbacks_due.notified() => {
+                    for (run, queue) in &self.callbacks {
+                        if let batch @ Some(_) = queue.take_batch() {
+                            self.line.send(Message::Callbacks(pool::Callbacks { run: run.to_string(), batch }));
+                        }
+                    }
+                    None
                 }
                 Some(copied) = self.copies.next() => Some(Message::Copied(copied)),
                 Some(measured) = self.speed_tests.next() => Some(Message::Measured(measured)),
@@ -198,6 +212,7 @@ impl Attachment {
     /// Keeps the resident results of a run whose devices have all stopped, and returns its report.
     fn end_run(&mut self, run: RunId, outcome: Result<Vec<Vec<Tensor>>>) -> pool::Report {
         self.aborts.remove(&run);
+        self.callbacks.remove(&run);
         let timelines = self.observations.remove(&run).map(|it| it.take_timelines()).unwrap_or_default();
         let inline_results = self.context.state.lock().end_run(run, outcome);
         self.trim_if_tight();
@@ -295,6 +310,9 @@ impl Attachment {
                 }
             }
             Command::Abort(abort) => self.abort(abort.run.parse()?, abort.failure.unwrap_or_default().into()),
+            Command::CallbacksRead(read) => {
+                _ = self.callbacks.get(&read.run.parse()?).inspect(|queue| queue.note_read())
+            }
             Command::Host(host) => self.hosting.host(host, &self.welcome.name)?,
             Command::Dismiss(dismiss) => self.hosting.dismiss(dismiss.seat.parse()?, dismiss.is_drained),
         }
@@ -306,7 +324,10 @@ impl Attachment {
         let is_heavy = program.awaits_heavy_compiling();
         let span = tracing::debug_span!(parent: None, "run", %run, worker = self.welcome.name);
         spans::adopt(&span, &start.trace);
-        let assignment = Assignment::new(start, program, &self.coordinator, self.line.heartbeat_timeout)?;
+        let callbacks =
+            start.passes_callbacks.then(|| CallbackQueue::new(Arc::clone(&self.are_callbacks_due)));
+        let assignment =
+            Assignment::new(start, program, &self.coordinator, self.line.heartbeat_timeout, callbacks)?;
         self.context.state.lock().begin_run(
             run,
             assignment.owner,
@@ -318,6 +339,7 @@ impl Attachment {
         self.aborts.insert(run, abort);
         let fetcher = Arc::clone(&self.fetcher);
         self.observations.insert(run, Arc::clone(&assignment.observation));
+        self.callbacks.extend(assignment.callbacks.clone().map(|queue| (run, queue)));
         // Only a run that adds to the compiled programs waits until others are freed.
         let surplus = is_heavy.then(|| {
             let mut state = self.context.state.lock();

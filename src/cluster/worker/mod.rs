@@ -6,6 +6,7 @@
 
 mod assignment;
 mod attachment;
+mod callbacks;
 mod copies;
 mod fetching;
 mod hosting;
@@ -228,6 +229,7 @@ impl Worker {
             labels: offer.labels.into_iter().collect(),
             endpoint: Some((&endpoint).into()),
             port: port.into(),
+            cpu_kind: limits::cpu_kind(),
             ..Default::default()
         };
         let state =

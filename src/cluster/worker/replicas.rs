@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::{mpsc, oneshot};
 use tracing::{Instrument, debug_span};
@@ -16,13 +17,15 @@ use crate::cluster::services::spans;
 use crate::collective::engine::{Engine, Signal};
 use crate::collective::transport::first_silent_peer;
 use crate::error::{Error, Result, error};
-use crate::program::run::{DeviceArgument, Supervision, Timeline, evaluate};
+use crate::program::run::{DeviceArgument, PassToClient, Supervision, Timeline, evaluate};
 use crate::security::Owner;
 use crate::system::net::authority;
 use crate::tensor::{self, Tensor};
 
 /// Of the other workers that its devices wait for, a worker probes at most this many at a time.
 const PROBES_MAX: usize = 16;
+/// How long a run that has failed waits for its client to read the callbacks.
+const CALLBACK_GRACE: Duration = Duration::from_secs(1);
 
 /// The signals that stop the devices. Dropping this stops them too, so that no thread outlives the run's
 /// task.
@@ -84,7 +87,8 @@ pub(super) async fn run(
         let arguments = arguments.iter().zip(assignment.tilings.iter().cloned()).map(argument).collect();
         let observation = Arc::clone(&assignment.observation);
         let (owner, timeline_bytes) = (assignment.owner, assignment.timeline_bytes);
-        let supervision = supervise(context, owner);
+        let supervision =
+            supervise(context, owner, assignment.callbacks.as_ref().map(|queue| queue.for_device(device)));
         observation.watch(device, Arc::clone(&signal), Arc::clone(&supervision));
         let span = debug_span!("replica", device);
         let work = move || {
@@ -142,15 +146,29 @@ pub(super) async fn run(
     }
     // All devices have stopped, so there is nothing to abort on drop.
     signals.0.clear();
+    if let Some(callbacks) = &assignment.callbacks {
+        if failure.is_none() && !is_aborted {
+            tokio::select! {
+                () = callbacks.all_read() => {}
+                cause = &mut abort => return Err(cause.context("while the client read the callbacks")),
+            }
+        }
+        // What was printed before a failure may explain it.
+        drop(tokio::time::timeout(CALLBACK_GRACE, callbacks.all_read()).await);
+    }
     failure.map_or(Ok(results), Err)
 }
 
-/// Lets a device claim the memory for the sends that run ahead of its plan.
-fn supervise(context: &Arc<WorkerContext>, owner: Owner) -> Arc<Supervision> {
+/// Lets a device claim the memory that its plan does not cover, as for the sends that run ahead of it.
+fn supervise(
+    context: &Arc<WorkerContext>,
+    owner: Owner,
+    pass_to_client: Option<PassToClient>,
+) -> Arc<Supervision> {
     let context = Arc::clone(context);
     let claim =
         move |bytes| Ok(Box::new(UnplannedClaim::new(&context, owner, Unplanned::QueuedSends, bytes)?) as _);
-    Arc::new(Supervision { claim_memory: Some(Box::new(claim)), ..Supervision::default() })
+    Arc::new(Supervision { claim_memory: Some(Box::new(claim)), pass_to_client, ..Supervision::default() })
 }
 
 /// Returns an error once a worker that the devices wait for has not answered probes for the heartbeat timeout.

@@ -1,6 +1,7 @@
 //! The side of an engine that other threads see.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
@@ -14,6 +15,8 @@ use crate::system::waker::Waker;
 pub(crate) struct Signal {
     /// Why the engine was aborted, once it has been.
     reason: OnceLock<Error>,
+    /// Set just after `reason`, for machine code that cannot read that.
+    is_aborted: AtomicBool,
     waker: Arc<Waker>,
     waiting_for: Mutex<Vec<usize>>,
     /// The signals of the other threads that share the engine's large calls.
@@ -66,6 +69,7 @@ impl Signal {
     /// Ends the present call and all later ones. The first reason stands.
     pub(crate) fn abort(&self, reason: Error) {
         let reason = self.reason.get_or_init(|| reason);
+        self.is_aborted.store(true, Release);
         self.waker.wake();
         self.for_each_child(|child| child.abort(reason.clone()));
     }
@@ -80,6 +84,12 @@ impl Signal {
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {
         self.reason.get().map_or(Ok(()), |reason| Err(reason.clone()))
+    }
+
+    /// A flag that is set once [`check`](Self::check) fails.
+    #[cfg(feature = "program")]
+    pub(crate) fn abort_flag(&self) -> &AtomicBool {
+        &self.is_aborted
     }
 
     /// The world ranks that the present call last slept on. A failed call leaves them here.

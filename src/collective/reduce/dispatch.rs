@@ -16,13 +16,30 @@ pub(crate) fn vectorized(work: impl FnOnce()) {
     work();
 }
 
+/// Like [`vectorized`], for work that is too much code to compile twice. An x86-64 without AVX2 runs `plain` instead.
+#[cfg(feature = "program")]
+#[inline(always)]
+pub(crate) fn vectorized_or<O>(output: O, work: impl FnOnce(O), plain: impl FnOnce(O)) {
+    #[cfg(target_arch = "x86_64")]
+    match pulp::x86::V3::try_new() {
+        Some(avx2) => with_avx2(
+            avx2,
+            #[inline(always)]
+            || work(output),
+        ),
+        None => plain(output),
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    (work(output), drop(plain));
+}
+
 /// Runs `work`, compiled with AVX2. Use this, and never `V3::vectorize` itself.
 ///
 /// The bound makes the closure an `FnOnce`. Without it the compiler infers an `FnMut`, and calls that through a shim
 /// which is not inlined. The loop is then silently compiled without AVX2.
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
-pub(super) fn with_avx2(avx2: pulp::x86::V3, work: impl FnOnce()) {
+pub(crate) fn with_avx2(avx2: pulp::x86::V3, work: impl FnOnce()) {
     avx2.vectorize(work);
 }
 

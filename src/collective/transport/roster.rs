@@ -68,6 +68,13 @@ impl Roster {
         self.endpoints.iter().filter(|endpoint| endpoint.is_on_same_host(&self.endpoints[rank])).count()
     }
 
+    /// Whether all the links of `rank` are shared memory.
+    #[cfg(feature = "program")]
+    pub(crate) fn shares_memory_with_all(&self, rank: usize) -> bool {
+        let host_id = self.endpoints[rank].host_id;
+        self.endpoints.iter().all(|endpoint| endpoint.host_id == host_id && endpoint.offers_shared_memory())
+    }
+
     /// A hash of the roster's secret and epoch, and of `channel`. Headers mix it in, so that a message of one group or
     /// channel never matches another's.
     pub(crate) fn salt(&self, channel: u64) -> u64 {

@@ -4,8 +4,9 @@ use crate::collective::groups::{GroupMode, ReplicaGroup};
 use crate::collective::reduce::codec::{decode_reduction, encode_reduction};
 use crate::error::{Error, Result, error, require};
 use crate::program::graph::{
-    Binary, CollectiveOp, Comparison, Convolution, Dot, Indexing, Op, Padding, Reducer, SliceDimension,
-    Tiling, Unary, WindowDimension,
+    Binary, Callback, CollectiveOp, Comparison, Convolution, Dot, Factorization, FftKind, Indexing, Op,
+    Padding, RaggedDot, RandomAlgorithm, Reducer, Scan, SliceDimension, Tiling, Transposition,
+    TriangularSolve, Unary, WindowDimension,
 };
 use crate::tensor::ElementType;
 use crate::wire::enums::{decode_enum, encode_enum};
@@ -28,6 +29,60 @@ const GROUP_MODES: [(GroupMode, v1::GroupMode); 5] = [
     (GroupMode::FlattenedId, v1::GroupMode::FlattenedId),
     (GroupMode::CrossReplica, v1::GroupMode::Unspecified),
 ];
+
+const FFT_KINDS: [(FftKind, v1::FftKind); 4] = [
+    (FftKind::Forward, v1::FftKind::Forward),
+    (FftKind::Inverse, v1::FftKind::Inverse),
+    (FftKind::RealForward, v1::FftKind::RealForward),
+    (FftKind::RealInverse, v1::FftKind::RealInverse),
+];
+
+const TRANSPOSITIONS: [(Transposition, v1::Transposition); 3] = [
+    (Transposition::None, v1::Transposition::Unspecified),
+    (Transposition::Transpose, v1::Transposition::Transpose),
+    (Transposition::Adjoint, v1::Transposition::Adjoint),
+];
+
+const RANDOM_ALGORITHMS: [(RandomAlgorithm, v1::RandomAlgorithm); 3] = [
+    (RandomAlgorithm::Philox, v1::RandomAlgorithm::Philox),
+    (RandomAlgorithm::ThreeFry, v1::RandomAlgorithm::ThreeFry),
+    (RandomAlgorithm::Philox, v1::RandomAlgorithm::Unspecified),
+];
+
+/// Each factorisation, with these settings if it has them.
+fn factorizations(lower: bool, full_matrices: bool) -> [(Factorization, v1::Factorization); 10] {
+    [
+        (Factorization::Cholesky { lower }, v1::Factorization::Cholesky),
+        (Factorization::Lu, v1::Factorization::Lu),
+        (Factorization::Qr, v1::Factorization::Qr),
+        (Factorization::PivotedQr, v1::Factorization::PivotedQr),
+        (Factorization::Hessenberg, v1::Factorization::Hessenberg),
+        (Factorization::Tridiagonal { lower }, v1::Factorization::Tridiagonal),
+        (Factorization::SymmetricEigen { lower }, v1::Factorization::SymmetricEigen),
+        (Factorization::Svd { full_matrices }, v1::Factorization::Svd),
+        (Factorization::Eigen, v1::Factorization::Eigen),
+        (Factorization::Schur, v1::Factorization::Schur),
+    ]
+}
+
+fn decode_factorization(message: &v1::Factorize) -> Result<Factorization> {
+    let kind = decode_enum(&factorizations(message.lower, message.full_matrices), "kind", message.kind)?;
+    require!(
+        encode_factorization(kind) == *message,
+        "it sets lower or full_matrices, which its kind does not take"
+    );
+    Ok(kind)
+}
+
+fn encode_factorization(kind: Factorization) -> v1::Factorize {
+    use Factorization::{Cholesky, Svd, SymmetricEigen, Tridiagonal};
+    let lower = matches!(
+        kind,
+        Cholesky { lower: true } | Tridiagonal { lower: true } | SymmetricEigen { lower: true }
+    );
+    let full_matrices = kind == Svd { full_matrices: true };
+    v1::Factorize { kind: encode_enum(&factorizations(lower, full_matrices), kind), lower, full_matrices }
+}
 
 /// Checks that a size or an index is not negative.
 fn index(field: &str, value: i64) -> Result<usize> {
@@ -64,6 +119,14 @@ fields! {
     String, String, |wire, _| Ok(wire.clone()), String::clone;
     Comparison, i32, |&wire, name| decode_enum(&COMPARISONS, name, wire), |&value| encode_enum(&COMPARISONS, value);
     GroupMode, i32, |&wire, name| decode_enum(&GROUP_MODES, name, wire), |&value| encode_enum(&GROUP_MODES, value);
+    FftKind, i32, |&wire, name| decode_enum(&FFT_KINDS, name, wire), |&value| encode_enum(&FFT_KINDS, value);
+    Transposition, i32, |&wire, name| decode_enum(&TRANSPOSITIONS, name, wire),
+        |&value| encode_enum(&TRANSPOSITIONS, value);
+    RandomAlgorithm, i32, |&wire, name| decode_enum(&RANDOM_ALGORITHMS, name, wire),
+        |&value| encode_enum(&RANDOM_ALGORITHMS, value);
+    Option<usize>, Option<i64>, |wire, name| wire.map(|wire| index(name, wire)).transpose(),
+        |value| value.map(|value| value.encode());
+    Dot, Option<v1::Dot>, |wire, name| Field::decode(required(wire, name)?, name), |dot| Some(dot.encode());
     ElementType, i32, |&wire, _| element_type(wire), |&value| value as i32;
     Option<ElementType>, i32, |&wire, _| (wire != 0).then(|| element_type(wire)).transpose(),
         |value| value.map_or(0, |value| value as i32);
@@ -145,13 +208,17 @@ messages! {
         window input_dimensions kernel_dimensions output_dimensions element_type;
         feature_group_count batch_group_count
     }
+    RaggedDot { dot ragged_dimension group_dimension; }
+    TriangularSolve { right_side lower unit_diagonal transposition; }
+    Scan { dimension carry_count reverse computation; }
+    Callback { label tag from_every_device; }
 }
 
 /// Writes the conversion of an op in both directions. Most ops and their fields have the same names on both sides, so
 /// each is listed only once below, under its form:
 ///
 /// `binary` and `unary` are the element-wise ops. `one_field` are variants that wrap the one field of their message.
-/// `fields` are variants with named fields, each followed by the name of its message.
+/// `settings` are variants that wrap a struct with the fields of their message. `fields` are variants with named fields, each followed by the name of its message.
 ///
 /// The other ops have arms of their own here.
 macro_rules! convert_ops {
@@ -159,6 +226,7 @@ macro_rules! convert_ops {
         binary: $($binary:ident)*;
         unary: $($unary:ident)*;
         one_field: $($wrapper:ident($only:ident))*;
+        settings: $($settings:ident)*;
         fields: $($variant:ident $message:ident { $($field:ident)* })*
     ) => {
         impl TryFrom<&node::Op> for Op {
@@ -172,9 +240,9 @@ macro_rules! convert_ops {
                     $(node::Op::$variant(v1::$message { $($field),* }) => {
                         Self::$variant { $($field: Field::decode($field, stringify!($field))?),* }
                     })*
+                    $(node::Op::$settings(op) => Self::$settings($settings::decode(op, "the op")?.into()),)*
                     node::Op::Constant(tensor) => Self::Constant(tensor.try_into()?),
-                    node::Op::Dot(op) => Self::Dot(Box::new(Field::decode(op, "dot")?)),
-                    node::Op::Convolution(op) => Self::Convolution(Box::new(Field::decode(op, "convolution")?)),
+                    node::Op::Factorize(op) => Self::Factorize(decode_factorization(op)?),
                     node::Op::TopK(op) => Self::TopK { k: index("k", op.k)?, largest: !op.smallest },
                     node::Op::CollectivePermute(op) => Self::Permute {
                         pairs: Field::decode(&op.source_target_pairs, "source_target_pairs")?,
@@ -205,7 +273,9 @@ macro_rules! convert_ops {
                         over_groups(CollectiveOp::RaggedAllToAll, &op.replica_groups, op.group_mode)?
                     }
                     node::Op::CollectiveBroadcast(op) => {
-                        over_groups(CollectiveOp::Broadcast, &op.replica_groups, op.group_mode)?
+                        let collective =
+                            if op.has_dynamic_root { CollectiveOp::BroadcastFromRoots } else { CollectiveOp::Broadcast };
+                        over_groups(collective, &op.replica_groups, op.group_mode)?
                     }
                 })
             }
@@ -219,8 +289,8 @@ macro_rules! convert_ops {
                     $(Op::$wrapper(value) => Self::$wrapper(v1::$wrapper { $only: value.encode() }),)*
                     $(Op::$variant { $($field),* } => Self::$variant(v1::$message { $($field: $field.encode()),* }),)*
                     Op::Constant(tensor) => Self::Constant(tensor.into()),
-                    Op::Dot(dot) => Self::Dot(Dot::encode(dot)),
-                    Op::Convolution(convolution) => Self::Convolution(Convolution::encode(convolution)),
+                    $(Op::$settings(settings) => Self::$settings($settings::encode(settings)),)*
+                    &Op::Factorize(kind) => Self::Factorize(encode_factorization(kind)),
                     Op::TopK { k, largest } => Self::TopK(v1::TopK { k: k.encode(), smallest: !largest }),
                     Op::Permute { pairs, mode } => Self::CollectivePermute(v1::CollectivePermute {
                         source_target_pairs: pairs.encode(),
@@ -243,6 +313,7 @@ convert_ops! {
         Atanh Erf IsFinite Popcnt CountLeadingZeros Real Imag Exp2 Log2 Lgamma Digamma;
     one_field: Convert(element_type) BitcastConvert(element_type) Slice(dimensions) Pad(dimensions)
         Split(tiling) Join(tiling);
+    settings: Dot Convolution RaggedDot TriangularSolve Scan Callback;
     fields:
         Parameter Parameter { number }
         ReplicaId ReplicaId {}
@@ -274,6 +345,13 @@ convert_ops! {
         While While { condition body }
         Conditional Conditional { branches }
         OptimizationBarrier OptimizationBarrier {}
+        RngBitGenerator RngBitGenerator { algorithm shape }
+        Fft Fft { kind lengths }
+        Cholesky Cholesky { lower }
+        TridiagonalSolve TridiagonalSolve {}
+        HouseholderProduct HouseholderProduct {}
+        HouseholderMultiply HouseholderMultiply { right_side adjoint }
+        Fail Fail { messages }
         Send SendValue { source_target_pairs group_mode channel }
         Receive ReceiveValue { source_target_pairs group_mode channel }
 }
@@ -335,8 +413,13 @@ fn encode_collective(
         CollectiveOp::RaggedAllToAll => {
             node::Op::RaggedAllToAll(v1::RaggedAllToAll { replica_groups, group_mode })
         }
-        CollectiveOp::Broadcast => {
-            node::Op::CollectiveBroadcast(v1::CollectiveBroadcast { replica_groups, group_mode })
+        CollectiveOp::Broadcast | CollectiveOp::BroadcastFromRoots => {
+            let has_dynamic_root = *collective == CollectiveOp::BroadcastFromRoots;
+            node::Op::CollectiveBroadcast(v1::CollectiveBroadcast {
+                replica_groups,
+                group_mode,
+                has_dynamic_root,
+            })
         }
     }
 }

@@ -3,16 +3,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::compute::Compute;
+use super::exchange::Exchange;
 use crate::collective::groups::Pairs;
 use crate::error::Result;
-use crate::program::compile::exchange::Exchange;
-use crate::program::graph::Tiling;
-use crate::program::kernel::accumulate::AxisReduction;
+use crate::program::graph::{Callback, Tiling};
+use crate::program::kernel::View;
 use crate::program::kernel::elementwise::{Kernel, Operation};
-use crate::program::kernel::fusion::Fusion;
-use crate::program::kernel::indexing::Scatter;
-use crate::program::kernel::product::Product;
-use crate::program::kernel::{View, sort};
 use crate::tensor::{ElementType, Shape, Tensor};
 
 /// The index of one buffer among all that a body takes or makes.
@@ -58,39 +55,16 @@ impl Array {
     }
 }
 
-/// What a step does.
-///
-/// Unless a variant says that it takes views, its inputs are whole buffers in row-major order. Offsets are arrays of
-/// `s64`, and count elements.
+/// What a step does. Unless a variant says that it takes views, its inputs are whole buffers in row-major order.
 #[derive(Debug)]
 pub(crate) enum Action {
+    /// The optimiser moves each of these to the body's constants, so none is ever run.
     Constant(Tensor),
-    ReplicaId,
-    PartitionId,
-    /// Gives 0, 1, 2 and so on.
-    Iota,
     /// One element-wise op on views. The optimiser turns each of these into a part of a fusion, so none is ever run.
     Apply(Operation, Kernel),
-    /// A chain of element-wise ops on views.
-    Fused(Fusion),
-    /// Reduces the result of a fusion with a builtin op. Takes the initial totals, and then the views that the fusion
-    /// takes.
-    Reduce(AxisReduction, Fusion),
-    /// Reduces with any reducer, strictly in order. Takes the initial totals, which it changes in place, and then views
-    /// whose rows it folds into them one by one.
-    FoldInOrder(Fusion),
-    /// Copies each input, which is a view, to the matching view of the output. Later inputs overwrite earlier ones.
-    Assemble(Vec<View>),
-    /// Takes the view of one window, and offsets. Gives a copy of the window as moved by each offset.
-    Gather,
-    /// Takes the targets, the offsets and the views of the updates. A target is changed in place unless it is shared.
-    Scatter(Box<Scatter>),
-    /// A batch of matrix products. Takes two views.
-    Product(Box<Product>),
-    /// Takes `s64` keys, and gives the offsets of each row's least keys, in rising order.
-    OrderByKeys,
-    /// Takes the arrays to sort, and gives the offsets of each row's elements in the comparator's order.
-    OrderByComparator(Fusion),
+    Compute(Compute),
+    ReplicaId,
+    PartitionId,
     /// Takes the arrays of the first state, and gives those of the last.
     While {
         condition: Arc<Body>,
@@ -102,6 +76,11 @@ pub(crate) enum Action {
     Barrier,
     /// A collective.
     Exchange(Exchange),
+    /// A collective that may go on in the background. Its results are there after the `Await` for it.
+    StartExchange(Exchange),
+    /// Waits for the collective whose first result goes to this slot. It takes that one's inputs and results, which keeps
+    /// them alive.
+    Await(BufferSlot),
     Send(Route),
     Receive(Route),
     /// Gives this device's tile of a whole array.
@@ -110,6 +89,16 @@ pub(crate) enum Action {
     Join(Tiling, Exchange),
     /// Gives its input unchanged. It replaces the split of an argument that already arrives as a tile.
     Keep,
+    /// Passes its inputs to the client.
+    Callback(Callback),
+    /// Takes an `s64`, and fails the run with the message of that index.
+    Fail(Vec<String>),
+}
+
+impl From<Compute> for Action {
+    fn from(compute: Compute) -> Self {
+        Self::Compute(compute)
+    }
 }
 
 /// The channel of a send or a receive, and its pairs of source and target.
@@ -126,57 +115,44 @@ impl Action {
             Self::While { condition, body } => vec![condition, body],
             Self::Conditional(branches) => branches.iter().collect(),
             Self::Constant(_)
+            | Self::Apply(..)
+            | Self::Compute(_)
             | Self::ReplicaId
             | Self::PartitionId
-            | Self::Iota
-            | Self::Apply(..)
-            | Self::Fused(_)
-            | Self::Reduce(..)
-            | Self::FoldInOrder(_)
-            | Self::Assemble(_)
-            | Self::Gather
-            | Self::Scatter(_)
-            | Self::Product(_)
-            | Self::OrderByKeys
-            | Self::OrderByComparator(_)
             | Self::Barrier
             | Self::Exchange(_)
+            | Self::StartExchange(_)
+            | Self::Await(_)
             | Self::Send(_)
             | Self::Receive(_)
             | Self::Split(_)
             | Self::Join(..)
-            | Self::Keep => Vec::new(),
+            | Self::Keep
+            | Self::Callback(_)
+            | Self::Fail(_) => Vec::new(),
         }
     }
 
     /// The collective that it runs, if any.
     pub(crate) fn exchange(&self) -> Option<&Exchange> {
-        if let Self::Exchange(exchange) | Self::Join(_, exchange) = self { Some(exchange) } else { None }
+        if let Self::Exchange(exchange) | Self::StartExchange(exchange) | Self::Join(_, exchange) = self {
+            Some(exchange)
+        } else {
+            None
+        }
     }
 
     /// Whether it may wait for another device.
     pub(crate) fn communicates(&self) -> bool {
-        match self {
-            Self::Exchange(_) | Self::Join(..) | Self::Send(_) | Self::Receive(_) => true,
-            Self::While { .. } | Self::Conditional(_) => self.bodies().iter().any(|body| body.communicates),
-            Self::Constant(_)
-            | Self::ReplicaId
-            | Self::PartitionId
-            | Self::Iota
-            | Self::Apply(..)
-            | Self::Fused(_)
-            | Self::Reduce(..)
-            | Self::FoldInOrder(_)
-            | Self::Assemble(_)
-            | Self::Gather
-            | Self::Scatter(_)
-            | Self::Product(_)
-            | Self::OrderByKeys
-            | Self::OrderByComparator(_)
-            | Self::Barrier
-            | Self::Split(_)
-            | Self::Keep => false,
-        }
+        self.exchange().is_some()
+            || matches!(self, Self::Send(_) | Self::Receive(_))
+            || self.bodies().iter().any(|body| body.communicates)
+    }
+
+    /// Whether it may pass something to the client, or fail the run on purpose.
+    pub(crate) fn is_heard_by_client(&self) -> bool {
+        matches!(self, Self::Callback(_) | Self::Fail(_))
+            || self.bodies().iter().any(|body| body.is_heard_by_client)
     }
 }
 
@@ -188,7 +164,7 @@ pub(crate) struct Step {
     pub(crate) action: Action,
     pub(crate) inputs: Vec<Array>,
     pub(crate) outputs: Vec<BufferSlot>,
-    /// The buffers that nothing needs after this step.
+    /// The buffers that nothing needs after this step. Constants are never among them.
     pub(crate) frees: Vec<BufferSlot>,
 }
 
@@ -197,14 +173,25 @@ pub(crate) struct Step {
 pub(crate) struct Body {
     /// The number of its arguments, which are in the first slots.
     pub(crate) parameter_count: usize,
+    /// The slots of those that it reads.
+    pub(crate) used_parameters: Vec<BufferSlot>,
     pub(crate) steps: Vec<Step>,
     /// The shape of each slot.
     pub(crate) shapes: Vec<Shape>,
     pub(crate) results: Vec<Array>,
+    /// The constants that its steps and results read. They stay in their slots, and are in the order of those.
+    pub(crate) constants: Vec<(BufferSlot, Tensor)>,
+    /// For each slot, whether its memory is kept after its last use, to be written again in the next iteration.
+    pub(crate) is_kept: Vec<bool>,
+    /// For each result, whether nothing else shares its buffer, so that it may be moved out of its slot.
+    pub(crate) is_movable: Vec<bool>,
+    /// Its place among the bodies of its program.
+    pub(crate) index: usize,
     /// The numbers of its steps. Every step of a program has a number of its own.
     pub(crate) numbers: Range<u64>,
     /// Whether any of its steps may wait for another device.
     pub(crate) communicates: bool,
+    pub(crate) is_heard_by_client: bool,
     /// The most that it holds at once: constants, results and scratch, but not arguments.
     pub(crate) peak_bytes: u128,
 }
@@ -220,35 +207,32 @@ impl Body {
         let shapes = || step.inputs.iter().map(|input| &input.shape).collect::<Vec<_>>();
         let bytes = |shapes: &[Shape]| shapes.iter().map(|shape| shape.byte_count() as u128).sum::<u128>();
         match &step.action {
-            Action::Exchange(exchange) => exchange.scratch_bytes(&shapes()) as u128,
-            Action::Join(..) => self.shapes[step.outputs[0]].byte_count() as u128,
-            Action::Product(product) => product.scratch_bytes() as u128,
-            Action::OrderByKeys => {
-                let keys = &step.inputs[0];
-                (keys.dimensions()[keys.rank() - 1] * sort::SCRATCH_PER_KEY) as u128
+            Action::Compute(compute) => compute.scratch_bytes(&shapes(), &self.output_shapes(step)),
+            Action::Exchange(exchange) | Action::StartExchange(exchange) => {
+                exchange.scratch_bytes(&shapes()) as u128
             }
+            Action::Join(..) => self.shapes[step.outputs[0]].byte_count() as u128,
             // Besides its result, a loop holds the state that the current iteration started from.
             Action::While { condition, body } => {
                 condition.peak_bytes.max(body.peak_bytes).max(bytes(&body.shapes[..body.parameter_count]))
             }
             Action::Conditional(branches) => branches.iter().map(|body| body.peak_bytes).max().unwrap_or(0),
             Action::Constant(_)
+            | Action::Apply(..)
             | Action::ReplicaId
             | Action::PartitionId
-            | Action::Iota
-            | Action::Apply(..)
-            | Action::Fused(_)
-            | Action::Reduce(..)
-            | Action::FoldInOrder(_)
-            | Action::Assemble(_)
-            | Action::Gather
-            | Action::Scatter(_)
-            | Action::OrderByComparator(_)
             | Action::Barrier
+            | Action::Await(_)
             | Action::Send(_)
             | Action::Receive(_)
             | Action::Split(_)
-            | Action::Keep => 0,
+            | Action::Keep
+            | Action::Callback(_)
+            | Action::Fail(_) => 0,
         }
+    }
+
+    pub(crate) fn output_shapes(&self, step: &Step) -> Vec<&Shape> {
+        step.outputs.iter().map(|&slot| &self.shapes[slot]).collect()
     }
 }

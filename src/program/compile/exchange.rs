@@ -34,7 +34,7 @@ pub(crate) enum Exchange {
 
 /// The call that a collective makes on its arrays, once they are laid out as blocks end to end.
 ///
-/// It is `None` for a ragged all-to-all, whose counts are known only when it runs.
+/// It is `None` for a ragged all-to-all, whose counts are known only when it runs, and for a broadcast whose root is.
 pub(super) fn call_of(collective: CollectiveOp<Reduction>) -> Option<Call> {
     match collective {
         CollectiveOp::AllReduce { reducer } => Some(Call::AllReduce { reduction: reducer }),
@@ -42,7 +42,7 @@ pub(super) fn call_of(collective: CollectiveOp<Reduction>) -> Option<Call> {
         CollectiveOp::ReduceScatter { reducer, .. } => Some(Call::ReduceScatter { reduction: reducer }),
         CollectiveOp::AllToAll { .. } | CollectiveOp::TupleAllToAll => Some(Call::AllToAll),
         CollectiveOp::Broadcast => Some(Call::Broadcast { root: 0 }),
-        CollectiveOp::RaggedAllToAll => None,
+        CollectiveOp::RaggedAllToAll | CollectiveOp::BroadcastFromRoots => None,
     }
 }
 
@@ -55,7 +55,8 @@ pub(super) fn dimension_of(collective: CollectiveOp<Reduction>) -> Option<usize>
         CollectiveOp::AllReduce { .. }
         | CollectiveOp::TupleAllToAll
         | CollectiveOp::RaggedAllToAll
-        | CollectiveOp::Broadcast => None,
+        | CollectiveOp::Broadcast
+        | CollectiveOp::BroadcastFromRoots => None,
     }
 }
 
@@ -90,6 +91,7 @@ impl Exchange {
         match self {
             Self::Permute(_) => "permute",
             Self::Folded(..) => "all_reduce",
+            Self::Collective(CollectiveOp::BroadcastFromRoots, _) => "broadcast",
             Self::Collective(collective, _) => call_of(*collective).unwrap_or(Call::AllToAll).kind().name(),
         }
     }
@@ -104,7 +106,7 @@ impl Exchange {
     /// The part of `rank` in a group of `size`, for an input of `count` elements. Each input of a tuple all-to-all has
     /// that many.
     ///
-    /// It is `None` for a ragged all-to-all.
+    /// It is `None` if it depends on the data.
     pub(crate) fn op(&self, count: usize, rank: Rank, size: usize) -> Option<FlatOp> {
         match *self {
             Self::Permute(ref pairs) => Some(FlatOp::Permute {
@@ -137,6 +139,7 @@ impl Exchange {
             CollectiveOp::AllGather { .. } => (false, true),
             CollectiveOp::AllReduce { .. }
             | CollectiveOp::Broadcast
+            | CollectiveOp::BroadcastFromRoots
             | CollectiveOp::TupleAllToAll
             | CollectiveOp::RaggedAllToAll => (false, false),
         }
@@ -161,6 +164,7 @@ impl Exchange {
                 all_bytes() + self.packed_count(inputs.iter().copied()) * inputs[0].element_type().size()
             }
             CollectiveOp::AllReduce { .. } | CollectiveOp::Broadcast => 0,
+            CollectiveOp::BroadcastFromRoots => size * size_of::<i32>(),
             CollectiveOp::AllGather { .. } => rearranged_bytes() * size,
             CollectiveOp::ReduceScatter { .. } | CollectiveOp::AllToAll { .. } => rearranged_bytes(),
         }

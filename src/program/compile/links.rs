@@ -16,6 +16,8 @@ pub(super) struct LinkNeeds {
     pub(super) link_bytes: u64,
     /// The arrays of its largest send.
     pub(super) send_bytes: u64,
+    /// Those of its largest callback, if it has one.
+    pub(super) callback_bytes: Option<u64>,
 }
 
 /// `routes` is the number of the program's routes, on each of which a device may both send and receive.
@@ -23,6 +25,7 @@ pub(super) fn needs(entry: &Body, routes: usize) -> LinkNeeds {
     let mut steps = Vec::new();
     collect_steps(entry, &mut HashSet::new(), &mut steps);
     let (mut peers, mut call_bytes, mut send_bytes) = (0, 0, 0);
+    let mut callback_bytes = None;
     for step in steps {
         let input_bytes =
             || step.inputs.iter().map(|input| input.shape.byte_count() as u64).fold(0, u64::saturating_add);
@@ -34,11 +37,14 @@ pub(super) fn needs(entry: &Body, routes: usize) -> LinkNeeds {
             call_bytes = call_bytes.max(input_bytes());
         } else if let Action::Send(_) = step.action {
             send_bytes = send_bytes.max(input_bytes());
+        } else if let Action::Callback(_) = step.action {
+            callback_bytes = callback_bytes.max(Some(input_bytes()));
         }
     }
     let route_bytes = 2 * footprint::link_bytes(1, send_bytes) + SENDER_THREAD_BYTES;
     LinkNeeds {
         link_bytes: footprint::engine_bytes(peers, call_bytes) + routes as u64 * route_bytes,
         send_bytes,
+        callback_bytes,
     }
 }

@@ -1,12 +1,15 @@
 //! The compiler, which turns a graph into a [`Program`].
 //!
 //! `verify` walks the graph and checks each node. For each it calls `lower`, which emits the node's steps into a
-//! [`Body`]. `optimize` then fuses and combines those steps, and decides when each buffer is freed.
+//! [`Body`]. `optimize` then fuses and combines those steps, and decides when each buffer is freed. Later, `native`
+//! turns a small loop that has run for long into machine code.
 
 pub(crate) mod body;
+pub(crate) mod compute;
 pub(crate) mod exchange;
 mod links;
 mod lower;
+pub(super) mod native;
 mod optimize;
 mod signature;
 pub(crate) mod traffic;
@@ -18,12 +21,16 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use self::body::{Body, Route, Step};
+use self::native::HotLoop;
 pub(crate) use self::signature::{Parameter, ProgramSignature};
 use self::traffic::Traffic;
 pub(crate) use self::verify::NODES_MAX;
 use super::graph::{Builder, Graph, Node};
 use crate::error::Result;
 use crate::tensor::Shape;
+
+/// Callbacks go to the client in batches. One is full once it has this many bytes.
+pub(crate) const CALLBACK_BATCH_BYTES: u64 = 256 << 10;
 
 /// A graph that has been checked and turned into steps, for one number of replicas and partitions.
 #[derive(Debug)]
@@ -37,6 +44,8 @@ pub(crate) struct Program {
     pub(super) routes: Vec<Route>,
     /// The part of the signature's `peak_bytes` that is for the arrays that a device has sent, until they have gone.
     pub(super) send_bytes: u64,
+    /// For each body by its index, what is known of the loop that it may be the body of.
+    pub(super) hot_loops: Vec<HotLoop>,
 }
 
 impl Builder {

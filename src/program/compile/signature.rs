@@ -20,6 +20,10 @@ pub(crate) struct ProgramSignature {
     pub(crate) peak_bytes: u64,
     /// What one device's links take, with the engine's scratch memory.
     pub(crate) link_bytes: u64,
+    /// The most that one of its callbacks passes to the client, or `None` if it has none.
+    pub(crate) callback_bytes: Option<u64>,
+    /// Whether the bits of a result may depend on the kind of CPU, so that all its workers must have the same.
+    pub(crate) depends_on_cpu: bool,
 }
 
 impl ProgramSignature {

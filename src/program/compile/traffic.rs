@@ -107,6 +107,8 @@ fn describe(collective: CollectiveOp<Reduction>, input: &Shape) -> String {
             format!("{collective} of {input} along dimension {dimension}")
         }
         CollectiveOp::TupleAllToAll => format!("{collective} of one {input} per member"),
-        CollectiveOp::RaggedAllToAll | CollectiveOp::Broadcast => format!("{collective} of {input}"),
+        CollectiveOp::RaggedAllToAll | CollectiveOp::Broadcast | CollectiveOp::BroadcastFromRoots => {
+            format!("{collective} of {input}")
+        }
     }
 }

@@ -158,3 +158,42 @@ impl Convolution {
         }
     }
 }
+
+/// A dot in which one dimension of the left array is cut into groups.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct RaggedDot {
+    pub(crate) dot: Dot,
+    pub(crate) ragged_dimension: usize,
+    /// The dimension of the right array that has an index for each group.
+    pub(crate) group_dimension: Option<usize>,
+}
+
+/// A generator of random bits. Each gives the bits that XLA does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum RandomAlgorithm {
+    /// Philox 4x32, whose state is `u64[2]` or `u64[3]`.
+    Philox,
+    /// Threefry 2x32, whose state is `u64[2]`.
+    ThreeFry,
+}
+
+/// A loop over the indices of one dimension.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Scan {
+    pub(crate) dimension: usize,
+    /// How many of the inputs, from the last, pass from each iteration to the next.
+    pub(crate) carry_count: usize,
+    pub(crate) reverse: bool,
+    pub(crate) computation: String,
+}
+
+/// A node that passes values to the client.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Callback {
+    pub(crate) label: String,
+    /// A number by which the client knows it.
+    pub(crate) tag: usize,
+    /// If not set, only device 0 passes its values.
+    pub(crate) from_every_device: bool,
+}

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::collective::reduce::Reduction;
-use crate::tensor::ElementType;
+use crate::tensor::{ElementType, Exact};
 
 /// Defines an enum of ops from each variant and its name.
 macro_rules! named {
@@ -62,6 +62,19 @@ impl Binary {
             Self::And
         } else {
             self
+        }
+    }
+
+    /// The value that leaves every other unchanged, if the op is associative. Conversion saturates, so the infinities
+    /// serve for integers too.
+    pub(crate) fn identity(self, element_type: ElementType) -> Exact {
+        match self.for_type(element_type) {
+            Self::Multiply => Exact::Signed(1),
+            Self::And if element_type == ElementType::Pred => Exact::Signed(1),
+            Self::And => Exact::Signed(-1),
+            Self::Minimum => Exact::Real(f64::INFINITY),
+            Self::Maximum => Exact::Real(f64::NEG_INFINITY),
+            _ => Exact::Complex(-0.0, -0.0),
         }
     }
 

@@ -9,16 +9,18 @@
 mod attributes;
 mod builder;
 mod elementwise;
+mod linalg;
 mod sharded_shape;
 mod source_text;
 mod syntax;
 mod tiling;
 
-pub(crate) use attributes::SliceDimension;
-pub use attributes::{Convolution, Dot, Indexing, Padding, WindowDimension};
+pub(crate) use attributes::{Callback, RaggedDot, Scan, SliceDimension};
+pub use attributes::{Convolution, Dot, Indexing, Padding, RandomAlgorithm, WindowDimension};
 pub use builder::{Builder, Function, Groups, Node};
 pub use elementwise::Comparison;
 pub(crate) use elementwise::{Binary, Unary};
+pub use linalg::{Factorization, FftKind, Transposition, TriangularSolve};
 pub(crate) use sharded_shape::ShardedShape;
 pub(crate) use source_text::SourceText;
 pub(crate) use syntax::{CollectiveOp, Computation, Instruction, Op, Reducer};

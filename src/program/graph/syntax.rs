@@ -3,8 +3,12 @@
 
 use std::fmt;
 
-use super::attributes::{Convolution, Dot, Indexing, Padding, SliceDimension, WindowDimension};
+use super::attributes::{
+    Callback, Convolution, Dot, Indexing, Padding, RaggedDot, RandomAlgorithm, Scan, SliceDimension,
+    WindowDimension,
+};
 use super::elementwise::{Binary, Comparison, Unary};
+use super::linalg::{Factorization, FftKind, TriangularSolve};
 use super::source_text::SourceText;
 use super::tiling::Tiling;
 use crate::collective::groups::{GroupMode, ReplicaGroup};
@@ -60,7 +64,7 @@ pub(crate) struct Instruction {
     /// The declared shape of its value. Only a parameter and a receive need one. Any other is checked if it is there.
     pub(crate) shape: Option<ValueShape>,
     pub(crate) op: Op,
-    /// The byte offset at which it starts in the graph's source text, if there is one.
+    /// Its place in the graph's [`SourceText`].
     pub(crate) offset: usize,
 }
 
@@ -72,6 +76,16 @@ pub enum ValueShape {
     Array(Shape),
     /// The shapes of a tuple's elements.
     Tuple(Vec<ValueShape>),
+}
+
+impl ValueShape {
+    /// The shapes of its arrays, depth first.
+    pub(crate) fn arrays(&self) -> Vec<&Shape> {
+        match self {
+            Self::Array(shape) => vec![shape],
+            Self::Tuple(elements) => elements.iter().flat_map(Self::arrays).collect(),
+        }
+    }
 }
 
 impl From<Shape> for ValueShape {
@@ -122,11 +136,24 @@ pub(crate) enum Op {
     Sort { dimension: usize, comparator: String },
     TopK { k: usize, largest: bool },
     Map { computation: String },
+    RaggedDot(Box<RaggedDot>),
+    RngBitGenerator { algorithm: RandomAlgorithm, shape: Shape },
+
+    Fft { kind: FftKind, lengths: Vec<usize> },
+    Cholesky { lower: bool },
+    Factorize(Factorization),
+    TriangularSolve(TriangularSolve),
+    TridiagonalSolve,
+    HouseholderProduct,
+    HouseholderMultiply { right_side: bool, adjoint: bool },
 
     Call { computation: String },
     While { condition: String, body: String },
     Conditional { branches: Vec<String> },
+    Scan(Scan),
     OptimizationBarrier,
+    Callback(Callback),
+    Fail { messages: Vec<String> },
 
     Collective { collective: CollectiveOp, groups: Vec<ReplicaGroup>, mode: GroupMode },
     Permute { pairs: Vec<(usize, usize)>, mode: GroupMode },
@@ -146,6 +173,7 @@ impl Op {
             | Self::Sort { comparator: name, .. }
             | Self::Map { computation: name }
             | Self::Call { computation: name }
+            | Self::Scan(Scan { computation: name, .. })
             | Self::Collective {
                 collective:
                     CollectiveOp::AllReduce { reducer: Reducer::Computation(name) }
@@ -163,7 +191,8 @@ impl Op {
                     | CollectiveOp::AllToAll { .. }
                     | CollectiveOp::TupleAllToAll
                     | CollectiveOp::RaggedAllToAll
-                    | CollectiveOp::Broadcast,
+                    | CollectiveOp::Broadcast
+                    | CollectiveOp::BroadcastFromRoots,
                 ..
             }
             | Self::Parameter { .. }
@@ -196,6 +225,17 @@ impl Op {
             | Self::Dot(_)
             | Self::Convolution(_)
             | Self::TopK { .. }
+            | Self::RaggedDot(_)
+            | Self::RngBitGenerator { .. }
+            | Self::Fft { .. }
+            | Self::Cholesky { .. }
+            | Self::Factorize(_)
+            | Self::TriangularSolve(_)
+            | Self::TridiagonalSolve
+            | Self::HouseholderProduct
+            | Self::HouseholderMultiply { .. }
+            | Self::Callback(_)
+            | Self::Fail { .. }
             | Self::OptimizationBarrier
             | Self::Permute { .. }
             | Self::Send { .. }
@@ -227,6 +267,8 @@ pub(crate) enum CollectiveOp<R = Reducer> {
     TupleAllToAll,
     RaggedAllToAll,
     Broadcast,
+    /// A broadcast whose last input has the rank of each array's root.
+    BroadcastFromRoots,
 }
 
 /// How a collective combines values.
@@ -292,6 +334,18 @@ impl fmt::Display for Op {
             Self::Sort { .. } => "sort",
             Self::TopK { .. } => "top_k",
             Self::Map { .. } => "map",
+            Self::RaggedDot(_) => "ragged_dot",
+            Self::RngBitGenerator { .. } => "rng_bit_generator",
+            Self::Fft { .. } => "fft",
+            Self::Cholesky { .. } => "cholesky",
+            Self::Factorize(_) => "factorize",
+            Self::TriangularSolve(_) => "triangular_solve",
+            Self::TridiagonalSolve => "tridiagonal_solve",
+            Self::HouseholderProduct => "householder_product",
+            Self::HouseholderMultiply { .. } => "householder_multiply",
+            Self::Scan(_) => "scan",
+            Self::Callback(_) => "callback",
+            Self::Fail { .. } => "fail",
             Self::Call { .. } => "call",
             Self::While { .. } => "while",
             Self::Conditional { .. } => "conditional",
@@ -316,7 +370,7 @@ impl<R> fmt::Display for CollectiveOp<R> {
             Self::ReduceScatter { .. } => "reduce_scatter",
             Self::AllToAll { .. } | Self::TupleAllToAll => "all_to_all",
             Self::RaggedAllToAll => "ragged_all_to_all",
-            Self::Broadcast => "collective_broadcast",
+            Self::Broadcast | Self::BroadcastFromRoots => "collective_broadcast",
         })
     }
 }

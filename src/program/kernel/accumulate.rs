@@ -1,10 +1,9 @@
-//! Typed loops for the associative ops: reducing an array along a dimension, and combining updates into an array.
+//! Typed loops for the associative ops: combining values into totals, cumulative reductions, and combining updates into
+//! an array.
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
-use super::Interrupt;
-use super::fusion::{Fusion, Workspace, in_blocks};
-use super::movement::ArrayRef;
+use super::Team;
 use crate::collective::reduce::arithmetic::{
     Add, And, Arithmetic, Maximum, Minimum, Multiply, Operator, Or, Stored, Xor,
 };
@@ -13,8 +12,9 @@ use crate::error::Result;
 use crate::program::graph::Binary;
 use crate::tensor::ElementType;
 
-/// The number of partial totals over which a row is spread, so that its loop vectorises.
-const LANES: usize = 16;
+/// The number of partial totals over which a row is spread, so that its loop vectorises. A shorter row is combined in
+/// order.
+pub(crate) const LANES: usize = 16;
 
 /// Like `instantiate!`, for an associative op and an element type. In `$function`, `$stored` names the element's Rust
 /// type and `$operator` the op's [`Operator`]. `$numeric` is the family for sums and products, and `$ordered` the one
@@ -37,94 +37,91 @@ macro_rules! associative {
     };
 }
 
-/// Combines a run of the array's elements into the totals. See [`feed`].
-type Feed = fn(&AxisReduction, &[u8], usize, &mut [u8]);
+/// A type in which the totals of `T` are kept.
+trait TotalOf<T>: Arithmetic + From<T> {
+    fn rounded(self) -> T;
+}
 
-/// A reduction of the middle dimension of a row-major array `[any, depth, width]`, which gives totals `[any, width]`.
+impl<T: Arithmetic> TotalOf<T> for T {
+    #[inline(always)]
+    fn rounded(self) -> T {
+        self.canonical()
+    }
+}
+
+impl TotalOf<f32> for f64 {
+    #[inline(always)]
+    fn rounded(self) -> f32 {
+        (self as f32).canonical()
+    }
+}
+
+/// The loops of one associative op on one element type. They take bytes.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct AxisReduction {
-    feed: Feed,
-    depth: usize,
-    width: usize,
-    /// The bytes of one element of the array.
-    element_bytes: usize,
+pub(crate) struct Accumulator {
+    /// Sums of `f32` are kept in `f64`, so that long ones stay accurate. Other totals have the type of their values.
+    pub(crate) total_type: ElementType,
+    /// Takes rows of some length, and combines each into a total of its own.
+    pub(super) along_rows: fn(&[u8], usize, &mut [u8]),
+    /// Takes rows that are as long as the totals, and combines each value into the total of its column.
+    pub(super) down_columns: fn(&[u8], &mut [u8]),
+    /// Gives every NaN among the totals the same bits.
+    pub(super) canonicalize: fn(&mut [u8]),
+    cumulate: fn(&mut [u8], &Cumulation),
 }
 
-impl AxisReduction {
-    /// Returns the reduction and the type of its totals, or `None` if `op` is not associative or not defined for the
-    /// type. Sums of `f32` are kept in `f64`, so that long ones stay accurate.
-    pub(crate) fn new(
-        op: Binary,
-        operand: ElementType,
-        depth: usize,
-        width: usize,
-    ) -> Option<(Self, ElementType)> {
-        let (feed, total): (Feed, _) = if op == Binary::Add && operand == ElementType::F32 {
-            (feed::<f32, f64, Add>, ElementType::F64)
-        } else {
-            let feed = associative!(op, operand, wide_wrapping, wide_ordered, T, O => feed::<T, T, O>, Feed)?;
-            (feed, operand)
-        };
-        Some((Self { feed, depth, width, element_bytes: operand.size() }, total))
+impl Accumulator {
+    /// Returns `None` if `op` is not associative, or not defined for the type.
+    pub(crate) fn new(op: Binary, operand: ElementType) -> Option<Self> {
+        if op == Binary::Add && operand == ElementType::F32 {
+            return Some(Self::of::<f32, f64, Add>(ElementType::F64));
+        }
+        associative!(op, operand, wide_wrapping, wide_ordered, T, O => Self::of::<T, T, O>(operand), Self)
     }
 
-    /// Computes `fusion` over `sources` a block at a time, and combines each block into `totals`. So the array that is
-    /// reduced is never stored whole.
-    pub(crate) fn run(
-        &self,
-        fusion: &Fusion,
-        sources: &[ArrayRef<'_>],
-        totals: &mut [u8],
-        workspace: &mut Workspace,
-        interrupt: Interrupt<'_>,
-    ) -> Result<()> {
-        let Workspace { loads, terms, stores } = workspace;
-        in_blocks(sources, sources[0].view.count(), loads, interrupt, |start, len, inputs| {
-            let values = stores.first(1)[0].get_mut(len * self.element_bytes);
-            fusion.apply(inputs, len, terms, &mut [values]);
-            (self.feed)(self, values, start, totals);
-        })
+    fn of<T: Pod, A: TotalOf<T>, O: Operator<A>>(total_type: ElementType) -> Self {
+        Self {
+            total_type,
+            along_rows: along_rows::<T, A, O>,
+            down_columns: down_columns::<T, A, O>,
+            canonicalize: canonicalize::<A>,
+            cumulate: cumulate::<T, A, O>,
+        }
     }
 }
 
-/// Combines `values`, which are the array's elements from the row-major index `start`, into `totals`.
-fn feed<T: Pod, A: Pod + From<T>, O: Operator<A>>(
-    reducer: &AxisReduction,
-    values: &[u8],
-    start: usize,
-    totals: &mut [u8],
-) {
-    let mut values: &[T] = cast_slice(values);
+fn along_rows<T: Pod, A: Pod + From<T>, O: Operator<A>>(values: &[u8], row_len: usize, totals: &mut [u8]) {
+    let values: &[T] = cast_slice(values);
     let totals: &mut [A] = cast_slice_mut(totals);
-    let AxisReduction { depth, width, .. } = *reducer;
-    // The index of the first total of the current `[depth, width]` plane, and the position within that plane.
-    let mut first = start / (depth * width) * width;
-    let mut row = start / width % depth;
-    let mut column = start % width;
     vectorized(
         #[inline(always)]
         || {
-            while !values.is_empty() {
-                let run;
-                if width == 1 {
-                    (run, values) = values.split_at(values.len().min(depth - row));
-                    totals[first] = fold_run::<T, A, O>(totals[first], run);
-                    row = depth;
-                } else {
-                    (run, values) = values.split_at(values.len().min(width - column));
-                    for (total, &value) in totals[first + column..].iter_mut().zip(run) {
-                        *total = O::apply(*total, value.into());
-                    }
-                    row += 1;
-                    column = 0;
-                }
-                if row == depth {
-                    first += width;
-                    row = 0;
+            for (index, total) in totals.iter_mut().enumerate() {
+                *total = fold_run::<T, A, O>(*total, &values[index * row_len..][..row_len]);
+            }
+        },
+    );
+}
+
+fn down_columns<T: Pod, A: Pod + From<T>, O: Operator<A>>(values: &[u8], totals: &mut [u8]) {
+    let values: &[T] = cast_slice(values);
+    let totals: &mut [A] = cast_slice_mut(totals);
+    vectorized(
+        #[inline(always)]
+        || {
+            for row in values.chunks(totals.len()) {
+                for (total, &value) in totals.iter_mut().zip(row) {
+                    *total = O::apply(*total, value.into());
                 }
             }
         },
     );
+}
+
+fn canonicalize<A: Arithmetic>(totals: &mut [u8]) {
+    for total in cast_slice_mut::<u8, A>(totals) {
+        *total = total.canonical();
+    }
 }
 
 /// Combines neighbouring elements into one total, by way of [`LANES`] partial totals.
@@ -149,6 +146,56 @@ fn fold_run<T: Pod, A: Pod + From<T>, O: Operator<A>>(mut total: A, run: &[T]) -
         total = O::apply(total, value.into());
     }
     total
+}
+
+/// A cumulative reduction of the middle dimension of a dense array `[any, depth, width]`, in place.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Cumulation {
+    pub(crate) accumulator: Accumulator,
+    pub(crate) depth: usize,
+    pub(crate) width: usize,
+    /// Whether each element becomes the reduction of all from it on, and not of all up to it.
+    pub(crate) is_backwards: bool,
+}
+
+impl Cumulation {
+    /// `size` is the bytes of one element.
+    pub(crate) fn run(&self, array: &mut [u8], size: usize, team: &mut Team<'_>) -> Result<()> {
+        team.each_run(array.len() / size, array, self.depth * self.width * size, |_, planes, _| {
+            (self.accumulator.cumulate)(planes, self);
+            Ok(())
+        })
+    }
+}
+
+fn cumulate<T: Pod, A: TotalOf<T>, O: Operator<A>>(planes: &mut [u8], cumulation: &Cumulation) {
+    /// The number of columns whose totals are kept at once.
+    const COLUMNS: usize = 256;
+    let &Cumulation { depth, width, is_backwards, .. } = cumulation;
+    let row = |step: usize| if is_backwards { depth - 1 - step } else { step };
+    let mut totals = [A::zeroed(); COLUMNS];
+    for plane in cast_slice_mut::<u8, T>(planes).chunks_exact_mut(depth * width) {
+        if width == 1 {
+            let mut total = A::from(plane[row(0)]);
+            for step in 1..depth {
+                total = O::apply(total, plane[row(step)].into());
+                plane[row(step)] = total.rounded();
+            }
+            continue;
+        }
+        for column in (0..width).step_by(COLUMNS) {
+            let totals = &mut totals[..COLUMNS.min(width - column)];
+            for (total, &value) in totals.iter_mut().zip(&plane[row(0) * width + column..]) {
+                *total = value.into();
+            }
+            for step in 1..depth {
+                for (total, value) in totals.iter_mut().zip(&mut plane[row(step) * width + column..]) {
+                    *total = O::apply(*total, (*value).into());
+                    *value = total.rounded();
+                }
+            }
+        }
+    }
 }
 
 /// Takes a target, positions and values. Combines each value into the target's element at its position, in order.

@@ -1,53 +1,37 @@
 //! Fusions: chains of element-wise ops that run a block of elements at a time, so that the values between the ops stay
 //! in the cache.
 
-use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
+use bytemuck::{Pod, Zeroable};
 
-use super::elementwise::Kernel;
-use super::movement::ArrayRef;
-use super::{Axis, Interrupt, View};
-use crate::collective::reduce::stream::CacheLine;
+pub(crate) use super::blocks::Operands;
+use super::blocks::{BlockReader, Blocking};
+use super::elementwise::{Kernel, Operation};
+use super::movement::{ArrayRef, repeat};
+use super::registers::{Register, Registers, Workspace};
+use super::team::{Team, units_per_piece};
 use crate::error::Result;
+use crate::tensor::ElementType;
 
 /// The most elements that a fusion takes at once.
 pub(crate) const BLOCK_LEN: usize = 1024;
-/// The number of blocks between two checks for cancellation.
-const BLOCKS_PER_CHECK: usize = 1024;
+/// A fusion with more registers than this takes half as many, so that they all stay in the first-level cache.
+const FULL_REGISTERS_MAX: usize = 4;
 
-/// Aligned memory for one block of any element type. It grows on demand.
-#[derive(Default)]
-pub(crate) struct Register(Vec<CacheLine>);
+/// The bytes of one element of any type, aligned for it.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C, align(16))]
+pub(crate) struct Scalar(pub(crate) [u8; 16]);
 
-impl Register {
-    /// The first `bytes` bytes, which [`get_mut`](Self::get_mut) must have allocated.
-    pub(crate) fn get(&self, bytes: usize) -> &[u8] {
-        &cast_slice(&self.0)[..bytes]
-    }
-
-    pub(crate) fn get_mut(&mut self, bytes: usize) -> &mut [u8] {
-        if bytes > size_of_val(&*self.0) {
-            self.0.resize(bytes.div_ceil(size_of::<CacheLine>()), CacheLine::zeroed());
-        }
-        &mut cast_slice_mut(&mut self.0)[..bytes]
-    }
-}
-
-/// A pool of registers that is kept from one fusion to the next.
-#[derive(Default)]
-pub(crate) struct Registers(Vec<Register>);
-
-impl Registers {
-    /// The first `count` registers, which are created if need be.
-    pub(super) fn first(&mut self, count: usize) -> &mut [Register] {
-        if count > self.0.len() {
-            self.0.resize_with(count, Register::default);
-        }
-        &mut self.0[..count]
+impl Scalar {
+    pub(crate) fn new(bytes: &[u8]) -> Self {
+        let mut scalar = Self::zeroed();
+        scalar.0[..bytes.len()].copy_from_slice(bytes);
+        scalar
     }
 }
 
 /// One value of a fusion.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) enum Term {
     /// The fusion's input with this index.
     Input(usize),
@@ -55,63 +39,115 @@ pub(crate) enum Term {
     Constant(Vec<u8>),
     /// An op on earlier terms.
     Apply {
+        operation: Operation,
         kernel: Kernel,
-        /// The indices of those terms.
-        operands: Vec<usize>,
-        /// The bytes of one element of the result.
-        size: usize,
+        /// The indices of those terms, each with the type as which it is read.
+        operands: Vec<(usize, ElementType)>,
+        result: ElementType,
     },
+}
+
+/// Where a value lies while a fusion runs.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Place {
+    Input(u32),
+    Constant(u32),
+    Register(u32),
+    Output(u32),
+}
+
+/// One op of a fusion, with the places of its values.
+#[derive(Debug)]
+pub(crate) struct FusedOp {
+    pub(crate) operation: Operation,
+    pub(crate) kernel: Kernel,
+    pub(crate) operands: [Option<(Place, ElementType)>; 3],
+    pub(crate) target: Place,
+    pub(crate) result: ElementType,
+    /// The bytes of one element of the result, and of all the operands together.
+    sizes: (u8, u8),
 }
 
 /// A list of element-wise ops with its registers allocated, ready to run on any number of blocks.
 #[derive(Debug)]
 pub(crate) struct Fusion {
-    terms: Vec<Term>,
-    /// The index of each term's register. Inputs have none, and their entries mean nothing.
-    register_of: Vec<usize>,
+    pub(crate) ops: Vec<FusedOp>,
+    /// Each with its size.
+    pub(crate) constants: Vec<(Scalar, usize)>,
     register_count: usize,
-    /// The indices of the terms that are its results.
-    results: Vec<usize>,
+    /// Where each result lies. It is copied at the end, unless that is its own output.
+    pub(crate) results: Vec<Place>,
 }
 
 impl Fusion {
-    /// Allocates registers so that terms share one unless they are live at the same time.
-    pub(crate) fn new(terms: Vec<Term>, results: Vec<usize>) -> Self {
-        let mut register_of: Vec<Option<usize>> = vec![None; terms.len()];
+    /// Leaves out the terms that no result needs, and lets the others share a register unless they are live together.
+    pub(crate) fn new(terms: &[Term], results: &[usize]) -> Self {
+        let mut fusion =
+            Self { ops: Vec::new(), constants: Vec::new(), register_count: 0, results: Vec::new() };
+        let mut places: Vec<Option<Place>> = vec![None; terms.len()];
         let mut free = Vec::new();
-        let mut register_count = 0;
-        // Returns the register of a term, and gives it one if it has none yet.
-        let mut claim = |term: usize, free: &mut Vec<usize>| {
-            if matches!(terms[term], Term::Input(_)) {
-                return None;
+        for (output, &result) in (0..).zip(results) {
+            if matches!(terms[result], Term::Apply { .. }) {
+                places[result].get_or_insert(Place::Output(output));
             }
-            if register_of[term].is_none() {
-                register_of[term] = free.pop();
-            }
-            if register_of[term].is_none() {
-                register_of[term] = Some(register_count);
-                register_count += 1;
-            }
-            register_of[term]
-        };
+            let place = *places[result].get_or_insert_with(|| fusion.place_for(&terms[result], &mut free));
+            fusion.results.push(place);
+        }
         // Going backwards, a term takes its register at its last use, and frees it where the term is computed.
-        for &result in &results {
-            claim(result, &mut free);
-        }
         for (index, term) in terms.iter().enumerate().rev() {
-            let register = claim(index, &mut free);
-            if let Term::Apply { operands, .. } = term {
-                for &operand in operands {
-                    claim(operand, &mut free);
-                }
+            let (&Term::Apply { operation, kernel, ref operands, result }, Some(target)) =
+                (term, places[index])
+            else {
+                continue;
+            };
+            let sizes = (result.size() as u8, operands.iter().map(|(_, it)| it.size() as u8).sum());
+            let operands = std::array::from_fn(|position| {
+                let &(operand, element_type) = operands.get(position)?;
+                let place =
+                    places[operand].get_or_insert_with(|| fusion.place_for(&terms[operand], &mut free));
+                Some((*place, element_type))
+            });
+            fusion.ops.push(FusedOp { operation, kernel, operands, target, result, sizes });
+            if let Place::Register(register) = target {
+                free.push(register);
             }
-            free.extend(register);
         }
-        let register_of = register_of.into_iter().map(Option::unwrap_or_default).collect();
-        Self { terms, register_of, register_count, results }
+        fusion.ops.reverse();
+        fusion.ops.shrink_to_fit();
+        fusion
     }
 
-    /// Computes `len` elements of each result, from as many of each input. `len` is at most [`BLOCK_LEN`].
+    /// The fusion that gives its only input unchanged.
+    pub(crate) fn identity() -> Self {
+        Self::new(&[Term::Input(0)], &[0])
+    }
+
+    fn place_for(&mut self, term: &Term, free: &mut Vec<u32>) -> Place {
+        match term {
+            &Term::Input(input) => Place::Input(input as u32),
+            Term::Constant(bytes) => {
+                self.constants.push((Scalar::new(bytes), bytes.len()));
+                Place::Constant(self.constants.len() as u32 - 1)
+            }
+            Term::Apply { .. } => Place::Register(free.pop().unwrap_or_else(|| {
+                self.register_count += 1;
+                self.register_count as u32 - 1
+            })),
+        }
+    }
+
+    /// The most elements in one of its blocks.
+    pub(super) fn block_len(&self) -> usize {
+        if self.register_count > FULL_REGISTERS_MAX { BLOCK_LEN / 2 } else { BLOCK_LEN }
+    }
+
+    /// About how long it takes one thread for this many elements.
+    pub(crate) fn nanos(&self, count: usize) -> usize {
+        count.saturating_mul(self.ops.len() + 2) / 12
+    }
+
+    /// Computes `len` elements of each result. An input has as many, or one that stands for all. `len` is at most
+    /// [`BLOCK_LEN`].
     pub(crate) fn apply(
         &self,
         inputs: &[&[u8]],
@@ -120,138 +156,177 @@ impl Fusion {
         outputs: &mut [&mut [u8]],
     ) {
         let registers = registers.first(self.register_count);
-        for (index, term) in self.terms.iter().enumerate() {
-            match term {
-                Term::Input(_) => {}
-                Term::Constant(bytes) => {
-                    let repeated = View { offset: 0, axes: vec![Axis::repeating(len)] };
-                    let mut element = CacheLine::zeroed();
-                    element.0[..bytes.len()].copy_from_slice(bytes);
-                    let source = ArrayRef { bytes: &element.0, view: &repeated, size: bytes.len() };
-                    source.read(0, registers[self.register_of[index]].get_mut(len * bytes.len()));
-                }
-                Term::Apply { kernel, operands, size } => {
-                    let mut register = std::mem::take(&mut registers[self.register_of[index]]);
-                    let operand = |place| {
-                        operands.get(place).map_or(&[][..], |&it| self.value(it, inputs, len, registers))
-                    };
-                    // The last op of a fusion with one result writes straight to the output.
-                    let is_the_result = self.results == [index] && index + 1 == self.terms.len();
-                    let output = if is_the_result { &mut *outputs[0] } else { register.get_mut(len * size) };
-                    kernel(std::array::from_fn(operand), output);
-                    registers[self.register_of[index]] = register;
-                    if is_the_result {
-                        return;
+        for op in &self.ops {
+            let (size, operand_bytes) = (usize::from(op.sizes.0), usize::from(op.sizes.1));
+            let mut register = Register::default();
+            let mut output: &mut [u8] = &mut [];
+            match op.target {
+                Place::Output(index) => std::mem::swap(&mut output, &mut outputs[index as usize]),
+                Place::Register(index) => std::mem::swap(&mut register, &mut registers[index as usize]),
+                Place::Input(_) | Place::Constant(_) => {}
+            }
+            let operand = |position: usize| match op.operands[position] {
+                Some((place, _)) => self.value(place, inputs, registers, outputs),
+                None => &[],
+            };
+            let operands = [operand(0), operand(1), operand(2)];
+            // If every operand is one element, so is the result.
+            let is_single = operands[0].len() + operands[1].len() + operands[2].len() == operand_bytes;
+            let bytes = if is_single { size } else { len * size };
+            match op.target {
+                Place::Output(index) => {
+                    (op.kernel)(operands, &mut output[..bytes]);
+                    if bytes < output.len() {
+                        repeat(&Scalar::new(&output[..size]).0[..size], output);
                     }
+                    outputs[index as usize] = output;
+                }
+                Place::Register(index) => {
+                    (op.kernel)(operands, register.resized(bytes));
+                    std::mem::forget(std::mem::replace(&mut registers[index as usize], register));
+                }
+                Place::Input(_) | Place::Constant(_) => {}
+            }
+        }
+        for (index, &place) in self.results.iter().enumerate() {
+            if place != Place::Output(index as u32) {
+                let output = std::mem::take(&mut outputs[index]);
+                repeat(self.value(place, inputs, registers, outputs), output);
+                outputs[index] = output;
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn value<'a>(
+        &'a self,
+        place: Place,
+        inputs: &[&'a [u8]],
+        registers: &'a [Register],
+        outputs: &'a [&mut [u8]],
+    ) -> &'a [u8] {
+        match place {
+            Place::Input(index) => inputs[index as usize],
+            Place::Constant(index) => {
+                let (scalar, size) = &self.constants[index as usize];
+                &scalar.0[..*size]
+            }
+            Place::Register(index) => registers[index as usize].bytes(),
+            Place::Output(index) => outputs[index as usize],
+        }
+    }
+
+    /// The `len` elements of its only result. They are borrowed if they are those of an input.
+    #[inline]
+    pub(super) fn only_result<'a>(
+        &self,
+        inputs: &[&'a [u8]],
+        (len, size): (usize, usize),
+        terms: &mut Registers,
+        store: &'a mut Register,
+    ) -> &'a [u8] {
+        if let [Place::Input(index)] = *self.results
+            && inputs[index as usize].len() == len * size
+        {
+            return inputs[index as usize];
+        }
+        self.apply(inputs, len, terms, &mut [store.resized(len * size)]);
+        store.bytes()
+    }
+
+    /// Fills the outputs with its results, for the `count` elements of each source.
+    pub(crate) fn evaluate(
+        &self,
+        sources: &[ArrayRef<'_>],
+        count: usize,
+        outputs: &mut [&mut [u8]],
+        team: &mut Team<'_>,
+    ) -> Result<()> {
+        let blocking = Blocking::new(sources, count, self.block_len());
+        in_pieces(team, self.nanos(count), count, blocking.unit_len(), outputs, |range, outputs, team| {
+            let Workspace { loads, terms, .. } = &mut team.workspace;
+            let mut reader = BlockReader::new(sources, loads);
+            for (start, len) in blocking.blocks(range.clone()) {
+                if len == range.len() {
+                    self.apply(&reader.read(start, len), len, terms, outputs);
+                    break;
+                }
+                team.signal.check()?;
+                let mut blocks = split_off_front(outputs, len, range.end - start);
+                self.apply(&reader.read(start, len), len, terms, &mut blocks);
+            }
+            Ok(())
+        })
+    }
+
+    /// Folds the sources into `totals`, one row at a time and in order. Each total is as long as a row. The fusion takes
+    /// the totals and then a row of each source, and gives the new totals.
+    pub(crate) fn fold(
+        &self,
+        rows: &[ArrayRef<'_>],
+        totals: &mut [&mut [u8]],
+        team: &mut Team<'_>,
+    ) -> Result<()> {
+        let width = totals[0].len() / rows[0].size;
+        let count = rows[0].view.count();
+        let block_len = self.block_len();
+        in_pieces(team, 4 * self.nanos(count), width, block_len, totals, |columns, totals, team| {
+            let Workspace { loads, terms, stores, .. } = &mut team.workspace;
+            let mut reader = BlockReader::new(rows, loads);
+            // The fusion cannot write over its own operands, so it reads copies of the totals.
+            let copies = stores.first(rows.len());
+            for column in columns.clone().step_by(block_len) {
+                let len = block_len.min(columns.end - column);
+                let mut outputs = split_off_front(totals, len, columns.end - column);
+                for start in (column..count).step_by(width) {
+                    team.signal.check()?;
+                    for (copy, total) in copies.iter_mut().zip(&outputs) {
+                        copy.resized(total.len()).copy_from_slice(total);
+                    }
+                    let inputs: Operands<_> =
+                        copies.iter().map(Register::bytes).chain(reader.read(start, len)).collect();
+                    self.apply(&inputs, len, terms, &mut outputs);
                 }
             }
-        }
-        for (output, &result) in outputs.iter_mut().zip(&self.results) {
-            output.copy_from_slice(self.value(result, inputs, len, registers));
-        }
-    }
-
-    /// The `len` elements of a term that has been computed.
-    fn value<'a>(&self, term: usize, inputs: &[&'a [u8]], len: usize, registers: &'a [Register]) -> &'a [u8] {
-        match &self.terms[term] {
-            &Term::Input(input) => inputs[input],
-            Term::Constant(bytes) => registers[self.register_of[term]].get(len * bytes.len()),
-            Term::Apply { size, .. } => registers[self.register_of[term]].get(len * size),
-        }
+            Ok(())
+        })
     }
 }
 
-/// The registers that a device's kernels reuse from one step to the next.
-#[derive(Default)]
-pub(crate) struct Workspace {
-    /// For a fusion's inputs.
-    pub(super) loads: Registers,
-    /// For the values between its ops.
-    pub(crate) terms: Registers,
-    /// For its results.
-    pub(super) stores: Registers,
+/// Takes the first `len` elements off each array, of the `count` that each has.
+#[inline]
+fn split_off_front<'a>(arrays: &mut [&'a mut [u8]], len: usize, count: usize) -> Operands<&'a mut [u8]> {
+    let mut fronts = Operands::new();
+    for array in arrays {
+        // The size of an element is a power of two, so this needs no division.
+        let bytes = len << (array.len().ilog2() - count.ilog2());
+        let (front, rest) = std::mem::take(array).split_at_mut(bytes);
+        *array = rest;
+        fronts.push(front);
+    }
+    fronts
 }
 
-/// Walks through the first `count` elements of the sources, a block at a time. For each block it calls `visit` with its
-/// start, its length and its elements from every source.
-///
-/// Elements that lie side by side are borrowed. Others are first copied into a register.
-pub(super) fn in_blocks(
-    sources: &[ArrayRef<'_>],
+/// Cuts outputs of `count` elements each into pieces of whole units. `work` gets each piece's range and its part of
+/// every output, which it may use up.
+#[inline]
+fn in_pieces(
+    team: &mut Team<'_>,
+    nanos: usize,
     count: usize,
-    registers: &mut Registers,
-    interrupt: Interrupt<'_>,
-    mut visit: impl FnMut(usize, usize, &[&[u8]]),
+    unit_len: usize,
+    outputs: &mut [&mut [u8]],
+    work: impl Fn(std::ops::Range<usize>, &mut [&mut [u8]], &mut Team<'_>) -> Result<()> + Sync,
 ) -> Result<()> {
-    let registers = registers.first(sources.len());
-    for (block, start) in (0..count).step_by(BLOCK_LEN).enumerate() {
-        if block % BLOCKS_PER_CHECK == 1 {
-            interrupt()?;
-        }
-        let len = BLOCK_LEN.min(count - start);
-        for (source, register) in sources.iter().zip(&mut *registers) {
-            // A source that repeats one element is still in its register from the first block.
-            let is_loaded = block > 0 && source.view.axes.len() == 1 && source.view.step() == 0;
-            if !is_loaded && source.borrow(start, len).is_none() {
-                source.read(start, register.get_mut(len * source.size));
-            }
-        }
-        let blocks = sources.iter().zip(&*registers).map(|(source, register)| {
-            source.borrow(start, len).unwrap_or_else(|| register.get(len * source.size))
-        });
-        visit(start, len, &blocks.collect::<Vec<_>>());
+    let threads = team.threads_for(nanos);
+    if threads == 1 || count <= unit_len {
+        return work(0..count, outputs, team);
     }
-    Ok(())
-}
-
-/// Fills `output` with the one result of `fusion`, for `count` elements of each source.
-pub(crate) fn evaluate(
-    fusion: &Fusion,
-    sources: &[ArrayRef<'_>],
-    count: usize,
-    output: &mut [u8],
-    workspace: &mut Workspace,
-    interrupt: Interrupt<'_>,
-) -> Result<()> {
-    let size = output.len() / count.max(1);
-    in_blocks(sources, count, &mut workspace.loads, interrupt, |start, len, inputs| {
-        fusion.apply(inputs, len, &mut workspace.terms, &mut [&mut output[start * size..][..len * size]]);
-    })
-}
-
-/// Folds the sources into `totals`, one row at a time and in order. Each total is as long as a row. `fusion` takes the
-/// totals and then a row of each source, and gives the new totals.
-pub(crate) fn fold(
-    fusion: &Fusion,
-    rows: &[ArrayRef<'_>],
-    totals: &mut [&mut [u8]],
-    workspace: &mut Workspace,
-    interrupt: Interrupt<'_>,
-) -> Result<()> {
-    let width = totals[0].len() / rows[0].size;
-    let count = rows[0].view.count();
-    // The first half of these hold copies of the totals, and the second half the rows.
-    let loads = workspace.loads.first(2 * rows.len());
-    let mut start = 0;
-    while start < count {
-        interrupt()?;
-        let column = start % width;
-        let mut inputs = Vec::new();
-        let len = BLOCK_LEN.min(width - column);
-        let blocks =
-            totals.iter_mut().zip(rows).map(|(total, row)| &mut total[column * row.size..][..len * row.size]);
-        let mut outputs = Vec::from_iter(blocks);
-        for (place, register) in loads.iter_mut().enumerate() {
-            let row = rows[place % rows.len()];
-            let values = register.get_mut(len * row.size);
-            match outputs.get(place) {
-                Some(total) => values.copy_from_slice(total),
-                None => row.read(start, values),
-            }
-            inputs.push(&*values);
-        }
-        fusion.apply(&inputs, len, &mut workspace.terms, &mut outputs);
-        start += len;
-    }
-    Ok(())
+    let piece_len = units_per_piece(count.div_ceil(unit_len), threads) * unit_len;
+    let piece = |start: usize| {
+        let len = piece_len.min(count - start);
+        (start..start + len, split_off_front(outputs, len, count - start))
+    };
+    let pieces = Vec::from_iter((0..count).step_by(piece_len).map(piece));
+    team.each(threads, pieces.into_iter(), |(range, mut outputs), team| work(range, &mut outputs, team))
 }

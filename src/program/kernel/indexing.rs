@@ -3,16 +3,23 @@
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
 use super::accumulate::CombineKernel;
-use super::fusion::{BLOCK_LEN, Fusion, Registers, Workspace, in_blocks};
+use super::fusion::{BLOCK_LEN, Fusion, Operands};
 use super::movement::{ArrayRef, read, with_width, write};
-use super::{Interrupt, View};
+use super::registers::{Registers, Workspace};
+use super::{Team, View};
 use crate::error::Result;
+use crate::program::graph::Binary;
 
 /// For each offset, moves `window` by it and appends the window's elements to `output`. Every moved window must lie
 /// within the buffer.
-pub(crate) fn gather(window: ArrayRef<'_>, offsets: &[i64], output: &mut [u8]) {
+pub(crate) fn gather(
+    window: ArrayRef<'_>,
+    offsets: &[i64],
+    output: &mut [u8],
+    team: &mut Team<'_>,
+) -> Result<()> {
     fn copy<T: Pod>(source: &[T], view: &View, offsets: &[i64], output: &mut [T]) {
-        if output.len() == offsets.len() {
+        if view.axes.is_empty() {
             for (value, &offset) in output.iter_mut().zip(offsets) {
                 *value = source[(view.offset + offset as isize) as usize];
             }
@@ -22,9 +29,13 @@ pub(crate) fn gather(window: ArrayRef<'_>, offsets: &[i64], output: &mut [u8]) {
             read(source, view, offset as isize, 0, output);
         }
     }
-    if !output.is_empty() {
-        with_width!(window.size, T => copy::<T>(cast_slice(window.bytes), window.view, offsets, cast_slice_mut(output)));
-    }
+    let nanos = 2 * offsets.len() + output.len() / 10;
+    team.each_run(nanos, output, window.view.count() * window.size, |first, output, _| {
+        with_width!(window.size, T => {
+            copy::<T>(cast_slice(window.bytes), window.view, &offsets[first..], cast_slice_mut(output));
+        });
+        Ok(())
+    })
 }
 
 /// Fills `output` with the elements at these positions. `size` is the bytes of one element.
@@ -43,7 +54,7 @@ pub(crate) enum Combiner {
     /// The update replaces the element.
     Replace,
     /// One associative op, such as addition.
-    Builtin(CombineKernel),
+    Builtin(Binary, CombineKernel),
     /// Any other function. It takes the old elements and then the updates, and gives the new elements.
     Fusion(Fusion),
 }
@@ -64,14 +75,28 @@ impl Scatter {
         targets: &mut [&mut [u8]],
         offsets: &[i64],
         updates: &[ArrayRef<'_>],
-        workspace: &mut Workspace,
-        interrupt: Interrupt<'_>,
+        team: &mut Team<'_>,
     ) -> Result<()> {
-        let Workspace { loads, terms, stores } = workspace;
         let window_len = self.window.count();
+        if let (Combiner::Replace, &[offset @ (0..)]) = (&self.combiner, offsets) {
+            for (target, update) in targets.iter_mut().zip(updates) {
+                update.copy_range(0..window_len, target, &self.window, offset as isize);
+            }
+            return Ok(());
+        }
+        let Workspace { loads, terms, stores, .. } = &mut team.workspace;
+        let loads = loads.first(updates.len());
+        let count = offsets.len() * window_len;
         // Where the updates go that have been collected but not yet combined.
         let mut positions = Vec::new();
-        in_blocks(updates, offsets.len() * window_len, loads, interrupt, |start, len, blocks| {
+        for start in (0..count).step_by(BLOCK_LEN) {
+            team.signal.check()?;
+            let len = BLOCK_LEN.min(count - start);
+            let mut blocks = Operands::new();
+            for (update, register) in updates.iter().zip(&mut *loads) {
+                update.read(start, register.resized(len * update.size));
+                blocks.push(register.bytes());
+            }
             // The elements of this block that are done, the current window, and the position within that window.
             let mut done = 0;
             let mut index = start / window_len;
@@ -83,14 +108,14 @@ impl Scatter {
                 match self.combiner {
                     _ if offset < 0 => {}
                     Combiner::Replace => {
-                        for ((target, block), update) in targets.iter_mut().zip(blocks).zip(updates) {
+                        for ((target, block), update) in targets.iter_mut().zip(&blocks).zip(updates) {
                             with_width!(update.size, T => {
                                 let values = &cast_slice::<u8, T>(block)[done..][..part];
                                 write(values, cast_slice_mut(target), &self.window, offset, within);
                             });
                         }
                     }
-                    Combiner::Builtin(_) | Combiner::Fusion(_) => {
+                    Combiner::Builtin(..) | Combiner::Fusion(_) => {
                         self.window.runs(within, part, |first, places| {
                             let position =
                                 |index: isize| (offset + first + index * self.window.step()) as usize;
@@ -109,7 +134,7 @@ impl Scatter {
                     });
                     match &self.combiner {
                         Combiner::Replace => {}
-                        Combiner::Builtin(combine) => {
+                        Combiner::Builtin(_, combine) => {
                             for (values, _) in values {
                                 combine(targets[0], &positions, values);
                             }
@@ -128,7 +153,8 @@ impl Scatter {
                     positions.clear();
                 }
             }
-        })
+        }
+        Ok(())
     }
 }
 
@@ -161,10 +187,10 @@ fn combine_in_batches(
         let mut outputs = Vec::new();
         for (((old, new), target), &(_, size)) in olds.iter_mut().zip(&mut *news).zip(&*targets).zip(updates)
         {
-            let old = old.get_mut(batch.len() * size);
+            let old = old.resized(batch.len() * size);
             pick(target, size, batch.iter().copied(), old);
             inputs.push(&*old);
-            outputs.push(new.get_mut(batch.len() * size));
+            outputs.push(new.resized(batch.len() * size));
         }
         inputs.extend(updates.iter().map(|&(values, size)| &values[start * size..][..batch.len() * size]));
         fusion.apply(&inputs, batch.len(), terms, &mut outputs);

@@ -1,13 +1,19 @@
 //! Copying elements between strided views. Only the size of an element matters here, and not its type.
 
+use std::ops::Range;
+
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
-use super::{Axis, View};
+use super::transpose::transpose_into;
+use super::{Axis, Team, View};
+use crate::error::Result;
 
-/// The side of the squares in which a transpose is copied, so that both sides use whole cache lines.
-const TILE_LEN: usize = 16;
+/// A view is copied as a transpose only if both of its crossing axes have this many elements.
+const CROSSING_LEN_MIN: usize = 8;
 /// The size of the buffer through which a copy goes if its target is not contiguous.
-const STAGED_BYTES: usize = 16 << 10;
+const STAGED_BYTES: usize = 4 << 10;
+/// Runs of this many elements are copied straight to their place.
+const DIRECT_RUN_LEN_MIN: usize = 128;
 
 /// Evaluates an expression with `$alias` naming a type of `$size` bytes. It is for code that only moves elements, so
 /// all types of one size share one copy of that code.
@@ -43,17 +49,75 @@ impl<'a> ArrayRef<'a> {
         with_width!(self.size, T => read::<T>(cast_slice(self.bytes), self.view, 0, start, cast_slice_mut(output)));
     }
 
-    /// The `count` elements from `start`, if they lie side by side.
+    /// The bytes of its first element.
+    pub(crate) fn first(self) -> &'a [u8] {
+        &self.bytes[self.view.offset as usize * self.size..][..self.size]
+    }
+
+    /// The `count` elements from `start` if they lie side by side, or only one if they are all the same element.
+    #[inline]
     pub(super) fn borrow(self, start: usize, count: usize) -> Option<&'a [u8]> {
-        let run_len = self.view.axes.last().map_or(1, |axis| axis.len);
-        (self.view.step() == 1 && start % run_len + count <= run_len)
-            .then(|| &self.bytes[self.view.position(start) as usize * self.size..][..count * self.size])
+        let (position, step) = match *self.view.axes {
+            [] => (self.view.offset, 0),
+            [only] => (self.view.offset + start as isize * only.stride, only.stride),
+            [.., last] if count <= last.len && start % last.len + count <= last.len => {
+                (self.view.position(start), last.stride)
+            }
+            _ => return None,
+        };
+        let len = match step {
+            0 => 1,
+            1 => count,
+            _ => return None,
+        };
+        Some(&self.bytes[position as usize * self.size..][..len * self.size])
     }
 
     /// Copies all the elements to the places of `view` in `target`.
     pub(crate) fn copy(self, target: &mut [u8], view: &View) {
-        with_width!(self.size, T => copy::<T>(cast_slice(self.bytes), self.view, cast_slice_mut(target), view));
+        self.copy_range(0..view.count(), target, view, 0);
     }
+
+    /// Like [`copy`](Self::copy), on the team's threads. The places must lie in rising order.
+    pub(crate) fn copy_together(self, mut target: &mut [u8], view: &View, team: &mut Team<'_>) -> Result<()> {
+        let count = view.count();
+        let threads = team.threads_for(count * self.size / 10);
+        if threads == 1 {
+            self.copy(target, view);
+            return Ok(());
+        }
+        let unit_len = match crossing_axis(self.view) {
+            Some(0) => count / self.view.axes[0].len * CROSSING_LEN_MIN * 4,
+            Some(_) => count / self.view.axes[0].len,
+            None => 1024,
+        };
+        let piece_len = super::team::units_per_piece(count.div_ceil(unit_len), threads) * unit_len;
+        let mut pieces = Vec::new();
+        for start in (0..count).step_by(piece_len).rev() {
+            let origin = view.position(start);
+            let part;
+            (target, part) = target.split_at_mut(origin as usize * self.size);
+            pieces.push((start..count.min(start + piece_len), part, origin));
+        }
+        team.each(threads, pieces.into_iter().rev(), |(range, part, origin), _| {
+            self.copy_range(range, part, view, -origin);
+            Ok(())
+        })
+    }
+
+    /// Copies the elements with these row-major indices. `shift` is added to every place.
+    pub(super) fn copy_range(self, range: Range<usize>, target: &mut [u8], view: &View, shift: isize) {
+        with_width!(self.size, T => copy::<T>(cast_slice(self.bytes), self.view, range, cast_slice_mut(target), view, shift));
+    }
+}
+
+/// Fills `output` with `values`, which are as many elements or just one.
+#[inline]
+pub(crate) fn repeat(values: &[u8], output: &mut [u8]) {
+    if values.len() == output.len() {
+        return output.copy_from_slice(values);
+    }
+    with_width!(values.len(), T => cast_slice_mut::<u8, T>(output).fill(bytemuck::pod_read_unaligned(values)));
 }
 
 /// Fills `output` with the elements of `view` from the row-major index `start`. `shift` is added to every position.
@@ -91,66 +155,53 @@ pub(super) fn write<T: Pod>(values: &[T], target: &mut [T], view: &View, shift: 
     });
 }
 
-fn copy<T: Pod>(source: &[T], from: &View, target: &mut [T], to: &View) {
-    let count = from.count();
-    if count == 0 {
+fn copy<T: Pod>(source: &[T], from: &View, range: Range<usize>, target: &mut [T], to: &View, shift: isize) {
+    if range.is_empty() {
         return;
     }
     if to.axes.len() <= 1 && to.step() == 1 {
-        let output = &mut target[to.offset as usize..][..count];
+        let output = &mut target[(to.position(range.start) + shift) as usize..][..range.len()];
         return match crossing_axis(from) {
-            Some(axis) => read_in_tiles(source, from, axis, output),
-            None => read(source, from, 0, 0, output),
+            Some(axis) => read_transposed(source, from, axis, range, output),
+            None => read(source, from, 0, range.start, output),
         };
     }
-    let mut staged = vec![T::zeroed(); count.min(STAGED_BYTES / size_of::<T>())];
-    for start in (0..count).step_by(staged.len()) {
-        let len = staged.len().min(count - start);
+    if to.step() == 1 && to.axes.last().is_some_and(|axis| axis.len >= DIRECT_RUN_LEN_MIN) {
+        return to.runs(range.start, range.len(), |position, places| {
+            let output = &mut target[(position + shift) as usize..][..places.len()];
+            read(source, from, 0, range.start + places.start, output);
+        });
+    }
+    let mut staged = [[0u64; 2]; STAGED_BYTES / 16];
+    let staged: &mut [T] = cast_slice_mut(&mut staged);
+    for start in range.clone().step_by(staged.len()) {
+        let len = staged.len().min(range.end - start);
         read(source, from, 0, start, &mut staged[..len]);
-        write(&staged[..len], target, to, 0, start);
+        write(&staged[..len], target, to, shift, start);
     }
 }
 
-/// Detects a transposed view, for which reading in row-major order would touch a new cache line for each element.
-/// Returns the axis whose elements lie side by side. The view must be collapsed.
+/// Detects a transposed view, for which reading in row-major order would jump from each element to the next. Returns the
+/// axis whose elements lie side by side. The view must be collapsed.
+#[inline]
 pub(crate) fn crossing_axis(view: &View) -> Option<usize> {
-    let is_long = |axis: &Axis| axis.len >= TILE_LEN;
-    view.axes.last().filter(|last| is_long(last) && last.stride.unsigned_abs() >= TILE_LEN)?;
+    let is_long = |axis: &Axis| axis.len >= CROSSING_LEN_MIN;
+    view.axes.last().filter(|last| is_long(last) && last.stride.unsigned_abs() >= CROSSING_LEN_MIN)?;
     view.axes.iter().position(|axis| is_long(axis) && axis.stride == 1)
 }
 
-/// Copies a transposed view to a dense output, in square tiles. `along` is its [`crossing_axis`].
-fn read_in_tiles<T: Pod>(source: &[T], view: &View, along: usize, output: &mut [T]) {
+/// Copies a transposed view to a dense output. `along` is its [`crossing_axis`], and `range` covers whole indices of its
+/// first axis.
+fn read_transposed<T: Pod>(source: &[T], view: &View, along: usize, range: Range<usize>, output: &mut [T]) {
+    let inner_len = view.count() / view.axes[0].len;
+    let view = view.clone().sliced(0, range.start / inner_len, range.len() / inner_len, 1);
     let last = view.axes.len() - 1;
     let dense = View::dense(&view.dimensions());
     let others = || (0..last).filter(|&axis| axis != along);
-    let from = view.picked(others());
-    let to = dense.picked(others());
-    let rows = dense.axes[along];
-    let columns = view.axes[last];
-    let mut tile = [[T::zeroed(); TILE_LEN]; TILE_LEN];
+    let (from, to) = (view.picked(others()), dense.picked(others()));
     for plane in 0..from.count() {
-        let from = from.position(plane);
-        let to = to.position(plane);
-        // The last tiles overlap those before them, so that all are whole.
-        let starts =
-            |len: usize| (0..len).step_by(TILE_LEN).map(move |start| start.min(len - TILE_LEN) as isize);
-        for row in starts(rows.len) {
-            for column in starts(columns.len) {
-                for (index, line) in (0..).zip(&mut tile) {
-                    line.copy_from_slice(
-                        &source[(from + row + (column + index) * columns.stride) as usize..][..TILE_LEN],
-                    );
-                }
-                for index in 0..TILE_LEN {
-                    let line = &mut output[(to + (row + index as isize) * rows.stride + column) as usize..]
-                        [..TILE_LEN];
-                    for (value, tile_line) in line.iter_mut().zip(&tile) {
-                        *value = tile_line[index];
-                    }
-                }
-            }
-        }
+        let output = &mut output[to.position(plane) as usize..];
+        transpose_into(source, from.position(plane), view.axes[last], output, dense.axes[along]);
     }
 }
 

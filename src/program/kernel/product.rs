@@ -1,24 +1,27 @@
 //! A batch of matrix products over views, for dots and convolutions.
 
-use super::matmul::{self, MatmulKernel, Matrix};
-use super::movement::ArrayRef;
-use super::{Axis, Interrupt, View};
+use bytemuck::{cast_slice, cast_slice_mut};
+use faer::MatMut;
+
+use super::matmul::{self, Factor, Real, Update};
+use super::{Axis, Team, View};
+use crate::collective::reduce::arithmetic::Arithmetic;
+use crate::collective::reduce::dispatch::{instantiate, vectorized};
 use crate::error::Result;
 use crate::tensor::{ElementType, Storage};
 
-/// The left matrix is multiplied in panels of at most this many rows and columns, which bounds the time between two
-/// checks for cancellation.
-const PANEL: (usize, usize) = (2048, 4096);
-/// The size of a panel that must first be packed, which means copied into a dense matrix. It should stay in the cache.
-const PACKED_PANEL: (usize, usize) = (256, 1024);
+/// The number of partial sums of a [`dot`].
+const DOT_LANES: usize = 32;
+/// The number of terms after which those are added to the total, which keeps a long sum accurate.
+const DOT_STRETCH_LEN: usize = DOT_LANES * matmul::STRETCH_LEN;
 
 /// One operand of a product: a matrix for each position of `batch`. An element lies at the sum of its positions in the
 /// three views.
-#[derive(Debug)]
-struct Matrices {
-    batch: View,
-    rows: View,
-    columns: View,
+#[derive(Clone, Debug)]
+pub(crate) struct Matrices {
+    pub(crate) batch: View,
+    pub(crate) rows: View,
+    pub(crate) columns: View,
 }
 
 impl Matrices {
@@ -33,23 +36,30 @@ impl Matrices {
         }
     }
 
-    /// The rows and the columns as one axis each, if their elements are evenly spaced.
-    fn axes(&self) -> Option<(Axis, Axis)> {
-        self.rows.as_axis().zip(self.columns.as_axis())
+    fn transposed(self) -> Self {
+        Self { rows: self.columns, columns: self.rows, ..self }
+    }
+
+    /// The matrix with this index in the batch.
+    fn factor<'a, T: bytemuck::Pod>(&'a self, bytes: &'a [u8], index: usize) -> Factor<'a, T> {
+        let offset = self.batch.position(index);
+        Factor { values: cast_slice(bytes), offset, rows: &self.rows.axes, columns: &self.columns.axes }
     }
 }
+
+/// Computes the product with this index in the batch, from the bytes of the left and the right operand.
+type Multiply = fn(&Product, [&[u8]; 2], usize, &mut [u8], &mut Team<'_>) -> Result<()>;
 
 /// A planned batch of matrix products: `[batch, rows, depth]` times `[batch, depth, columns]`.
 #[derive(Debug)]
 pub(crate) struct Product {
-    multiply: MatmulKernel,
-    /// The bytes of one element.
-    size: usize,
-    left: Matrices,
-    right: Matrices,
-    /// The rows and columns of a left matrix. It is `None` if they have no single strides, and so must be packed.
-    left_axes: Option<(Axis, Axis)>,
-    right_axes: (Axis, Axis),
+    multiply: Multiply,
+    pub(crate) element_type: ElementType,
+    pub(crate) left: Matrices,
+    pub(crate) right: Matrices,
+    /// Whether `left` is the transpose of the second operand, and `right` that of the first. That gives the same result
+    /// if it is a vector, and may suit the layout better.
+    pub(crate) is_swapped: bool,
 }
 
 impl Product {
@@ -64,81 +74,196 @@ impl Product {
         batch: usize,
         depth: usize,
     ) -> Option<Self> {
-        let left = Matrices::new(left, batch, left.axes.len() - batch - depth);
-        let right = Matrices::new(right, batch, depth);
-        let right_axes = right.axes().filter(|_| !element_type.is_integer() || right.columns.is_dense())?;
-        let multiply = matmul::kernel(element_type)?;
-        let size = element_type.size();
-        Some(Self { multiply, size, left_axes: left.axes(), right_axes, left, right })
+        let mut left = Matrices::new(left, batch, left.axes.len() - batch - depth);
+        let mut right = Matrices::new(right, batch, depth);
+        if let Some(multiply) = instantiate!(unsigned element_type, T => integers::<T>, Multiply) {
+            return right.columns.is_dense().then_some(Self {
+                multiply,
+                element_type,
+                left,
+                right,
+                is_swapped: false,
+            });
+        }
+        let is_swapped = match (left.rows.count(), right.columns.count()) {
+            (1, 2..) => right.rows.is_dense() && right.rows.count() >= DOT_LANES && left.columns.is_dense(),
+            (2.., 1) => !left.columns.is_dense() && left.rows.step() == 1,
+            _ => false,
+        };
+        if is_swapped {
+            (left, right) = (right.transposed(), left.transposed());
+        }
+        let is_dots = right.columns.count() == 1
+            && right.rows.count() >= DOT_LANES
+            && left.columns.is_dense()
+            && right.rows.is_dense();
+        let multiply = instantiate!([C64 => f32, C128 => f64] element_type, T => complex::<T>, Multiply)
+            .or(instantiate!(real element_type, T => dots::<T>, Multiply).filter(|_| is_dots))
+            .or(instantiate!(real element_type, T => real::<T>, Multiply))?;
+        Some(Self { multiply, element_type, left, right, is_swapped })
     }
 
-    /// The memory that [`run`](Self::run) allocates for a packed panel.
+    /// The rows, the depth and the columns of each product.
+    pub(crate) fn size(&self) -> (usize, usize, usize) {
+        (self.left.rows.count(), self.left.columns.count(), self.right.columns.count())
+    }
+
+    /// Whether each sum takes its terms strictly in order.
+    pub(crate) fn sums_in_order(&self) -> bool {
+        self.size().1 < DOT_LANES && !self.element_type.is_complex()
+    }
+
+    /// About how long it takes one thread.
+    pub(crate) fn nanos(&self) -> usize {
+        let (rows, depth, columns) = self.size();
+        let each =
+            matmul::nanos((rows.max(4) * columns.max(4)).saturating_mul(depth), self.element_type.size());
+        (each + 100).saturating_mul(self.left.batch.count())
+    }
+
+    /// The most that [`run`](Self::run) allocates, besides each thread's registers.
     pub(crate) fn scratch_bytes(&self) -> usize {
-        let rows = self.left.rows.count();
-        let depth = self.left.columns.count();
-        if self.left_axes.is_some() {
-            0
-        } else {
-            rows.min(PACKED_PANEL.0) * depth.min(PACKED_PANEL.1) * self.size
-        }
+        let (_, depth, columns) = self.size();
+        let bytes = (2 * depth * columns * self.element_type.size()).saturating_mul(self.left.batch.count());
+        if self.element_type.is_complex() { bytes } else { 0 }
     }
 
     /// Fills `output` with the dense products. No dimension may be 0.
     pub(crate) fn run(
         &self,
-        left: &[u8],
-        right: &[u8],
+        first: &[u8],
+        second: &[u8],
         output: &mut [u8],
-        interrupt: Interrupt<'_>,
+        team: &mut Team<'_>,
     ) -> Result<()> {
-        let row_count = self.left.rows.count();
-        let (depth, columns) = self.right_axes;
-        let (panel_rows, panel_depth) = if self.left_axes.is_some() { PANEL } else { PACKED_PANEL };
-        let row_bytes = columns.len * self.size;
-        let mut packed = Storage::to_overwrite(self.scratch_bytes())?;
-        for (index, output) in output.chunks_mut(row_count * row_bytes).enumerate() {
-            let left_start = self.left.batch.position(index);
-            let right_start = self.right.batch.position(index);
-            for (row, output) in (0..).step_by(panel_rows).zip(output.chunks_mut(panel_rows * row_bytes)) {
-                for term in (0..depth.len).step_by(panel_depth) {
-                    interrupt()?;
-                    let height = output.len() / row_bytes;
-                    let width = panel_depth.min(depth.len - term);
-                    let left = match self.left_axes {
-                        Some((rows, terms)) => Matrix {
-                            bytes: left,
-                            offset: left_start + row as isize * rows.stride + term as isize * terms.stride,
-                            rows: Axis { len: height, ..rows },
-                            columns: Axis { len: width, ..terms },
-                        },
-                        None => {
-                            self.pack(left, left_start, row..row + height, term..term + width, &mut packed)
-                        }
-                    };
-                    let offset = right_start + term as isize * depth.stride;
-                    let right = Matrix { bytes: right, offset, rows: Axis { len: width, ..depth }, columns };
-                    (self.multiply)(left, right, output, term > 0);
+        let operands = if self.is_swapped { [second, first] } else { [first, second] };
+        let batch = self.left.batch.count();
+        if batch == 1 {
+            return (self.multiply)(self, operands, 0, output, team);
+        }
+        let matrix_bytes = output.len() / batch;
+        // Threads share out whole matrices if there are enough, and else each product in turn.
+        let nanos = if batch >= 2 * team.threads_for(self.nanos()) { self.nanos() } else { 0 };
+        team.each_run(nanos, output, matrix_bytes, |first, outputs, team| {
+            for (index, output) in (first..).zip(outputs.chunks_mut(matrix_bytes)) {
+                (self.multiply)(self, operands, index, output, team)?;
+            }
+            Ok(())
+        })
+    }
+}
+
+fn real<T: Real>(
+    product: &Product,
+    [left, right]: [&[u8]; 2],
+    index: usize,
+    output: &mut [u8],
+    team: &mut Team<'_>,
+) -> Result<()> {
+    let (rows, _, columns) = product.size();
+    let output = MatMut::from_row_major_slice_mut(cast_slice_mut(output), rows, columns);
+    matmul::multiply::<T>(
+        product.left.factor(left, index),
+        product.right.factor(right, index),
+        output,
+        Update::Replace,
+        team,
+    )
+}
+
+/// `T` is the type of a number's parts.
+fn complex<T: Real>(
+    product: &Product,
+    [left, right]: [&[u8]; 2],
+    index: usize,
+    output: &mut [u8],
+    team: &mut Team<'_>,
+) -> Result<()> {
+    let (rows, depth, columns) = product.size();
+    let output = MatMut::from_row_major_slice_mut(cast_slice_mut(output), rows, 2 * columns);
+    let mut expanded = Storage::to_overwrite(4 * depth * columns * size_of::<T>())?;
+    let (left, right) = (product.left.factor(left, index), product.right.factor(right, index));
+    matmul::multiply_complex::<T>(left, right, cast_slice_mut(&mut expanded), output, Update::Replace, team)
+}
+
+/// A matrix times a vector, where the terms of both lie side by side. A microkernel would use only one lane of each vector.
+fn dots<T: Real>(
+    product: &Product,
+    [left, right]: [&[u8]; 2],
+    index: usize,
+    output: &mut [u8],
+    team: &mut Team<'_>,
+) -> Result<()> {
+    let (rows, depth, _) = product.size();
+    let (matrix, vector) = (product.left.factor::<T>(left, index), product.right.factor::<T>(right, index));
+    let vector = &vector.values[vector.offset as usize..][..depth];
+    team.each_run(rows * depth / 8, cast_slice_mut::<u8, T>(output), 1, |first, sums, team| {
+        vectorized(
+            #[inline(always)]
+            || {
+                for (row, sum) in (first..).zip(sums) {
+                    let start = matrix.offset + product.left.rows.position(row);
+                    *sum = dot(&matrix.values[start as usize..][..depth], vector).canonical();
                 }
+            },
+        );
+        team.signal.check()
+    })
+}
+
+/// The sum of the products of two lists. It has a fixed number of partial sums, so its bits are the same on every CPU.
+#[inline(always)]
+pub(super) fn dot<T: Arithmetic>(one: &[T], other: &[T]) -> T {
+    let mut total = T::zeroed();
+    let ((ones, rest), (others, other_rest)) = (one.as_chunks::<DOT_LANES>(), other.as_chunks::<DOT_LANES>());
+    let stretch = DOT_STRETCH_LEN / DOT_LANES;
+    for (ones, others) in ones.chunks(stretch).zip(others.chunks(stretch)) {
+        let mut lanes = [T::zeroed(); DOT_LANES];
+        for (one, other) in ones.iter().zip(others) {
+            for lane in 0..DOT_LANES {
+                lanes[lane] = lanes[lane].add(one[lane].multiply(other[lane]));
             }
         }
-        Ok(())
-    }
-
-    /// Copies one panel of the left matrix that begins at `start` into `packed`, and returns it as a dense matrix.
-    fn pack<'a>(
-        &self,
-        bytes: &[u8],
-        start: isize,
-        rows: std::ops::Range<usize>,
-        terms: std::ops::Range<usize>,
-        packed: &'a mut [u8],
-    ) -> Matrix<'a> {
-        let mut view = self.left.columns.clone();
-        for (row, line) in rows.clone().zip(packed.chunks_mut(terms.len() * self.size)) {
-            view.offset = start + self.left.rows.position(row);
-            ArrayRef { bytes, view: &view, size: self.size }.read(terms.start, line);
+        for half in [16, 8, 4, 2, 1] {
+            for lane in 0..half {
+                lanes[lane] = lanes[lane].add(lanes[lane + half]);
+            }
         }
-        let rows = Axis { len: rows.len(), stride: terms.len() as isize };
-        Matrix { bytes: packed, offset: 0, rows, columns: Axis { len: terms.len(), stride: 1 } }
+        total = total.add(lanes[0]);
     }
+    rest.iter().zip(other_rest).fold(total, |total, (&one, &other)| total.add(one.multiply(other)))
+}
+
+/// The rows of the right matrix are dense.
+fn integers<T: Arithmetic + Send + Sync>(
+    product: &Product,
+    [left, right]: [&[u8]; 2],
+    index: usize,
+    output: &mut [u8],
+    team: &mut Team<'_>,
+) -> Result<()> {
+    let (rows, depth, columns) = product.size();
+    let (left, right) = (product.left.factor::<T>(left, index), product.right.factor::<T>(right, index));
+    let nanos = (rows * columns).saturating_mul(depth) / 4;
+    team.each_run(nanos, cast_slice_mut::<u8, T>(output), columns, |first, output, team| {
+        for (row, totals) in (first..).zip(output.chunks_mut(columns)) {
+            team.signal.check()?;
+            totals.fill(T::zeroed());
+            let start = left.offset + product.left.rows.position(row);
+            vectorized(
+                #[inline(always)]
+                || {
+                    for term in 0..depth {
+                        let factor = left.values[(start + product.left.columns.position(term)) as usize];
+                        let values =
+                            &right.values[(right.offset + product.right.rows.position(term)) as usize..];
+                        for (total, &value) in totals.iter_mut().zip(values) {
+                            *total = total.add(factor.multiply(value));
+                        }
+                    }
+                },
+            );
+        }
+        Ok(())
+    })
 }

@@ -1,6 +1,9 @@
 //! Views, which say where an array's elements lie in a buffer. A slice, a transpose or a broadcast makes a new view,
 //! and moves no data.
 
+use std::cmp::Reverse;
+use std::ops::Range;
+
 /// One dimension of a view.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Axis {
@@ -48,8 +51,9 @@ impl View {
     }
 
     /// The number of elements.
+    #[inline]
     pub(crate) fn count(&self) -> usize {
-        self.axes.iter().map(|axis| axis.len).product()
+        count(&self.axes)
     }
 
     /// Whether the elements lie side by side in row-major order, from the start of the buffer.
@@ -95,15 +99,6 @@ impl View {
         Self { offset: self.offset, axes }
     }
 
-    /// Its elements as one axis, if they are evenly spaced.
-    pub(crate) fn as_axis(&self) -> Option<Axis> {
-        match *self.collapsed().axes {
-            [] => Some(Axis::repeating(1)),
-            [axis] => Some(axis),
-            _ => None,
-        }
-    }
-
     /// The same elements in the same order, under other dimensions with the same product. It is `None` if no strides
     /// can express that, so that a copy is needed.
     pub(crate) fn reshaped(&self, dimensions: &[usize]) -> Option<Self> {
@@ -134,52 +129,80 @@ impl View {
         self.axes.last().map_or(1, |axis| axis.stride)
     }
 
-    /// Walks through `count` elements from the row-major index `start`, in runs along the last axis. `visit` gets the
-    /// position of each run's first element, and the range that the run covers among the `count` elements.
+    /// As [`runs`], with positions in the buffer.
     #[inline(always)]
-    pub(super) fn runs(
-        &self,
-        start: usize,
-        count: usize,
-        mut visit: impl FnMut(isize, std::ops::Range<usize>),
-    ) {
-        let [outer @ .., middle, last] = &*self.axes else {
-            if count > 0 {
-                visit(self.offset + start as isize * self.step(), 0..count);
-            }
-            return;
-        };
-        if count == 0 {
-            return;
+    pub(super) fn runs(&self, start: usize, count: usize, mut visit: impl FnMut(isize, Range<usize>)) {
+        runs(
+            &self.axes,
+            start,
+            count,
+            #[inline(always)]
+            |position, places| visit(self.offset + position, places),
+        );
+    }
+
+    /// Its axes in the order of their strides, longest first. Those that repeat an element keep their places.
+    pub(crate) fn memory_order(&self) -> Vec<usize> {
+        let mut order = Vec::from_iter(0..self.axes.len());
+        let places = Vec::from_iter((0..self.axes.len()).filter(|&axis| self.axes[axis].stride != 0));
+        let mut sorted = places.clone();
+        sorted.sort_by_key(|&axis| Reverse(self.axes[axis].stride.unsigned_abs()));
+        for (place, axis) in places.into_iter().zip(sorted) {
+            order[place] = axis;
         }
-        let rows_before = start / last.len;
-        let mut plane = rows_before / middle.len;
-        let mut row = rows_before % middle.len;
-        let mut column = start % last.len;
-        let mut done = 0;
-        loop {
-            let origin = self.offset + position(outer, plane);
-            for row in row..middle.len {
-                let end = count.min(done + last.len - column);
-                visit(origin + row as isize * middle.stride + column as isize * last.stride, done..end);
-                if end == count {
-                    return;
-                }
-                done = end;
-                column = 0;
-            }
-            plane += 1;
-            row = 0;
-        }
+        order
+    }
+
+    /// Whether it shows some element more than once, by a stride of 0.
+    pub(crate) fn repeats(&self) -> bool {
+        self.axes.iter().any(|axis| axis.len > 1 && axis.stride == 0)
     }
 }
 
+/// The number of elements that some axes span.
 #[inline]
-fn position(axes: &[Axis], mut index: usize) -> isize {
+pub(super) fn count(axes: &[Axis]) -> usize {
+    axes.iter().map(|axis| axis.len).product()
+}
+
+/// Walks through `count` elements from the row-major index `start`, in runs along the last axis. `visit` gets the
+/// position of each run's first element, and the range that the run covers among the `count` elements.
+#[inline(always)]
+pub(super) fn runs(axes: &[Axis], start: usize, count: usize, mut visit: impl FnMut(isize, Range<usize>)) {
+    if count == 0 {
+        return;
+    }
+    let [outer @ .., middle, last] = axes else { return visit(position(axes, start), 0..count) };
+    let (mut plane, mut row, mut column) = (0, 0, 0);
+    if start > 0 {
+        let rows_before = start / last.len;
+        (plane, row, column) = (rows_before / middle.len, rows_before % middle.len, start % last.len);
+    }
+    let mut done = 0;
+    loop {
+        let origin = position(outer, plane);
+        for row in row..middle.len {
+            let end = count.min(done + last.len - column);
+            visit(origin + row as isize * middle.stride + column as isize * last.stride, done..end);
+            if end == count {
+                return;
+            }
+            done = end;
+            column = 0;
+        }
+        plane += 1;
+        row = 0;
+    }
+}
+
+/// Where the element with this row-major index lies, counted from the first.
+#[inline]
+pub(super) fn position(axes: &[Axis], mut index: usize) -> isize {
+    let Some((first, others)) = axes.split_first() else { return 0 };
     let mut position = 0;
-    for axis in axes.iter().rev() {
+    for axis in others.iter().rev() {
         position += (index % axis.len) as isize * axis.stride;
         index /= axis.len;
     }
-    position
+    position + index as isize * first.stride
 }

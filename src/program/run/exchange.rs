@@ -1,14 +1,16 @@
 //! Runs XLA's collectives on shaped arrays, as the engine's ops on flat buffers.
 
 use super::ragged;
+use crate::collective::call::Call;
 use crate::collective::engine::{Buffers, Executor, Steps, packing};
 use crate::collective::op::FlatOp;
-use crate::error::Result;
+use crate::error::{Result, error};
 use crate::program::compile::exchange::{Exchange, GATHERED_BYTES_MAX};
 use crate::program::graph::CollectiveOp;
-use crate::program::kernel::fusion::{BLOCK_LEN, Fusion, Registers};
+use crate::program::kernel::fusion::{BLOCK_LEN, Fusion};
 use crate::program::kernel::movement::transpose_blocks;
-use crate::tensor::{Shape, Storage, Tensor};
+use crate::program::kernel::registers::Registers;
+use crate::tensor::{ElementType, Shape, Storage, Tensor};
 
 /// Makes the call of one step, and returns its results. `result` is the shape of the first.
 pub(super) fn run(
@@ -23,6 +25,7 @@ pub(super) fn run(
         Exchange::Permute(_) => on_one_array(exchange, first, result, executor)?,
         Exchange::Collective(collective, _) => match collective {
             CollectiveOp::RaggedAllToAll => ragged::run(inputs, executor)?,
+            CollectiveOp::BroadcastFromRoots => broadcast_from_root(first, &inputs[1], executor)?,
             CollectiveOp::TupleAllToAll => {
                 let op = op_of(exchange, first.shape().element_count(), executor);
                 return on_packed_arrays(op, inputs, executor);
@@ -78,6 +81,29 @@ fn on_one_array(
         }
         transpose_blocks(&blocks, size, layers, output);
         Ok(())
+    })
+}
+
+/// A broadcast whose root is data. The members first check that they name the same one, since each would otherwise make
+/// another call.
+fn broadcast_from_root(input: &Tensor, root: &Tensor, executor: &mut Executor<'_>) -> Result<Tensor> {
+    let (rank, size) = (executor.members.own_rank(), executor.members.size());
+    let mut roots = vec![0i32; size];
+    let buffers = Buffers::separate(root.as_bytes(), bytemuck::cast_slice_mut(&mut roots));
+    executor.run(FlatOp::AllGather { count: 1 }, ElementType::S32, buffers)?;
+    if let Some(other) = roots.iter().position(|&root| root != roots[0]) {
+        return Err(error!(
+            Mismatch,
+            "rank 0 of the group names the root {}, but rank {other} names {}", roots[0], roots[other]
+        ));
+    }
+    let root = usize::try_from(roots[0]).ok().filter(|&root| root < size);
+    let root = root.ok_or_else(|| {
+        error!(InvalidArgument, "the root is {}, but the group has {size} members", roots[0])
+    })?;
+    let op = Call::Broadcast { root }.op(rank, size, input.shape().element_count())?;
+    Tensor::overwrite(input.shape().clone(), |output| {
+        executor.run(op, input.shape().element_type(), Buffers::separate(input.as_bytes(), output))
     })
 }
 

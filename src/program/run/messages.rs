@@ -12,13 +12,14 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::Supervision;
 use super::position::{Position, Wait};
-use super::send_memory::{MemoryClaim, SendMemory};
+use super::send_memory::SendMemory;
 use crate::collective::engine::{Buffers, Engine, Fault, MessageDirection, MessageStream, Signal, Stamp};
 use crate::collective::ids::Device;
 use crate::collective::transport::Session;
 use crate::error::{Culprit, Error, Result, error};
 use crate::program::compile::Program;
 use crate::program::compile::body::Route;
+use crate::program::kernel::MemoryClaim;
 use crate::tensor::{ElementType, Shape, Tensor};
 
 /// The arrays that may wait for one receiver. A further send waits.

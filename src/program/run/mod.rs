@@ -1,6 +1,9 @@
-//! Runs one device's part of a program: its steps in order, on the calling thread.
+//! Runs one device's part of a program: its steps in order, on the calling thread and its helpers.
 
+mod calls;
+mod control;
 mod exchange;
+mod frame;
 mod local;
 mod messages;
 #[cfg_attr(not(feature = "cluster"), allow(dead_code, reason = "only workers read positions"))]
@@ -10,25 +13,31 @@ mod send_memory;
 #[cfg_attr(not(feature = "cluster"), allow(dead_code, reason = "only workers keep timelines"))]
 mod timeline;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
+use std::thread::Scope;
 
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use parking_lot::Mutex;
 
+use self::calls::{BackgroundCalls, DeviceCaller};
+use self::frame::Frame;
 use self::messages::DeviceMessages;
-use self::position::{Position, Wait};
-use self::send_memory::ClaimMemory;
+use self::position::Position;
 pub(crate) use self::timeline::Timeline;
-use super::compile::body::{Action, Body, Step};
+use super::compile::body::{Action, Body, BufferSlot, Step};
 use super::compile::exchange::Exchange;
 use super::compile::{Parameter, Program};
-use super::graph::{ShardedShape, Tiling};
-use super::kernel::fusion::Workspace;
-use crate::collective::engine::{Buffers, Engine, Executor, Signal, Stamp, Steps};
+use super::graph::{Callback, ShardedShape, Tiling};
+use super::kernel::{ClaimMemory, Cores, Team};
+use crate::collective::engine::{Buffers, Engine, Signal, Steps};
 use crate::collective::groups::{Coverage, DeviceGroups, GroupMode};
-use crate::collective::ids::{Device, Members, Rank, WorldRank};
+use crate::collective::ids::Device;
 use crate::collective::op::FlatOp;
-use crate::error::{Error, ErrorKind, Result, counted, named, require};
+use crate::error::{Error, ErrorKind, Result, counted, error, named, require};
+use crate::system::helpers::BusyCore;
+use crate::system::limits;
 use crate::tensor::{ElementType, Shape, Tensor};
+use crate::wire::{printable, shortened};
 
 /// The step number of the exchange at a program's end. The exchanges that retile arguments count down from it, and the
 /// program's own steps count up from 0.
@@ -42,12 +51,19 @@ pub(crate) struct DeviceArgument {
     pub(crate) tiling: Option<Tiling>,
 }
 
+/// Passes a callback's arrays on to the client. It may wait for room, until the signal stops it.
+pub(crate) type PassToClient = Box<dyn Fn(&Callback, Vec<Tensor>, &Signal) -> Result<()> + Send + Sync>;
+
 /// What a device shares with the worker that runs it.
 #[derive(Default)]
 pub(crate) struct Supervision {
     pub(crate) position: Position,
-    /// For sends that run further ahead than planned. Without it, they have no limit.
+    /// For memory that the program's plan does not cover. Without it, that has no limit.
     pub(crate) claim_memory: Option<ClaimMemory>,
+    /// Without it, callbacks do nothing.
+    pub(crate) pass_to_client: Option<PassToClient>,
+    /// The cores to compute on. By default the run's devices on one host share its cores equally.
+    pub(crate) cores: Option<Cores>,
 }
 
 /// Blocks until the device has its results. The engine's roster must be the program's devices, in order.
@@ -60,55 +76,90 @@ pub(crate) fn evaluate(
     supervision: &Supervision,
     timeline: Option<&mut Timeline>,
 ) -> Result<Vec<Tensor>> {
-    let parameters = &program.signature.parameters;
+    let parameter_count = program.signature.parameters.len();
     require!(
-        arguments.len() == parameters.len(),
+        arguments.len() == parameter_count,
         "the program takes {}, but got {}",
-        counted(parameters.len(), "argument"),
+        counted(parameter_count, "argument"),
         arguments.len()
     );
-    let device = Device(device);
-    let mut evaluator = Evaluator {
-        program,
-        device,
-        signal: Arc::clone(engine.signal()),
-        messages: DeviceMessages::new(program, device, engine, supervision),
-        position: &supervision.position,
-        engine,
-        timeline,
-        workspace: Workspace::default(),
-    };
-    let mut tensors = Vec::with_capacity(arguments.len());
-    for (index, (parameter, argument)) in parameters.iter().zip(arguments).enumerate() {
-        let fitted = evaluator.fit_argument(parameter, argument, CLOSING_STEP - 1 - index as u64);
-        tensors.push(fitted.map_err(|error| parameter.blame(evaluator.explain(error)))?);
-    }
-    let results = evaluator.run(&program.entry, tensors)?;
-    evaluator.close().map_err(|error| evaluator.explain(error).context("at the end of the program"))?;
-    Ok(results)
+    let _core = BusyCore::new();
+    let roster = engine.session().roster();
+    let of_process = limits::cores();
+    let share = Cores { of_device: (of_process / roster.ranks_on_same_host(device)).max(1), of_process };
+    let cores = supervision.cores.unwrap_or(share);
+    // Where every link is shared memory, a call is all work and no waiting, so it needs a core of its own.
+    let may_overlap = cores.of_device > 1 || !roster.shares_memory_with_all(device);
+    let signal = Arc::clone(engine.signal());
+    let messages = DeviceMessages::new(program, Device(device), engine, supervision);
+    let caller =
+        DeviceCaller { device: Device(device), engine: Mutex::new(engine), position: &supervision.position };
+    std::thread::scope(|scope| {
+        let mut evaluator = Evaluator {
+            program,
+            supervision,
+            caller: &caller,
+            signal: &signal,
+            messages,
+            timeline,
+            team: Team::new(cores, &signal, supervision.claim_memory.as_ref()),
+            frames: std::iter::repeat_with(|| None).take(program.hot_loops.len()).collect(),
+            scope: may_overlap.then_some(scope),
+            background: None,
+            started: VecDeque::new(),
+        };
+        evaluator.run_program(arguments)
+    })
 }
 
 /// One device during one run.
-struct Evaluator<'a> {
-    program: &'a Program,
-    device: Device,
-    engine: &'a mut Engine,
+struct Evaluator<'scope, 'env, 'engine> {
+    program: &'env Program,
+    supervision: &'env Supervision,
+    caller: &'env DeviceCaller<'engine>,
     /// The engine's signal, which also stops local work.
-    signal: Arc<Signal>,
-    messages: DeviceMessages<'a>,
-    position: &'a Position,
-    timeline: Option<&'a mut Timeline>,
-    workspace: Workspace,
+    signal: &'env Signal,
+    messages: DeviceMessages<'env>,
+    timeline: Option<&'env mut Timeline>,
+    team: Team<'env>,
+    /// For each body by its index, its frame if it has run before and is not running now.
+    frames: Vec<Option<Box<Frame>>>,
+    /// Set if collectives may go on in the background.
+    scope: Option<&'scope Scope<'scope, 'env>>,
+    background: Option<BackgroundCalls<'scope>>,
+    /// The steps of the collectives that are going on there, oldest first.
+    started: VecDeque<&'env Step>,
 }
 
-impl Evaluator<'_> {
+/// The scope waits for the background thread, so a call that is still going on there must be stopped.
+impl Drop for Evaluator<'_, '_, '_> {
+    fn drop(&mut self) {
+        if !self.started.is_empty() {
+            self.signal.abort(error!(Cancelled, "the device has stopped"));
+        }
+    }
+}
+
+impl<'env> Evaluator<'_, 'env, '_> {
+    fn run_program(&mut self, arguments: Vec<DeviceArgument>) -> Result<Vec<Tensor>> {
+        let Program { entry, signature, .. } = self.program;
+        let mut frame = Frame::new(entry);
+        for (index, (parameter, argument)) in signature.parameters.iter().zip(arguments).enumerate() {
+            let fitted = self.fit_argument(parameter, argument, CLOSING_STEP - 1 - index as u64);
+            frame.slots[index] = Some(fitted.map_err(|error| parameter.blame(self.explain(error)))?);
+        }
+        self.run(entry, &mut frame)?;
+        let results = entry
+            .results
+            .iter()
+            .map(|result| frame.get(result.slot).clone().with_shape(result.shape.clone()));
+        let results = results.collect();
+        self.close().map_err(|error| self.explain(error).context("at the end of the program"))?;
+        Ok(results)
+    }
+
     /// Checks an argument. If it is tiled in another way than its parameter, the devices join it and cut it anew.
-    fn fit_argument(
-        &mut self,
-        parameter: &Parameter,
-        argument: DeviceArgument,
-        number: u64,
-    ) -> Result<Tensor> {
+    fn fit_argument(&self, parameter: &Parameter, argument: DeviceArgument, number: u64) -> Result<Tensor> {
         let DeviceArgument { mut tensor, tiling } = argument;
         let given = ShardedShape::new(tensor.shape().clone(), tiling)?;
         parameter.check(&given)?;
@@ -120,193 +171,148 @@ impl Evaluator<'_> {
             tensor = self.join(tiling, &gather, tensor, number)?;
         }
         match parameter.sharded.cuts() {
-            Some(tiling) => tiling.cut(&tensor, tiling.tile_of(self.device.0)),
+            Some(tiling) => tiling.cut(&tensor, tiling.tile_of(self.caller.device.0)),
             None => Ok(tensor),
         }
     }
 
-    /// Runs a body. It takes the arguments by value, so that one which nobody else holds can be changed in place.
-    fn run(&mut self, body: &Body, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        let mut slots: Vec<Option<Tensor>> = arguments.into_iter().map(Some).collect();
-        slots.resize(body.shapes.len(), None);
-        let read = |slots: &[Option<Tensor>], slot: usize| {
-            slots[slot].clone().expect("a buffer is kept until its last use")
-        };
+    /// Runs the steps of a body, whose arguments are in the frame.
+    fn run(&mut self, body: &'env Body, frame: &mut Frame) -> Result<()> {
         for (step, number) in body.steps.iter().zip(body.numbers.clone()) {
-            let inputs = step.inputs.iter().map(|input| read(&slots, input.slot)).collect();
-            // Inputs that are used for the last time are freed before the step, so that it may reuse their memory.
-            for &slot in &step.frees {
-                slots[slot] = None;
-            }
-            let outputs = self.observed_step(body, step, number, inputs).map_err(|error| {
+            let entry = match &mut self.timeline {
+                Some(timeline) => timeline.begin(step, self.signal.waited.elapsed()),
+                None => None,
+            };
+            if let Err(error) = self.signal.check().and_then(|()| self.step(body, step, number, frame)) {
                 // An error from inside a loop or a branch names its own node.
-                if error.node().is_some() { error } else { self.explain(error).at_node(&step.node) }
-            })?;
-            for (&slot, output) in step.outputs.iter().zip(outputs) {
-                slots[slot] = Some(output);
+                return Err(if error.node().is_some() {
+                    error
+                } else {
+                    self.explain(error).at_node(&step.node)
+                });
             }
-            // This frees the outputs that nothing uses.
-            for &slot in &step.frees {
-                slots[slot] = None;
+            if let (Some(timeline), Some(entry)) = (&mut self.timeline, entry) {
+                let bytes = step.outputs.iter().map(|&slot| body.shapes[slot].byte_count()).sum();
+                timeline.end(entry, self.signal.waited.elapsed(), bytes);
             }
+            frame.free_after(body, step);
         }
-        Ok(body
-            .results
-            .iter()
-            .map(|result| read(&slots, result.slot).with_shape(result.shape.clone()))
-            .collect())
-    }
-
-    /// Runs a step, and records it in the timeline and the trace.
-    fn observed_step(
-        &mut self,
-        body: &Body,
-        step: &Step,
-        number: u64,
-        inputs: Vec<Tensor>,
-    ) -> Result<Vec<Tensor>> {
-        let entry =
-            self.timeline.as_mut().and_then(|timeline| timeline.begin(step, self.signal.waited.elapsed()));
-        let span = step.action.exchange().map(|exchange| {
-            tracing::debug_span!("collective", op = exchange.name(), node = &*step.node).entered()
-        });
-        let may_wait = span.is_some() || matches!(step.action, Action::Send(_) | Action::Receive(_));
-        if may_wait {
-            self.position.set_node(Some(&step.node));
-        }
-        let outputs = self.signal.check().and_then(|()| self.step(body, step, number, inputs));
-        drop(span);
-        if let (Some(timeline), Some(entry)) = (&mut self.timeline, entry) {
-            let bytes = outputs.iter().flatten().map(|output| output.as_bytes().len()).sum();
-            timeline.end(entry, self.signal.waited.elapsed(), bytes);
-        }
-        outputs
+        Ok(())
     }
 
     /// `number` is the step's number in the whole program, which is the same on all devices.
-    fn step(
-        &mut self,
-        body: &Body,
-        step: &Step,
-        number: u64,
-        mut inputs: Vec<Tensor>,
-    ) -> Result<Vec<Tensor>> {
-        let output_shapes = || step.outputs.iter().map(|&slot| &body.shapes[slot]);
-        let first_shape = || &body.shapes[step.outputs[0]];
-        // A buffer has the shape that it was made with, but a step may see it with another.
-        let shaped = |inputs: Vec<Tensor>| -> Vec<Tensor> {
-            inputs
-                .into_iter()
-                .zip(&step.inputs)
-                .map(|(tensor, array)| tensor.with_shape(array.shape.clone()))
-                .collect()
-        };
-        let grid = self.program.signature.grid;
-        let Device(device) = self.device;
+    #[inline(always)]
+    fn step(&mut self, body: &'env Body, step: &'env Step, number: u64, frame: &mut Frame) -> Result<()> {
         match &step.action {
-            Action::Barrier | Action::Keep => Ok(inputs),
-            Action::ReplicaId => Ok(vec![Tensor::new(&[], &[grid.replica_of(device) as u32])?]),
-            Action::PartitionId => Ok(vec![Tensor::new(&[], &[grid.partition_of(device) as u32])?]),
-            Action::While { condition, body } => {
-                while self.run(condition, inputs.clone())?[0].as_bytes() == [1] {
-                    self.signal.check()?;
-                    inputs = self.run(body, inputs)?;
-                }
-                Ok(inputs)
-            }
-            Action::Conditional(branches) => {
-                // As in XLA, an index out of range picks the last branch. Read as unsigned, a negative one is large.
-                let index: u32 = bytemuck::pod_read_unaligned(inputs[0].as_bytes());
-                let index = (index as usize).min(branches.len() - 1);
-                let skipped =
-                    1 + branches[..index].iter().map(|branch| branch.parameter_count).sum::<usize>();
-                let branch = &branches[index];
-                self.run(branch, inputs.into_iter().skip(skipped).take(branch.parameter_count).collect())
-            }
-            Action::Exchange(exchange) => self.exchange(exchange, &shaped(inputs), first_shape(), number),
-            Action::Send(route) => self.messages.send(route, shaped(inputs)).map(|()| Vec::new()),
-            Action::Receive(route) => {
-                output_shapes().map(|shape| self.messages.receive(route, shape)).collect()
-            }
-            Action::Split(tiling) => Ok(vec![tiling.cut(&shaped(inputs)[0], tiling.tile_of(device))?]),
-            Action::Join(tiling, exchange) => {
-                Ok(vec![self.join(tiling, exchange, shaped(inputs).remove(0), number)?])
-            }
-            Action::Constant(_)
-            | Action::Iota
-            | Action::Apply(..)
-            | Action::Fused(_)
-            | Action::Reduce(..)
-            | Action::FoldInOrder(_)
-            | Action::Assemble(_)
-            | Action::Gather
-            | Action::Scatter(_)
-            | Action::Product(_)
-            | Action::OrderByKeys
-            | Action::OrderByComparator(_) => {
-                local::run(step, inputs, first_shape(), &mut self.workspace, &|| self.signal.check())
-            }
+            Action::Compute(compute) => local::run(compute, step, body, frame, &mut self.team),
+            Action::While { condition, body: inner } => self.run_loop(condition, inner, body, step, frame),
+            Action::Conditional(branches) => self.run_branch(branches, body, step, frame),
+            _ => self.step_on_tensors(body, step, number, frame),
         }
     }
 
-    /// The device's group among `groups`, or `None` if it is in none.
-    fn members_in(&self, groups: &DeviceGroups) -> Option<Members> {
-        let rank = groups.rank(self.device)?;
-        Some(Members::new(groups.group_of(self.device).into_iter().map(WorldRank::from), rank))
-    }
-
-    /// All devices run the same program, so a step's number identifies its call. The worker enforces the run's timeout.
-    fn executor<'a>(&'a mut self, members: &'a Members, number: u64) -> Executor<'a> {
-        Executor {
-            engine: self.engine,
-            members,
-            stamp: Stamp { sequence: number, fingerprint: 0 },
-            numbers_steps: true,
-            stall_timeout: None,
-            explain: &Error::from,
-        }
-    }
-
-    /// Makes a collective call. A device that is in none of its groups gets zeros.
-    fn exchange(
+    /// Runs a step that involves other devices or the client, or only passes a tensor on.
+    #[inline(never)]
+    fn step_on_tensors(
         &mut self,
-        exchange: &Exchange,
-        inputs: &[Tensor],
-        result: &Shape,
+        body: &'env Body,
+        step: &'env Step,
         number: u64,
-    ) -> Result<Vec<Tensor>> {
-        let Some(members) = self.members_in(exchange.groups()) else {
-            return Ok(vec![Tensor::zeros(result.clone())?]);
+        frame: &mut Frame,
+    ) -> Result<()> {
+        let grid = self.program.signature.grid;
+        let caller = self.caller;
+        let Device(device) = caller.device;
+        let call = move |exchange: &Exchange, inputs: Vec<Tensor>| {
+            let _span =
+                tracing::debug_span!("collective", op = exchange.name(), node = &*step.node).entered();
+            caller.position.set_node(Some(&step.node));
+            caller.exchange(exchange, &inputs, &body.shapes[step.outputs[0]], number)
         };
-        // A device that is in none of a permute's pairs may leave it out. So each permute is a series of its own.
-        let salt = if matches!(exchange, Exchange::Permute(_)) { number + 1 } else { 0 };
-        self.call(&members, number, salt, |executor| exchange::run(exchange, inputs, result, executor))
+        if let (Action::StartExchange(exchange), Some(scope)) = (&step.action, self.scope) {
+            let background = match &mut self.background {
+                Some(background) => background,
+                none => none.insert(BackgroundCalls::spawn(scope)?),
+            };
+            let (inputs, span) = (frame.shaped_inputs(step), tracing::Span::current());
+            background.start(Box::new(move || span.in_scope(|| call(exchange, inputs))));
+            self.started.push_back(step);
+            return Ok(());
+        }
+        if step.action.communicates() {
+            self.finish_started(None, frame)?;
+            caller.position.set_node(Some(&step.node));
+        }
+        let outputs = match &step.action {
+            Action::Barrier => Vec::new(),
+            Action::Keep => frame.shaped_inputs(step),
+            Action::ReplicaId => vec![Tensor::new(&[], &[grid.replica_of(device) as u32])?],
+            Action::PartitionId => vec![Tensor::new(&[], &[grid.partition_of(device) as u32])?],
+            Action::Exchange(exchange) | Action::StartExchange(exchange) => {
+                call(exchange, frame.shaped_inputs(step))?
+            }
+            &Action::Await(slot) => return self.finish_started(Some(slot), frame),
+            Action::Send(route) => return self.messages.send(route, frame.shaped_inputs(step)),
+            Action::Receive(route) => step
+                .outputs
+                .iter()
+                .map(|&slot| self.messages.receive(route, &body.shapes[slot]))
+                .collect::<Result<_>>()?,
+            Action::Split(tiling) => vec![tiling.cut(&frame.shaped_inputs(step)[0], tiling.tile_of(device))?],
+            Action::Join(tiling, exchange) => {
+                let _span =
+                    tracing::debug_span!("collective", op = exchange.name(), node = &*step.node).entered();
+                vec![self.join(tiling, exchange, frame.shaped_inputs(step).remove(0), number)?]
+            }
+            Action::Callback(callback) => {
+                let pass = self
+                    .supervision
+                    .pass_to_client
+                    .as_ref()
+                    .filter(|_| callback.from_every_device || device == 0);
+                return pass.map_or(Ok(()), |pass| pass(callback, frame.shaped_inputs(step), self.signal));
+            }
+            Action::Fail(messages) => {
+                let index: i64 = bytemuck::pod_read_unaligned(frame.get(step.inputs[0].slot).as_bytes());
+                let message = &messages[index.clamp(0, messages.len() as i64 - 1) as usize];
+                return Err(error!(FailedPrecondition, "{}", printable(&shortened(message))));
+            }
+            // The optimiser leaves neither of the first two, and `step` runs the others.
+            Action::Constant(_)
+            | Action::Apply(..)
+            | Action::Compute(_)
+            | Action::While { .. }
+            | Action::Conditional(_) => {
+                return Err(error!(Internal, "{:?} is no step on tensors", step.action));
+            }
+        };
+        for (&slot, output) in step.outputs.iter().zip(outputs) {
+            frame.slots[slot] = Some(output);
+        }
+        Ok(())
     }
 
-    /// Makes the call of step `number`, and records it in the position. Calls by the same members with the same `salt` are
-    /// one series.
-    fn call<T>(
-        &mut self,
-        members: &Members,
-        number: u64,
-        salt: u64,
-        call: impl FnOnce(&mut Executor<'_>) -> T,
-    ) -> T {
-        let ranks = (0..members.size()).map(|rank| members.world_rank(Rank(rank)).0);
-        let series = ranks.fold(salt, |hash, rank| xxh3_64_with_seed(&rank.to_le_bytes(), hash));
-        let position = self.position;
-        position.begin(series);
-        position.waiting(Wait { series, step: number, ..Wait::default() }, || {
-            call(&mut self.executor(members, number))
-        })
+    /// Waits for the collectives in the background, or only for those up to the one with a result in this slot. They all
+    /// belong to this frame, since none goes on during a loop or a branch that communicates.
+    fn finish_started(&mut self, slot: Option<BufferSlot>, frame: &mut Frame) -> Result<()> {
+        let is_awaited = |step: &&Step| slot.is_none_or(|slot| step.outputs[0] == slot);
+        while let (Some(background), true) = (&self.background, self.started.iter().any(is_awaited)) {
+            let step = self.started[0];
+            let outputs = background.wait().map_err(|error| self.explain(error).at_node(&step.node))?;
+            for (&slot, output) in step.outputs.iter().zip(outputs) {
+                frame.slots[slot] = Some(output);
+            }
+            self.started.pop_front();
+        }
+        Ok(())
     }
 
     /// Gathers every device's tile, and puts the whole array together.
-    fn join(&mut self, tiling: &Tiling, gather: &Exchange, tile: Tensor, number: u64) -> Result<Tensor> {
+    fn join(&self, tiling: &Tiling, gather: &Exchange, tile: Tensor, number: u64) -> Result<Tensor> {
         let shape = tile.shape().clone();
         let count = tiling.tile_count();
         let stacked = Shape::new(shape.element_type(), &[count, shape.element_count()])?;
-        let gathered = self.exchange(gather, &[tile], &stacked, number)?.remove(0);
+        let gathered = self.caller.exchange(gather, &[tile], &stacked, number)?.remove(0);
         // Tiles that are cut along the first dimension only are in their places already.
         if tiling.dimensions.len() == 1 {
             return Ok(gathered.with_shape(tiling.whole_shape(&shape)?));
@@ -321,18 +327,19 @@ impl Evaluator<'_> {
     /// Devices may take different paths through loops and branches. If collectives lie on those, each device ends by
     /// sending every other an empty message. A device that still waits for a call then fails, instead of hanging.
     fn close(&mut self) -> Result<()> {
-        self.position.set_node(None);
+        self.caller.position.set_node(None);
         self.messages.announce_end()?;
         let mut inner_bodies = self.program.entry.steps.iter().flat_map(|step| step.action.bodies());
         if inner_bodies.any(|body| body.communicates) {
             let grid = self.program.signature.grid;
             let everyone =
                 DeviceGroups::new(&[], GroupMode::CrossReplicaAndPartition, grid, Coverage::Equal)?;
-            let members = self.members_in(&everyone).expect("the group has every device");
+            let members = self.caller.members_in(&everyone).expect("the group has every device");
             let nothing = vec![0; members.size()];
             let op = FlatOp::RaggedAllToAll { send_counts: nothing.clone(), receive_counts: nothing };
             let nothing = Buffers::separate(&[], &mut []);
-            self.call(&members, CLOSING_STEP, 0, |executor| executor.run(op, ElementType::U8, nothing))?;
+            self.caller
+                .call(&members, CLOSING_STEP, 0, |executor| executor.run(op, ElementType::U8, nothing))?;
         }
         self.messages.finish()
     }

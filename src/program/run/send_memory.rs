@@ -8,6 +8,7 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex};
 
 use crate::error::Result;
+use crate::program::kernel::{ClaimMemory, MemoryClaim};
 use crate::tensor::Tensor;
 
 /// What a queued array takes besides its values.
@@ -16,11 +17,6 @@ const ENTRY_BYTES: u64 = 256;
 const SLACK_BYTES: u64 = 64 << 10;
 /// How often a send that has no room asks the worker again.
 const RETRY_INTERVAL: Duration = Duration::from_millis(20);
-
-/// Some of a worker's memory. Dropping it frees that.
-pub(crate) type MemoryClaim = Box<dyn Send>;
-/// Claims so many bytes of the worker's memory, or says why not.
-pub(crate) type ClaimMemory = Box<dyn Fn(u64) -> Result<MemoryClaim> + Send + Sync>;
 
 /// What is left of the planned memory.
 struct PlannedRoom {

@@ -30,6 +30,7 @@ pub(crate) struct TimelineEntry {
     /// The part of `duration` that was spent waiting for other devices.
     pub(crate) waited: Duration,
     pub(crate) result_bytes: usize,
+    may_wait: bool,
 }
 
 impl Timeline {
@@ -63,6 +64,7 @@ impl Timeline {
             duration: Duration::ZERO,
             waited,
             result_bytes: 0,
+            may_wait: step.action.communicates() || matches!(step.action, Action::Await(_)),
         });
         Some(self.entries.len() - 1)
     }
@@ -71,7 +73,8 @@ impl Timeline {
     pub(super) fn end(&mut self, index: usize, waited: Duration, result_bytes: usize) {
         let entry = &mut self.entries[index];
         entry.duration = self.origin.elapsed() - entry.start;
-        entry.waited = waited.saturating_sub(entry.waited);
+        // A collective in the background waits during other steps too, which are not held up by that.
+        entry.waited = if entry.may_wait { waited.saturating_sub(entry.waited) } else { Duration::ZERO };
         entry.result_bytes = result_bytes;
     }
 }
@@ -79,21 +82,25 @@ impl Timeline {
 /// The name of a step in the timeline, or `None` if it does no work.
 fn op_name(action: &Action) -> Option<&'static str> {
     Some(match action {
-        Action::Constant(_) | Action::ReplicaId | Action::PartitionId | Action::Barrier | Action::Keep => {
+        Action::Constant(_)
+        | Action::Apply(..)
+        | Action::ReplicaId
+        | Action::PartitionId
+        | Action::Barrier
+        | Action::Keep => {
             return None;
         }
-        Action::Iota => "iota",
-        Action::Apply(..) | Action::Fused(_) => "elementwise",
-        Action::Reduce(..) | Action::FoldInOrder(_) => "reduce",
-        Action::Assemble(_) | Action::Split(_) => "copy",
-        Action::Gather => "gather",
-        Action::Scatter(_) => "scatter",
-        Action::Product(_) => "product",
-        Action::OrderByKeys | Action::OrderByComparator(_) => "sort",
+        Action::Compute(compute) => compute.name(),
+        Action::Split(_) => "copy",
         Action::While { .. } => "while",
         Action::Conditional(_) => "conditional",
-        Action::Exchange(exchange) | Action::Join(_, exchange) => exchange.name(),
+        Action::Exchange(exchange) | Action::StartExchange(exchange) | Action::Join(_, exchange) => {
+            exchange.name()
+        }
+        Action::Await(_) => "wait",
         Action::Send(_) => "send",
         Action::Receive(_) => "receive",
+        Action::Callback(_) => "callback",
+        Action::Fail(_) => "fail",
     })
 }

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use super::compile::Program;
 use super::compile::body::{Action, Body, Step};
+use super::compile::compute::Compute;
 use super::file as graph_file;
 use super::graph::Graph;
 use super::run::{DeviceArgument, evaluate};
@@ -48,7 +49,7 @@ impl Program {
     pub(crate) fn folds_in_order(&self) -> usize {
         fn count(body: &Body) -> usize {
             let of_step = |step: &Step| match &step.action {
-                Action::FoldInOrder(_) => 1,
+                Action::Compute(Compute::FoldInOrder(_)) => 1,
                 Action::While { body, .. } => count(body),
                 _ => 0,
             };

@@ -10,7 +10,7 @@ use std::path::Path;
 
 use crate::error::{Error, Quoted, Result, error};
 use crate::system::files::{check_replaceable, in_file, replace};
-use crate::tensor::{Shape, Tensor};
+use crate::tensor::{ElementType, Shape, Tensor};
 
 /// Tensors of one shape, which are written as one with an extra leading dimension.
 pub(crate) struct Stack<'a> {
@@ -49,7 +49,7 @@ impl TensorFileFormat {
             Some(extension) if extension == "npz" => Ok(Self::Npz),
             _ => Err(in_file(path)(error!(
                 InvalidArgument,
-                "a tensor file's name ends in .safetensors or .npz"
+                "a tensor file's name ends in .safetensors or .npz, or for an input in .npy"
             ))),
         }
     }
@@ -61,6 +61,15 @@ impl TensorFileFormat {
             Self::Npz => npz::descriptor(shape.element_type()).map(drop),
         }
     }
+}
+
+/// The error for a type that neither format has a name for.
+fn in_no_file(element_type: ElementType) -> Error {
+    let wide = element_type.widened();
+    error!(
+        InvalidArgument,
+        "no tensor file can hold {element_type}; convert it to {wide}, which loses nothing"
+    )
 }
 
 /// Returns a function that puts the tensor's name in front of an error.
@@ -78,6 +87,12 @@ pub(crate) fn read(path: &Path, is_wanted: &dyn Fn(&str) -> bool) -> Result<Entr
         TensorFileFormat::Npz => npz::read,
     };
     File::open(path).map_err(Error::from).and_then(|file| read(file, is_wanted)).map_err(in_file(path))
+}
+
+/// Reads the file if it is a `.npy`, whose one tensor has no name.
+pub(crate) fn read_unnamed(path: &Path) -> Option<Result<Tensor>> {
+    let read = || File::open(path).map_err(Error::from).and_then(npz::read_single).map_err(in_file(path));
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("npy")).then(read)
 }
 
 /// Fails if tensors of these shapes could not be written to `path`. A caller checks this before a run whose results
@@ -105,7 +120,6 @@ pub(crate) fn write(path: &Path, stacks: &[Stack<'_>]) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::tensor::ElementType;
 
     fn write_sample(path: &Path, element_type: ElementType) -> Result<Tensor> {
         let shape = Shape::new(element_type, &[2, 3])?;

@@ -7,7 +7,7 @@ use npyz::{DType, Endianness, NpyHeader, Order, WriteOptions, WriterBuilder};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
-use super::{Entries, Stack, in_tensor};
+use super::{Entries, Stack, in_no_file, in_tensor, safetensors};
 use crate::error::{Error, Result, error, require};
 use crate::tensor::{ElementType, Shape, Storage, Tensor};
 
@@ -30,9 +30,10 @@ pub(super) fn descriptor(element_type: ElementType) -> Result<&'static str> {
         ElementType::F64 => "f8",
         ElementType::C64 => "c8",
         ElementType::C128 => "c16",
-        ElementType::F8E5M2 | ElementType::F8E4M3Fn => {
+        _ if safetensors::dtype(element_type).is_ok() => {
             return Err(error!(InvalidArgument, ".npz cannot hold {element_type}; use .safetensors"));
         }
+        _ => return Err(in_no_file(element_type)),
     })
 }
 
@@ -47,7 +48,7 @@ fn element_type(name: &str) -> Result<ElementType> {
 }
 
 fn malformed(cause: impl std::fmt::Display) -> Error {
-    error!(InvalidArgument, "not a valid .npz file: {}", cause.to_string().escape_debug())
+    error!(InvalidArgument, "not a valid NumPy file: {}", cause.to_string().escape_debug())
 }
 
 pub(super) fn read(file: File, is_wanted: &dyn Fn(&str) -> bool) -> Result<Entries> {
@@ -67,6 +68,12 @@ pub(super) fn read(file: File, is_wanted: &dyn Fn(&str) -> bool) -> Result<Entri
     (0..count).map(read_one).collect()
 }
 
+/// Reads a `.npy` file, which is one array without a name.
+pub(super) fn read_single(file: File) -> Result<Tensor> {
+    let bytes = file.metadata()?.len();
+    read_array(&mut BufReader::new(file), bytes)
+}
+
 /// Reads the header of a `.npy` array. `npyz` sizes its buffer and its recursion by what a header says, so it is given
 /// only short ones without nesting.
 fn read_header(reader: &mut impl Read) -> Result<NpyHeader> {
@@ -77,7 +84,7 @@ fn read_header(reader: &mut impl Read) -> Result<NpyHeader> {
     let (text_start, text_bytes) = match bytes[..] {
         [0x93, .., 1, _, a, b, _, _] => (10, usize::from(u16::from_le_bytes([a, b]))),
         [0x93, .., a, b, c, d] => (12, u32::from_le_bytes([a, b, c, d]) as usize),
-        _ => return Err(malformed("this entry is not a NumPy array")),
+        _ => return Err(malformed("this is not a NumPy array")),
     };
     require!((2..=HEADER_BYTES_MAX).contains(&text_bytes), "its header does not describe a plain array");
     bytes.resize(text_start + text_bytes, 0);

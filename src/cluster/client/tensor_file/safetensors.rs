@@ -29,7 +29,11 @@ pub(super) fn dtype(element_type: ElementType) -> Result<Dtype> {
         ElementType::C64 => Dtype::C64,
         ElementType::F8E5M2 => Dtype::F8_E5M2,
         ElementType::F8E4M3Fn => Dtype::F8_E4M3,
+        ElementType::F8E5M2Fnuz => Dtype::F8_E5M2FNUZ,
+        ElementType::F8E4M3Fnuz => Dtype::F8_E4M3FNUZ,
+        ElementType::F8E8M0Fnu => Dtype::F8_E8M0,
         ElementType::C128 => return Err(error!(InvalidArgument, "safetensors cannot hold c128; use .npz")),
+        _ => return Err(super::in_no_file(element_type)),
     })
 }
 

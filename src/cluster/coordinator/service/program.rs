@@ -34,6 +34,9 @@ use crate::wire::tensor;
 /// repeat takes the run over. After a reset it waits for the heartbeat timeout too, since the network may be out.
 const REPEAT_WAIT_MAX: Duration = Duration::from_secs(1);
 
+/// `ReadCallbacks` answers after this long even if nothing has come, which is sooner than proxies give up on a call.
+const CALLBACK_WAIT_MAX: Duration = Duration::from_secs(5);
+
 /// Cancels a run when the call that waits for it is dropped.
 struct CancelOnDrop<'a> {
     driver: &'a Arc<PoolDriver>,
@@ -128,6 +131,13 @@ impl ProgramService for Services {
         let caller = caller_of(&request);
         let execution =
             request.into_inner().execution.ok_or_else(|| error!(InvalidArgument, "execution is not set"))?;
+        if execution.read_callbacks {
+            return Err(error!(
+                InvalidArgument,
+                "read_callbacks is for Execute, since a run would wait for ever for a client that has gone"
+            )
+            .into());
+        }
         let execution = v1::ExecuteRequest { keep_results: true, ..execution };
         let submission = request::submission(&self.driver, &self.offload, caller, execution, None).await?;
         let run = self.driver.with(|state, now| {
@@ -160,6 +170,14 @@ impl ProgramService for Services {
         let states =
             WatchStream::new(self.driver.watch(caller_of(&request), request.get_ref().run.parse()?)?);
         Ok(Response::new(Box::pin(states.map(|run| Ok(v1::WatchRunResponse { run: Some(run) })))))
+    }
+
+    async fn read_callbacks(
+        &self,
+        request: Request<v1::ReadCallbacksRequest>,
+    ) -> RpcResult<v1::ReadCallbacksResponse> {
+        let batch = self.driver.read_callbacks(caller_of(&request), request.get_ref());
+        Ok(Response::new(tokio::time::timeout(CALLBACK_WAIT_MAX, batch).await.unwrap_or_default()))
     }
 
     async fn cancel_run(&self, request: Request<v1::CancelRunRequest>) -> RpcResult<v1::CancelRunResponse> {

@@ -78,6 +78,9 @@ impl PoolState {
                     (duration::decode("grace", grace)?, duration::decode("timeout", timeout)?);
                 self.handle_leaving(now, worker, grace.unwrap_or_default(), timeout.unwrap_or_default());
             }
+            Some(Message::Callbacks(pool::Callbacks { run, batch })) => {
+                self.handle_callbacks(worker, run.parse()?, batch.unwrap_or_default());
+            }
             Some(Message::Hosted(hosted)) => self.handle_hosted(now, worker, hosted.try_into()?),
             Some(Message::Measured(measured)) => self.handle_measured(worker, measured),
             Some(Message::Recalled(answer)) => self.handle_recalled(now, worker, answer)?,
@@ -98,6 +101,7 @@ impl TryFrom<pool::Hello> for WorkerRegistration {
         let protocol_version =
             agree_on_version("worker", hello.protocol_version, hello.oldest_protocol_version)?;
         check_name("the worker's name", &hello.name)?;
+        check_name("the kind of CPU", &hello.cpu_kind)?;
         require!(hello.slots > 0, "a worker needs at least one slot");
         let message = hello.endpoint.unwrap_or_default();
         let transfer_port = u16::try_from(hello.port).ok().filter(|&port| port != 0);
@@ -114,6 +118,7 @@ impl TryFrom<pool::Hello> for WorkerRegistration {
             programs: hello.programs.into_iter().map(TryInto::try_into).collect::<Result<_>>()?,
             further_programs: hello.further_programs.iter().map(|it| it.parse()).collect::<Result<_>>()?,
             protocol_version,
+            cpu_kind: hello.cpu_kind,
             incarnation: hello.incarnation.parse().ok(),
             attachment: hello.attachment.parse().ok(),
         })

@@ -10,6 +10,7 @@
 mod admission;
 mod buffer;
 mod buffers;
+mod callbacks;
 mod copies;
 mod describe;
 mod draining;
@@ -90,6 +91,8 @@ pub(super) enum Effect {
     RankSeated { seat: SeatId },
     /// The description of an active run has changed.
     RunChanged { run: RunId },
+    /// A run has callbacks for its client to read.
+    CallbacksCame,
     /// The run is over, and will not be retried.
     RunFinished { run: RunId, description: v1::Run, outcome: Result<Vec<RunOutput>> },
 }

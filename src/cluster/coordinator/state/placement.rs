@@ -25,6 +25,8 @@ pub(super) struct Demand<'a> {
     /// Its program, and what the graph of that claims on a worker that has yet to load it.
     pub(super) program: (ProgramId, u64),
     pub(super) device_count: usize,
+    /// Whether its workers must have one kind of CPU, so that equal inputs give equal bits.
+    pub(super) depends_on_cpu: bool,
     /// Working memory, links, and the arguments that came inline for each device.
     pub(super) bytes_per_device: u64,
     /// The compiled program and the inline arguments, which the devices on one worker share.
@@ -123,18 +125,33 @@ impl Demand<'_> {
         lacked.fold(0, |bytes, buffer| bytes.saturating_add(buffer.spec.shard_bytes()))
     }
 
+    /// What all its workers must have in common: the link version, and perhaps the kind of CPU.
+    fn kind_of<'w>(&self, record: &'w WorkerRecord) -> (u32, &'w str) {
+        (record.release.link_version, if self.depends_on_cpu { &record.cpu_kind } else { "" })
+    }
+
+    /// The kinds of the workers, those of the newest link version first.
+    fn kinds<'w>(
+        &self,
+        workers: &'w BTreeMap<WorkerId, WorkerRecord>,
+    ) -> impl Iterator<Item = (u32, &'w str)> + use<'w> {
+        let mut kinds = BTreeSet::new();
+        kinds.extend(workers.values().map(|record| self.kind_of(record)));
+        kinds.into_iter().rev()
+    }
+
     /// Places the devices in what `room` says is available on each worker.
     ///
-    /// Of the link versions on which the run fits, it takes the one that has to fetch the least, and then the newest.
+    /// Of the kinds of worker on which the run fits, it takes the one that has to fetch the least, and then the newest.
     pub(super) fn place(
         &self,
         workers: &BTreeMap<WorkerId, WorkerRecord>,
         room: impl Fn(&Ledger) -> Resources,
     ) -> Option<BTreeMap<WorkerId, RunShare>> {
-        let placements = link_versions(workers).filter_map(|version| {
-            let usable = workers.iter().filter(|(worker, record)| {
-                record.release.link_version == version && self.may_use(worker, record)
-            });
+        let placements = self.kinds(workers).filter_map(|kind| {
+            let usable = workers
+                .iter()
+                .filter(|(worker, record)| self.kind_of(record) == kind && self.may_use(worker, record));
             self.place_among(&Vec::from_iter(usable), &room)
         });
         // Unlike `min_by_key`, this counts nothing in the usual case of a single version.
@@ -223,12 +240,23 @@ impl Demand<'_> {
         let releases = note_on_releases(usable());
 
         let slots: usize = rooms().map(|room| room.slots).sum();
-        let slots_of = |version| -> usize {
-            let of_version = usable().filter(|record| record.release.link_version == version);
-            of_version.map(|record| room(&record.ledger).slots).sum()
+        let slots_of = |kind| -> usize {
+            usable()
+                .filter(|record| self.kind_of(record) == kind)
+                .map(|record| room(&record.ledger).slots)
+                .sum()
         };
-        if link_versions(workers).all(|version| slots_of(version) < self.device_count) {
-            return format!("it needs {needed}, and {pool} has {slots} available{releases}");
+        if self.kinds(workers).all(|kind| slots_of(kind) < self.device_count) {
+            let cpus = BTreeSet::from_iter(usable().map(|record| self.kind_of(record).1));
+            let cpus = if cpus.len() < 2 {
+                String::new()
+            } else {
+                format!(
+                    "; eigenvalues and singular values need one kind of CPU, and it has {}",
+                    listed(cpus.into_iter().map(Quoted))
+                )
+            };
+            return format!("it needs {needed}, and {pool} has {slots} available{releases}{cpus}");
         }
         let inline = self.bytes_per_device.saturating_add(self.bytes_per_worker + self.program.1);
         let shards =

@@ -98,6 +98,7 @@ impl PoolState {
                 && (earlier.request, earlier.program.digest) == (repeat.request, repeat.program.digest)
                 && (earlier.keeps_results, earlier.timeline_bytes)
                     == (repeat.keeps_results, repeat.timeline_bytes)
+                && earlier.reads_callbacks == repeat.reads_callbacks
                 && earlier.answer_by.is_none()
                 && earlier.deadline.is_some() == repeat.deadline.is_some()
                 && earlier.selector == repeat.selector
@@ -172,6 +173,7 @@ impl PoolState {
             owner: submission.caller.owner,
             program: (program.id, in_whole_mebibytes(program.source.graph.len() as u64)),
             device_count: signature.device_count(),
+            depends_on_cpu: signature.depends_on_cpu,
             bytes_per_device: signature.peak_bytes.max(result_bytes).saturating_add(program.link_claim()),
             bytes_per_worker: program.compile_claim(),
             buffers: Vec::new(),

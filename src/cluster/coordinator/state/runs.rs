@@ -1,7 +1,7 @@
 //! The record of a run, and the commands that start it on its workers.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -71,6 +71,8 @@ pub(crate) struct Submission {
     pub(crate) trace: Carrier,
     /// The most that each device's timeline may take. If 0, none is recorded.
     pub(crate) timeline_bytes: usize,
+    /// Whether its program has callbacks, and the client reads them.
+    pub(crate) reads_callbacks: bool,
 }
 
 impl Submission {
@@ -149,6 +151,8 @@ pub(super) struct ActiveRun {
     /// Set once it has waited at the head of its queue. The runs with a greater start number have passed it.
     pub(super) passed_after: Option<u64>,
     pub(super) parts: BTreeMap<WorkerId, RunPart>,
+    /// The batches of callbacks that the client has not read, oldest first, each with its worker.
+    pub(super) callbacks: VecDeque<(WorkerId, v1::ReadCallbacksResponse)>,
     /// The workers from which it fetches shards.
     pub(super) sources: BTreeSet<WorkerId>,
     /// Once all its devices have succeeded, the results whose copies it waits for.
@@ -210,6 +214,7 @@ impl PoolState {
                 memory_bytes: claim.bytes,
                 trace: submission.trace.clone(),
                 timeline_bytes: submission.timeline_bytes as u32,
+                passes_callbacks: submission.reads_callbacks,
                 speed,
                 owner: owner.to_string(),
             };
@@ -281,6 +286,7 @@ impl ActiveRun {
             start_number: 0,
             passed_after: None,
             parts: BTreeMap::new(),
+            callbacks: VecDeque::new(),
             sources: BTreeSet::new(),
             uncopied: None,
             is_parked: false,

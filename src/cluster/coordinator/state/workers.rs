@@ -43,6 +43,7 @@ pub(crate) struct WorkerRegistration {
     pub(crate) incarnation: Option<CoordinatorId>,
     /// The version that both ends speak.
     pub(crate) protocol_version: u32,
+    pub(crate) cpu_kind: String,
     /// Set if it can resume this attachment.
     pub(crate) attachment: Option<AttachmentId>,
 }
@@ -56,6 +57,8 @@ pub(super) struct WorkerRecord {
     pub(super) endpoint: pool::Endpoint,
     /// It can share a run or a group only with workers of the same link version. Shards move over gRPC, between any.
     pub(super) release: Release,
+    /// The same for workers whose CPUs give the same bits for every op.
+    pub(super) cpu_kind: String,
     /// The port of its gRPC services.
     pub(super) transfer_port: u16,
     pub(super) ledger: Ledger,
@@ -123,6 +126,7 @@ impl PoolState {
     pub(crate) fn join_worker(&mut self, now: Instant, registration: WorkerRegistration) -> Result<()> {
         let WorkerRegistration {
             protocol_version,
+            cpu_kind,
             id,
             name,
             capacity,
@@ -160,6 +164,7 @@ impl PoolState {
         let record = WorkerRecord {
             load,
             release: Release::of(&endpoint),
+            cpu_kind,
             is_set_aside: self.failures.are_too_many(&name),
             ledger,
             programs: WorkerPrograms::default(),

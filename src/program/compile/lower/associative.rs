@@ -57,13 +57,30 @@ pub(super) fn has_known_form(body: &Body) -> bool {
     })
 }
 
+/// If the reducer picks the greater or the lesser of a number of at least 16 bits, with its index, returns the op that
+/// gives that number.
+pub(super) fn extreme_with_index(body: &Body) -> Option<Binary> {
+    let reducer = ReducerGraph::new(body).filter(|it| it.results.len() == 2 && it.is_index_of_pick(1))?;
+    let (TotalAndElement { total, element }, keeps_total) = reducer.pick(0)?;
+    let element_type = body.shapes[0].element_type();
+    let wins_if = |direction| {
+        let mut conditions =
+            reducer.either_order(keeps_total, Binary::Or).map(|[wins, _]| wins).chain([keeps_total]);
+        conditions.any(|wins| reducer.compares(wins, total, direction, element))
+    };
+    let op = if wins_if(Comparison::Gt) { Binary::Maximum } else { Binary::Minimum };
+    (total.precision == element_type && element_type.size() > 1).then_some(op)
+}
+
 fn is_real_float(element_type: ElementType) -> bool {
     element_type.widened().is_float()
 }
 
 /// Whether both are real floats, and every value of `from` is one of `to`.
 fn holds_exactly(from: ElementType, to: ElementType) -> bool {
-    is_real_float(from) && is_real_float(to) && (from == to || from.size() < to.size())
+    let exceeds_f16 =
+        to == ElementType::F16 && matches!(from, ElementType::F8E8M0Fnu | ElementType::F8E5M3Fnu);
+    is_real_float(from) && is_real_float(to) && (from == to || from.size() < to.size() && !exceeds_f16)
 }
 
 impl ReducerGraph {

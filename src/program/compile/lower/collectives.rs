@@ -5,11 +5,12 @@ use std::sync::Arc;
 use super::{Emitter, ScalarFunction, infer};
 use crate::collective::groups::{DeviceGroups, Grid};
 use crate::collective::reduce::Reduction;
-use crate::error::Result;
+use crate::error::{Result, require};
 use crate::program::compile::body::{Action, Array};
 use crate::program::compile::exchange::Exchange;
 use crate::program::compile::value::NodeValue;
 use crate::program::graph::{CollectiveOp, ShardedShape, Tiling};
+use crate::tensor::{ElementType, Shape};
 
 impl Emitter {
     /// Emits an exchange of one array.
@@ -51,6 +52,24 @@ impl Emitter {
         let outputs: Vec<Array> = (0..size).map(|_| self.slot(&shape)).collect();
         self.push(Action::Exchange(exchange), inputs, &outputs);
         NodeValue::tuple(outputs.into_iter().map(NodeValue::Array).collect())
+    }
+
+    /// Emits a broadcast of each input but the last, which has the rank of each one's root.
+    pub(in crate::program::compile) fn broadcast_from_roots(
+        &mut self,
+        groups: Arc<DeviceGroups>,
+        inputs: &[Array],
+    ) -> Result<NodeValue> {
+        let (arrays, roots) = (&inputs[..inputs.len() - 1], &inputs[inputs.len() - 1]);
+        let expected = Shape::new(ElementType::S32, &[arrays.len()])?;
+        require!(roots.shape == expected, "the roots are {}, but must be {expected}", roots.shape);
+        let exchange = Exchange::Collective(CollectiveOp::BroadcastFromRoots, groups);
+        let mut results = Vec::new();
+        for (index, array) in arrays.iter().enumerate() {
+            let inputs = self.all_dense(&[array.clone(), roots.at(0, index)?]);
+            results.push(self.step(Action::Exchange(exchange.clone()), inputs, &array.shape));
+        }
+        NodeValue::of_arrays(results)
     }
 
     /// Emits a reduction over the group with a reducer that is not built in, as the left fold in rank order.

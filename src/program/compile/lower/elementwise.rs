@@ -1,21 +1,17 @@
 //! Lowers element-wise ops, and those that are built from them: comparisons in total order, bitcasts,
 //! `reduce_precision` and `iota`.
 
-use super::{Emitter, filled};
+use super::{Emitter, filled, inverse};
 use crate::error::{Result, error, require};
-use crate::program::compile::body::{Action, Array};
+use crate::program::compile::body::Array;
+use crate::program::compile::compute::Compute;
 use crate::program::graph::{Binary, Comparison, Unary};
 use crate::program::kernel::elementwise::{Kernel, Operation};
-use crate::program::kernel::movement::crossing_axis;
 use crate::program::kernel::{Axis, View};
-use crate::tensor::{ElementType, Exact, Shape};
-
-/// A transposed operand with more elements than this is first copied in tiles. A smaller one stays in the cache, and is
-/// best read where it lies.
-const TRANSPOSED_ELEMENTS_MAX: usize = 1 << 13;
+use crate::tensor::{ElementType, Encoding, Shape};
 
 /// The signed integer type of the same size.
-fn signed_like(element_type: ElementType) -> ElementType {
+pub(super) fn signed_like(element_type: ElementType) -> ElementType {
     [ElementType::S8, ElementType::S16, ElementType::S32, ElementType::S64]
         [element_type.size().ilog2() as usize]
 }
@@ -73,16 +69,19 @@ impl Emitter {
                     repeating.iter().fold(input.view.clone(), |view, &axis| view.sliced(axis, 0, 1, 1)),
                 )?;
             }
-            let count = input.view.count();
-            if count > TRANSPOSED_ELEMENTS_MAX
-                && count <= self.body.shapes[input.slot].element_count()
-                && crossing_axis(&input.view.collapsed()).is_some()
-            {
-                *input = self.copy(input);
+        }
+        let order = self.best_order(&inputs);
+        for input in &mut inputs {
+            if !order.is_sorted() {
+                *input = input.transpose(&order)?;
             }
+            *input = self.readable_in_order(input)?;
         }
         let shape = Shape::new(result, inputs[0].dimensions())?;
-        let output = self.step(Action::Apply(operation, kernel), inputs, &shape);
+        let mut output = self.apply_in_order(operation, kernel, inputs, &shape)?;
+        if !order.is_sorted() {
+            output = output.transpose(&inverse(&order))?;
+        }
         let mut view = output.view.clone();
         for axis in repeating {
             view.axes[axis] = Axis::repeating(largest.dimensions()[axis]);
@@ -99,12 +98,15 @@ impl Emitter {
         self.run_kernel(operation, kernel, inputs, result)
     }
 
-    /// Like [`apply`](Self::apply), but computes floats of fewer than 32 bits in `f32`, and rounds the result back.
+    /// Like [`apply`](Self::apply), but computes a narrow type in its wider one, and converts the result back.
     fn apply_widened(&mut self, operation: Operation, inputs: &[&Array]) -> Result<Array> {
         let operand = inputs[0].element_type();
         let wide = operand.widened();
         if wide == operand || operation.kernel(wide).is_none_or(|(_, result)| result.is_complex()) {
             return self.apply(operation, inputs);
+        }
+        if let Some(result) = self.on_bits_of_narrow_integers(operation, inputs)? {
+            return Ok(result);
         }
         let widened = inputs.iter().map(|input| self.convert(input, wide)).collect::<Result<Vec<_>>>()?;
         let result = self.apply(operation, &Vec::from_iter(&widened))?;
@@ -134,7 +136,12 @@ impl Emitter {
     }
 
     /// A binary op whose right operand is a constant.
-    pub(super) fn with_integer(&mut self, op: Binary, left: &Array, right: i64) -> Result<Array> {
+    pub(in crate::program::compile) fn with_integer(
+        &mut self,
+        op: Binary,
+        left: &Array,
+        right: i64,
+    ) -> Result<Array> {
         let right = self.integer(left.element_type(), right)?;
         self.binary(op, left, &right)
     }
@@ -150,7 +157,7 @@ impl Emitter {
     }
 
     /// A comparison whose right operand is a constant.
-    pub(super) fn compare_integer(
+    pub(in crate::program::compile) fn compare_integer(
         &mut self,
         direction: Comparison,
         left: &Array,
@@ -177,6 +184,12 @@ impl Emitter {
         if !is_real_float(input.element_type()) {
             return Ok(input.clone());
         }
+        // Not every 8-bit float has its sign in the top bit.
+        let input = if input.element_type().is_float() {
+            input.clone()
+        } else {
+            self.convert(input, ElementType::F32)?
+        };
         let bits = input.retyped(signed_like(input.element_type()))?;
         // The bits of a negative float rise with its magnitude, so all but its sign are flipped.
         let signs = self.with_integer(Binary::ShiftRightArithmetic, &bits, 64)?;
@@ -225,11 +238,13 @@ impl Emitter {
     /// Reads the same bytes as another type. A narrower type adds a last dimension, and a wider one removes it.
     pub(in crate::program::compile) fn bitcast(&mut self, input: &Array, to: ElementType) -> Result<Array> {
         let from = input.element_type();
-        require!(
-            to != ElementType::Pred || from == to,
-            "most bytes are no boolean; compare {} with 0",
-            input.shape
-        );
+        if to == ElementType::Pred && from != to {
+            let bytes = self.bitcast(input, ElementType::U8)?;
+            return self.convert(&bytes, to);
+        }
+        if from.bits() != to.bits() && from.bits().min(to.bits()) < 8 {
+            return self.bitcast_within_bytes(input, to);
+        }
         let mut dimensions = input.dimensions().to_vec();
         let source = match from.size().cmp(&to.size()) {
             std::cmp::Ordering::Equal => return input.retyped(to),
@@ -259,14 +274,14 @@ impl Emitter {
         mantissa_bits: usize,
     ) -> Result<Array> {
         let element_type = input.element_type();
-        let (own_exponent, own_mantissa) = match element_type {
-            ElementType::F16 => (5, 10),
-            ElementType::Bf16 => (8, 7),
-            ElementType::F32 => (8, 23),
-            ElementType::F64 => (11, 52),
+        require!(exponent_bits > 0, "a float needs at least 1 exponent bit");
+        let (own_exponent, own_mantissa) = match element_type.encoding() {
+            Encoding::Float(exponent, mantissa) => (exponent as usize, mantissa as usize),
+            Encoding::Mini(format) => {
+                return self.reduce_precision_of_minifloats(input, format, exponent_bits, mantissa_bits);
+            }
             _ => return Err(error!(InvalidArgument, "reduce_precision is not defined for {element_type}")),
         };
-        require!(exponent_bits > 0, "a float needs at least 1 exponent bit");
         let mut bits = input.retyped(signed_like(element_type))?;
         if mantissa_bits < own_mantissa {
             // Rounds to nearest even: adds just under half of the last kept bit, or exactly half if that bit is odd.
@@ -299,34 +314,9 @@ impl Emitter {
     /// Counts along one dimension. Only that dimension is stored, and the others repeat it.
     pub(in crate::program::compile) fn iota(&mut self, shape: &Shape, dimension: usize) -> Result<Array> {
         let len = super::infer::size_of(shape, dimension)?;
-        let counted = self.step(Action::Iota, Vec::new(), &Shape::new(shape.element_type(), &[len])?);
+        let counted = self.step(Compute::Iota, Vec::new(), &Shape::new(shape.element_type(), &[len])?);
         let mut axes: Vec<Axis> = shape.dimensions().iter().map(|&len| Axis::repeating(len)).collect();
         axes[dimension] = counted.view.axes[0];
         counted.viewed(View { offset: 0, axes })
-    }
-
-    /// The identity of an associative op: the value that leaves every other unchanged. Conversion saturates, so the
-    /// infinities serve for integers too.
-    pub(super) fn identity_of(&mut self, op: Binary, element_type: ElementType) -> Result<Array> {
-        let value = match op.for_type(element_type) {
-            Binary::Multiply => Exact::Signed(1),
-            Binary::And => Exact::Signed(-1),
-            Binary::Minimum => Exact::Real(f64::INFINITY),
-            Binary::Maximum => Exact::Real(f64::NEG_INFINITY),
-            Binary::Add | Binary::Or | Binary::Xor => Exact::Real(-0.0),
-            Binary::Subtract
-            | Binary::Divide
-            | Binary::Remainder
-            | Binary::Power
-            | Binary::Atan2
-            | Binary::ShiftLeft
-            | Binary::ShiftRightArithmetic
-            | Binary::ShiftRightLogical
-            | Binary::Mulhi
-            | Binary::Complex => {
-                return Err(error!(Internal, "{op} is not associative, so it has no identity"));
-            }
-        };
-        self.scalar(element_type, value)
     }
 }

@@ -7,7 +7,8 @@ use super::{
     Emitter, ScalarFunction, check_one_for_each, check_same_dimensions, filled, inverse, other_dimensions,
 };
 use crate::error::{Result, counted, listed, require};
-use crate::program::compile::body::{Action, Array};
+use crate::program::compile::body::Array;
+use crate::program::compile::compute::Compute;
 use crate::program::graph::{Binary, Comparison, Indexing};
 use crate::program::kernel::indexing::{Combiner, Scatter};
 use crate::program::kernel::{Axis, View};
@@ -136,7 +137,7 @@ impl Emitter {
         let shape =
             Shape::new(operand.element_type(), &[offsets.dimensions(), &window.dimensions()].concat())?;
         let inputs = vec![operand.viewed(window)?, self.dense(offsets)];
-        Ok(self.step(Action::Gather, inputs, &shape))
+        Ok(self.step(Compute::Gather, inputs, &shape))
     }
 
     /// Emits a scatter into `targets`, and returns them as updated. Each of `updates` has the dimensions of `offsets`,
@@ -152,7 +153,7 @@ impl Emitter {
         let window = window_of(&View::dense(targets[0].dimensions()), sizes).collapsed();
         let inputs = [&self.all_dense(targets), &[self.dense(offsets)][..], updates].concat();
         let outputs: Vec<Array> = targets.iter().map(|target| self.slot(&target.shape)).collect();
-        self.push(Action::Scatter(Box::new(Scatter { window, combiner })), inputs, &outputs);
+        self.push(Compute::Scatter(Box::new(Scatter { window, combiner })), inputs, &outputs);
         outputs
     }
 

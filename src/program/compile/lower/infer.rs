@@ -48,6 +48,7 @@ pub(super) fn collective(
             }
             Ok(input.clone())
         }
+        CollectiveOp::BroadcastFromRoots => Ok(input.clone()),
         CollectiveOp::RaggedAllToAll => ragged(inputs, group_size),
     }
 }

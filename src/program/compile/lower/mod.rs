@@ -6,20 +6,28 @@
 mod associative;
 mod collectives;
 mod elementwise;
+mod fourier;
 mod indexing;
 mod infer;
+mod layout;
+mod linalg;
 mod movement;
+mod narrow;
 mod products;
+mod random;
 mod reduction;
 mod scalar;
+mod simplify;
 mod sorting;
 mod windows;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use self::movement::Piece;
 pub(super) use self::scalar::ScalarFunction;
 use super::body::{Action, Array, Body, BufferSlot, Step};
+use super::compute::Compute;
 use super::value::NodeValue;
 use crate::error::{Result, listed, require};
 use crate::program::graph::{Tiling, ValueShape};
@@ -37,17 +45,32 @@ pub(super) struct Emitter {
     /// For each join, by the slot of its result, the tiling and the tile that it took. A later split by the same tiling
     /// can then use that tile directly.
     joins: HashMap<BufferSlot, (Tiling, Array)>,
+    /// For a concatenation or a padding, by the slot of its result, the pieces that it is made of.
+    pieces: HashMap<BufferSlot, Vec<Piece>>,
+    /// For each slot, the index of the step that makes it. An argument has none.
+    makers: Vec<Option<usize>>,
+    /// The results of recent element-wise steps, by a hash of what each computes.
+    computed: HashMap<u128, Array>,
 }
 
 impl Emitter {
     /// Adds a buffer, for an argument or for the result of a step.
     pub(super) fn slot(&mut self, shape: &Shape) -> Array {
         self.body.shapes.push(shape.clone());
+        self.makers.push(None);
         Array::dense(self.body.shapes.len() - 1, shape.clone())
     }
 
     /// Adds a step. Its outputs must come from [`slot`](Self::slot).
-    pub(super) fn push(&mut self, action: Action, inputs: Vec<Array>, outputs: &[Array]) {
+    pub(super) fn push(&mut self, action: impl Into<Action>, inputs: Vec<Array>, outputs: &[Array]) {
+        let action = action.into();
+        // A program puts a barrier before what it wants computed again, to save memory.
+        if let Action::Barrier = action {
+            self.computed.clear();
+        }
+        for output in outputs {
+            self.makers[output.slot] = Some(self.body.steps.len());
+        }
         self.work += 1 + inputs.len() + outputs.len();
         let outputs = outputs.iter().map(|output| output.slot).collect();
         self.body.steps.push(Step {
@@ -60,10 +83,22 @@ impl Emitter {
     }
 
     /// Adds a step with one result.
-    pub(super) fn step(&mut self, action: Action, inputs: Vec<Array>, shape: &Shape) -> Array {
+    pub(super) fn step(&mut self, action: impl Into<Action>, inputs: Vec<Array>, shape: &Shape) -> Array {
         let output = self.slot(shape);
         self.push(action, inputs, std::slice::from_ref(&output));
         output
+    }
+
+    /// Adds a step with several results.
+    fn step_with_results(&mut self, compute: Compute, inputs: Vec<Array>, shapes: &[Shape]) -> Vec<Array> {
+        let outputs = Vec::from_iter(shapes.iter().map(|shape| self.slot(shape)));
+        self.push(compute, inputs, &outputs);
+        outputs
+    }
+
+    /// What the step does that makes the array's buffer, or `None` for an argument.
+    fn maker_of(&self, array: &Array) -> Option<&Action> {
+        self.makers[array.slot].map(|index| &self.body.steps[index].action)
     }
 
     /// Adds a step that takes whole buffers, and gives an array or a tuple.
@@ -92,7 +127,7 @@ impl Emitter {
     /// Copies the array into a new buffer, in row-major order.
     fn copy(&mut self, array: &Array) -> Array {
         let everywhere = View::dense(&[array.view.count()]);
-        self.step(Action::Assemble(vec![everywhere]), vec![array.clone()], &array.shape)
+        self.step(Compute::Assemble(vec![everywhere]), vec![array.clone()], &array.shape)
     }
 
     pub(super) fn constant(&mut self, tensor: Tensor) -> Array {
@@ -110,13 +145,13 @@ impl Emitter {
     }
 
     /// A scalar constant with an integer's value, in any element type.
-    fn integer(&mut self, element_type: ElementType, value: i64) -> Result<Array> {
+    pub(super) fn integer(&mut self, element_type: ElementType, value: i64) -> Result<Array> {
         self.scalar(element_type, Exact::Signed(value))
     }
 }
 
 /// A view that repeats a scalar over these dimensions.
-fn filled(scalar: &Array, dimensions: &[usize]) -> Result<Array> {
+pub(super) fn filled(scalar: &Array, dimensions: &[usize]) -> Result<Array> {
     let axes = dimensions.iter().map(|&len| Axis::repeating(len)).collect();
     scalar.viewed(View { offset: scalar.view.offset, axes })
 }

@@ -2,10 +2,23 @@
 
 use super::{Emitter, check_one_for_each, check_scalar_for, filled, infer, other_dimensions};
 use crate::error::{Result, error, listed, require};
-use crate::program::compile::body::{Action, Array};
+use crate::program::compile::body::Array;
+use crate::program::compile::compute::Compute;
 use crate::program::graph::{Padding, SliceDimension};
 use crate::program::kernel::{Axis, View};
 use crate::tensor::Shape;
+
+/// A concatenation or a padding of at most this many pieces is not made for the sake of another, which copies from the
+/// pieces instead.
+const REUSED_PIECES_MAX: usize = 16;
+
+/// A part of an array that is put together from others.
+#[derive(Clone)]
+pub(super) struct Piece {
+    array: Array,
+    /// The index of its first element in the whole.
+    origin: Vec<usize>,
+}
 
 impl Array {
     /// Repeats the array to fill `sizes`. For each of its own dimensions, `dimensions` has the one that it becomes.
@@ -57,12 +70,18 @@ impl Array {
     }
 
     /// Keeps `len` indices of one dimension, from `start` and `step` apart. They must lie within it.
-    pub(super) fn narrowed(&self, axis: usize, start: usize, len: usize, step: usize) -> Result<Self> {
+    pub(in crate::program::compile) fn narrowed(
+        &self,
+        axis: usize,
+        start: usize,
+        len: usize,
+        step: usize,
+    ) -> Result<Self> {
         self.viewed(self.view.clone().sliced(axis, start, len, step))
     }
 
     /// Keeps one index of a dimension, and drops that dimension.
-    pub(super) fn at(&self, axis: usize, index: usize) -> Result<Self> {
+    pub(in crate::program::compile) fn at(&self, axis: usize, index: usize) -> Result<Self> {
         let others = (0..self.rank()).filter(|&other| other != axis);
         self.viewed(self.view.clone().sliced(axis, index, 1, 1).picked(others))
     }
@@ -83,8 +102,35 @@ impl Emitter {
         })
     }
 
-    /// Fills the result with `value`, and then copies into it the elements of the input that negative padding has not
-    /// cut off.
+    /// Copies the pieces into a new array, which they must cover.
+    fn assemble(&mut self, shape: &Shape, given: Vec<Piece>) -> Array {
+        let mut pieces = Vec::new();
+        for piece in given.into_iter().filter(|piece| piece.array.view.count() > 0) {
+            let is_unchanged =
+                piece.array.view.is_dense() && piece.array.shape == self.body.shapes[piece.array.slot];
+            match self.pieces.get(&piece.array.slot).filter(|_| is_unchanged) {
+                Some(inner) => pieces.extend(inner.iter().map(|Piece { array, origin }| Piece {
+                    array: array.clone(),
+                    origin: origin.iter().zip(&piece.origin).map(|(inner, outer)| inner + outer).collect(),
+                })),
+                None => pieces.push(piece),
+            }
+        }
+        let whole = View::dense(shape.dimensions());
+        let place = |Piece { array, origin }: &Piece| {
+            let cut = |view: View, axis: usize| view.sliced(axis, origin[axis], array.dimensions()[axis], 1);
+            (0..origin.len()).fold(whole.clone(), cut).collapsed()
+        };
+        let inputs = pieces.iter().map(|piece| piece.array.clone()).collect();
+        let output = self.step(Compute::Assemble(pieces.iter().map(place).collect()), inputs, shape);
+        if pieces.len() <= REUSED_PIECES_MAX {
+            self.pieces.insert(output.slot, pieces);
+        }
+        output
+    }
+
+    /// Copies into the result the elements of the input that negative padding has not cut off, and `value` everywhere
+    /// else.
     pub(in crate::program::compile) fn pad(
         &mut self,
         input: &Array,
@@ -109,6 +155,7 @@ impl Emitter {
         // The elements of the input that are kept, and where they go in the result.
         let mut kept = input.view.clone();
         let mut places = View::dense(&sizes);
+        let mut origin = Vec::new();
         for (axis, padding) in paddings.iter().enumerate() {
             let low = i128::from(padding.low);
             let step = padding.interior as i128 + 1;
@@ -119,9 +166,25 @@ impl Emitter {
             let len = (before(sizes[axis] as i128) - first) as usize;
             kept = kept.sliced(axis, first as usize, len, 1);
             places = places.sliced(axis, (low + first * step) as usize, len, step as usize);
+            origin.push((low + first * step) as usize);
+        }
+        if kept.count() > 0 && paddings.iter().all(|padding| padding.interior == 0) {
+            // Each axis adds a border at both ends, which spans what is left of the axes before it.
+            let mut pieces = Vec::new();
+            for axis in 0..sizes.len() {
+                let end = origin[axis] + kept.axes[axis].len;
+                for (start, len) in [(0, origin[axis]), (end, sizes[axis] - end)] {
+                    let array =
+                        filled(value, &[&kept.dimensions()[..axis], &[len], &sizes[axis + 1..]].concat())?;
+                    let origin = [&origin[..axis], &[start], &vec![0; sizes.len() - axis - 1]].concat();
+                    pieces.push(Piece { array, origin });
+                }
+            }
+            pieces.push(Piece { array: input.viewed(kept)?, origin });
+            return Ok(self.assemble(&shape, pieces));
         }
         let places = vec![View::dense(&[shape.element_count()]), places.collapsed()];
-        Ok(self.step(Action::Assemble(places), vec![filled(value, &sizes)?, input.viewed(kept)?], &shape))
+        Ok(self.step(Compute::Assemble(places), vec![filled(value, &sizes)?, input.viewed(kept)?], &shape))
     }
 
     pub(in crate::program::compile) fn concatenate(
@@ -142,10 +205,10 @@ impl Emitter {
             starts.push(starts[starts.len() - 1].saturating_add(input.dimensions()[dimension]));
         }
         let shape = common.with_dimension(dimension, starts[inputs.len()])?;
-        let whole = View::dense(shape.dimensions());
-        let places = starts
-            .windows(2)
-            .map(|ends| whole.clone().sliced(dimension, ends[0], ends[1] - ends[0], 1).collapsed());
-        Ok(self.step(Action::Assemble(places.collect()), inputs.to_vec(), &shape))
+        let piece = |(input, start): (&Array, usize)| {
+            let origin = (0..input.rank()).map(|axis| if axis == dimension { start } else { 0 }).collect();
+            Piece { array: input.clone(), origin }
+        };
+        Ok(self.assemble(&shape, inputs.iter().zip(starts).map(piece).collect()))
     }
 }

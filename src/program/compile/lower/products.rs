@@ -3,8 +3,10 @@
 use super::windows::{paddings, slide};
 use super::{Emitter, filled, inverse, other_dimensions};
 use crate::error::{Result, error, listed, require};
-use crate::program::compile::body::{Action, Array};
-use crate::program::graph::{Convolution, Dot, WindowDimension};
+use crate::program::compile::body::Array;
+use crate::program::compile::compute::Compute;
+use crate::program::graph::{Binary, Comparison, Convolution, Dot, RaggedDot, WindowDimension};
+use crate::program::kernel::elementwise::Operation;
 use crate::program::kernel::product::Product;
 use crate::program::kernel::{Axis, View};
 use crate::tensor::{ElementType, Shape};
@@ -38,11 +40,121 @@ impl Emitter {
         let right = if plan(right).is_some() { right.clone() } else { self.copy(right) };
         let product =
             plan(&right).ok_or_else(|| error!(Internal, "there is no product of {element_type}"))?;
+        // A depthwise convolution, or a batch of short dots, has no matrix worth the name.
+        let (rows, terms, columns) = product.size();
+        let is_batch_innermost = product.left.batch.axes.last().is_some_and(|axis| axis.stride == 1);
+        let is_short_dots =
+            rows == 1 && product.sums_in_order() && terms > 1 && product.left.batch.count() > 1;
+        if columns == 1
+            && !product.is_swapped
+            && element_type.is_float()
+            && (is_batch_innermost || is_short_dots)
+        {
+            let sums = self.sums_of_products(left, &right, batch, depth, is_batch_innermost)?;
+            return self.reshape(&sums, &sizes);
+        }
         Ok(self.step(
-            Action::Product(Box::new(product)),
+            Compute::Product(Box::new(product)),
             vec![left.clone(), right],
             &Shape::new(element_type, &sizes)?,
         ))
+    }
+
+    /// A [`product`](Self::product) with one column, as a multiplication that is fused into a sum. It gives `[batch..,
+    /// rows..]`.
+    fn sums_of_products(
+        &mut self,
+        left: &Array,
+        right: &Array,
+        batch: usize,
+        depth: usize,
+        is_batch_innermost: bool,
+    ) -> Result<Array> {
+        let kept = left.rank() - depth;
+        let factors = right.viewed(right.view.picked(0..batch + depth))?;
+        let factors =
+            factors.broadcast(left.dimensions(), &Vec::from_iter((0..batch).chain(kept..left.rank())))?;
+        let (order, kept_places) = if is_batch_innermost {
+            (Vec::from_iter((kept..left.rank()).chain(batch..kept).chain(0..batch)), depth..left.rank())
+        } else {
+            (Vec::from_iter(0..left.rank()), 0..kept)
+        };
+        let operation = Operation::Binary(Binary::Multiply);
+        let (kernel, _) = operation.kernel(left.element_type()).expect("floats can be multiplied");
+        let zero = self.integer(left.element_type(), 0)?;
+        let inputs = vec![left.transpose(&order)?, factors.transpose(&order)?];
+        let shape = inputs[0].shape.clone();
+        let products = self.apply_in_order(operation, kernel, inputs, &shape)?;
+        let sums = self.reduce_with(Binary::Add, &products, &zero, &Vec::from_iter(kept_places.clone()))?;
+        sums.transpose(&inverse(&order[kept_places]))
+    }
+
+    /// Gives each group a copy of the left operand that is 0 outside the group, and then takes a plain dot. XLA's CPU
+    /// backend does the same.
+    pub(in crate::program::compile) fn ragged_dot(
+        &mut self,
+        inputs: [&Array; 3],
+        settings: &RaggedDot,
+    ) -> Result<Array> {
+        let [left, right, sizes] = inputs;
+        let &RaggedDot { ref dot, ragged_dimension: ragged, group_dimension } = settings;
+        let (batch, contracting) = (&dot.left_batch_dimensions, &dot.left_contracting_dimensions);
+        let rows = other_dimensions(
+            "the left batch and contracting dimensions",
+            &[&batch[..], contracting].concat(),
+            left.rank(),
+        )?;
+        super::infer::size_of(&left.shape, ragged)?;
+        require!(
+            rows.contains(&ragged) == group_dimension.is_some(),
+            "the right input has a dimension of groups just if the ragged one is neither a batch nor a contracting dimension"
+        );
+        // The sizes may differ along the batch, and along the earlier dimensions of the ragged one's kind.
+        let peers = if contracting.contains(&ragged) { contracting } else { &rows };
+        let leading = Vec::from_iter(batch.iter().chain(peers).copied().take_while(|&it| it != ragged));
+        let leading = if sizes.rank() == 1 { &[][..] } else { &leading };
+        require!(
+            sizes.element_type().is_integer()
+                && sizes.rank() == leading.len() + 1
+                && leading.iter().zip(sizes.dimensions()).all(|(&it, &len)| left.dimensions()[it] == len),
+            "the group sizes are {}, but must be integers, in a list or with one for each index of [{}] before it",
+            sizes.shape,
+            listed(leading.iter().map(|&it| left.dimensions()[it]))
+        );
+
+        let group_count = sizes.dimensions()[leading.len()];
+        let grouped = [&[group_count], left.dimensions()].concat();
+        let sizes = self.convert(sizes, ElementType::S64)?;
+        let ends = self.cumulate(Binary::Add, &sizes, leading.len(), false)?;
+        let starts = self.binary(Binary::Subtract, &ends, &sizes)?;
+        let places = Vec::from_iter(leading.iter().map(|it| it + 1).chain([0]));
+        let indices = self.iota(&Shape::new(ElementType::S64, &grouped)?, ragged + 1)?;
+        let has_begun = self.compare(Comparison::Le, &starts.broadcast(&grouped, &places)?, &indices)?;
+        let goes_on = self.compare(Comparison::Lt, &indices, &ends.broadcast(&grouped, &places)?)?;
+        let is_member = self.binary(Binary::And, &has_begun, &goes_on)?;
+        if batch.contains(&ragged) {
+            // A batch is multiplied index by index anyway, so the groups make no difference.
+            return self.dot(left, right, dot, None);
+        }
+        let zero = self.integer(left.element_type(), 0)?;
+        let copies = left.broadcast(&grouped, &Vec::from_iter(1..grouped.len()))?;
+        let masked = self.select(&is_member, &copies, &zero)?;
+
+        let mut dot = dot.clone();
+        dot.left_batch_dimensions
+            .iter_mut()
+            .chain(&mut dot.left_contracting_dimensions)
+            .for_each(|it| *it += 1);
+        if let Some(group_dimension) = group_dimension {
+            dot.left_contracting_dimensions.insert(0, 0);
+            dot.right_contracting_dimensions.insert(0, group_dimension);
+            return self.dot(&masked, right, &dot, None);
+        }
+        // The groups are now the first of the rows, and belong before the batch.
+        let product = self.dot(&masked, right, &dot, None)?;
+        let mut order = Vec::from_iter(0..product.rank());
+        order[..=batch.len()].rotate_right(1);
+        product.transpose(&order)
     }
 
     /// `minor` is the dimension of the result that a later transpose puts last, if there is one. The result is laid out

@@ -3,13 +3,16 @@
 //! A builtin reducer, such as a sum, takes one typed pass. Another reducer that is known to be associative combines
 //! neighbours in pairs. Any other is folded strictly in order.
 
-use super::{Emitter, ScalarFunction, check_same_dimensions, check_scalar_for, filled, other_dimensions};
+use super::{
+    Emitter, ScalarFunction, check_same_dimensions, check_scalar_for, filled, inverse, other_dimensions,
+};
 use crate::error::{Result, counted, error, require};
 use crate::program::compile::body::{Action, Array};
-use crate::program::graph::Binary;
-use crate::program::kernel::accumulate::AxisReduction;
-use crate::program::kernel::fusion::{Fusion, Term};
-use crate::tensor::Shape;
+use crate::program::compile::compute::Compute;
+use crate::program::graph::{Binary, Comparison};
+use crate::program::kernel::fusion::Fusion;
+use crate::program::kernel::reduction::AxisReduction;
+use crate::tensor::{ElementType, Exact, Shape};
 
 /// Emits the steps that combine the earlier elements of N arrays with the later ones. It takes those 2N arrays, and
 /// gives N.
@@ -47,7 +50,7 @@ impl Emitter {
             let sizes = operands[0].view.picked(kept).dimensions();
             return initials.iter().map(|initial| filled(initial, &sizes)).collect();
         }
-        if let Some(op) = reducer.builtin {
+        if let Some(op) = reducer.builtin_for(operands[0].element_type()) {
             return Ok(vec![self.reduce_with(op, &operands[0], &initials[0], &kept)?]);
         }
         if !reducer.is_associative() {
@@ -55,7 +58,47 @@ impl Emitter {
         }
         let combine = |emitter: &mut Self, arguments: &[Array]| emitter.call_on_arrays(reducer, arguments);
         let totals = self.reduce_in_pairs(operands, &kept, &combine)?;
-        combine(self, &[initials, &totals].concat())
+        let mut results = combine(self, &[initials, &totals].concat())?;
+        // Most users of an argmax want only its index, and the steps for its value are then dropped.
+        if let (Some(op), [values, indices], &[dimension]) =
+            (reducer.extreme_with_index(), operands, dimensions)
+            && self.counts_along(indices, dimension)
+        {
+            let totals = self.first_extreme(op, values, indices, &kept)?;
+            results[1] = combine(self, &[initials, &totals].concat())?.remove(1);
+        }
+        Ok(results)
+    }
+
+    /// Whether each element of the array is its own index along this dimension.
+    fn counts_along(&self, array: &Array, dimension: usize) -> bool {
+        let strides = array.view.axes.iter().map(|axis| axis.stride);
+        matches!(self.maker_of(array), Some(Action::Compute(Compute::Iota)))
+            && matches!(array.element_type(), ElementType::S32 | ElementType::S64)
+            && array.element_type() == self.body.shapes[array.slot].element_type()
+            && array.view.offset == 0
+            && i32::try_from(array.dimensions()[dimension]).is_ok()
+            && strides.eq((0..array.rank()).map(|axis| isize::from(axis == dimension)))
+    }
+
+    /// The minimum or the maximum, and the lowest index that has it. A NaN wins. These are two builtin reductions, which
+    /// is far quicker than combining pairs.
+    fn first_extreme(
+        &mut self,
+        op: Binary,
+        values: &Array,
+        indices: &Array,
+        kept: &[usize],
+    ) -> Result<Vec<Array>> {
+        let identity = self.scalar(values.element_type(), op.identity(values.element_type()))?;
+        let extremes = self.reduce_with(op, values, &identity, kept)?;
+        let is_equal =
+            self.compare(Comparison::Eq, values, &extremes.broadcast(values.dimensions(), kept)?)?;
+        let is_nan = self.compare(Comparison::Ne, values, values)?;
+        let is_extreme = self.binary(Binary::Or, &is_equal, &is_nan)?;
+        let none = self.scalar(indices.element_type(), Exact::Real(f64::INFINITY))?;
+        let candidates = self.select(&is_extreme, indices, &none)?;
+        Ok(vec![extremes, self.reduce_with(Binary::Minimum, &candidates, &none, kept)?])
     }
 
     /// The left fold from the initial values, in row-major order, over all dimensions but those kept.
@@ -77,12 +120,30 @@ impl Emitter {
         let rows = operands.iter().map(|operand| operand.transpose(&order)).collect::<Result<_>>()?;
         let inputs = [self.all_dense(&starts), rows].concat();
         let totals = Vec::from_iter(starts.iter().map(|start| self.slot(&start.shape)));
-        self.push(Action::FoldInOrder(reducer.fusion()), inputs, &totals);
+        self.push(Compute::FoldInOrder(reducer.fusion()), inputs, &totals);
         Ok(totals)
     }
 
     /// Reduces all dimensions but those `kept` with a builtin op, in one pass. The array must not be empty.
     pub(super) fn reduce_with(
+        &mut self,
+        op: Binary,
+        operand: &Array,
+        initial: &Array,
+        kept: &[usize],
+    ) -> Result<Array> {
+        let order = self.storage_order(operand)?;
+        let places = inverse(&order);
+        let mut kept_places = Vec::from_iter(kept.iter().map(|&dimension| places[dimension]));
+        kept_places.sort_unstable();
+        let totals =
+            self.reduce_in_row_major_order(op, &operand.transpose(&order)?, initial, &kept_places)?;
+        let place_in_totals =
+            |&dimension: &usize| kept_places.partition_point(|&place| place < places[dimension]);
+        totals.transpose(&Vec::from_iter(kept.iter().map(place_in_totals)))
+    }
+
+    fn reduce_in_row_major_order(
         &mut self,
         op: Binary,
         operand: &Array,
@@ -101,19 +162,14 @@ impl Emitter {
         };
         let (outer, inner) = kept.split_at(place);
         let element_type = operand.element_type();
-        let ordered =
-            self.convert(&operand.transpose(&[outer, &reduced, inner].concat())?, element_type.widened())?;
-        let (reducer, total_type) =
-            AxisReduction::new(op, ordered.element_type(), count(&reduced), count(inner))
+        let widened = self.convert(operand, element_type.widened())?;
+        let ordered = widened.transpose(&[outer, &reduced, inner].concat())?;
+        let reduction =
+            AxisReduction::new(op, ordered.element_type(), element_type, count(&reduced), count(inner))
                 .ok_or_else(|| error!(InvalidArgument, "{op} is not defined for {element_type}"))?;
-        let shape = Shape::new(total_type, &operand.view.picked(kept.iter().copied()).dimensions())?;
-        let start = filled(&self.convert(initial, total_type)?, shape.dimensions())?;
-        let totals = self.step(
-            Action::Reduce(reducer, Fusion::new(vec![Term::Input(0)], vec![0])),
-            vec![start, ordered],
-            &shape,
-        );
-        self.convert(&totals, element_type)
+        let shape = Shape::new(element_type, &operand.view.picked(kept.iter().copied()).dimensions())?;
+        let inputs = vec![initial.clone(), ordered];
+        Ok(self.step(Compute::Reduce(Box::new(reduction), Fusion::identity()), inputs, &shape))
     }
 
     /// Reduces all dimensions but those `kept` by combining neighbours, which halves a dimension in each pass. The

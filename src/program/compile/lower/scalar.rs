@@ -114,19 +114,36 @@ impl ScalarFunction {
             term_of[step.outputs[0]] = terms.len();
             terms.push(match ScalarStep::of(step) {
                 ScalarStep::Constant(tensor) => Term::Constant(tensor.as_bytes().to_vec()),
-                ScalarStep::Apply(_, kernel) => Term::Apply {
+                ScalarStep::Apply(operation, kernel) => Term::Apply {
+                    operation,
                     kernel,
-                    operands: step.inputs.iter().map(|input| term_of[input.slot]).collect(),
-                    size: self.body.shapes[step.outputs[0]].byte_count(),
+                    operands: step
+                        .inputs
+                        .iter()
+                        .map(|input| (term_of[input.slot], input.element_type()))
+                        .collect(),
+                    result: self.body.shapes[step.outputs[0]].element_type(),
                 },
             });
         }
-        Fusion::new(terms, self.body.results.iter().map(|result| term_of[result.slot]).collect())
+        Fusion::new(&terms, &Vec::from_iter(self.body.results.iter().map(|result| term_of[result.slot])))
     }
 
     /// Whether it has a form that is known to be associative. It must have been checked to be a reducer.
     pub(super) fn is_associative(&self) -> bool {
         *self.is_associative.get_or_init(|| associative::has_known_form(&self.body))
+    }
+
+    /// Its builtin op, if that has typed loops for this type. The minimum and the maximum of complex numbers have none.
+    pub(super) fn builtin_for(&self, element_type: ElementType) -> Option<Binary> {
+        self.builtin
+            .filter(|op| !(element_type.is_complex() && matches!(op, Binary::Minimum | Binary::Maximum)))
+    }
+
+    /// If it is JAX's reducer for an argmax or an argmin, the op that gives the value. It must have been checked to be a
+    /// reducer.
+    pub(super) fn extreme_with_index(&self) -> Option<Binary> {
+        associative::extreme_with_index(&self.body)
     }
 
     /// Builds another function, which may call this one, under the same name. It takes a scalar for each of
@@ -156,8 +173,10 @@ impl ScalarFunction {
         if results.iter().map(|result| result.slot).eq(results.len()..2 * results.len()) {
             return Combiner::Replace;
         }
-        let builtin = self.builtin.and_then(|op| accumulate::combiner(op, results[0].element_type()));
-        builtin.map_or_else(|| Combiner::Fusion(self.fusion()), Combiner::Builtin)
+        let builtin = self
+            .builtin
+            .and_then(|op| Some(Combiner::Builtin(op, accumulate::combiner(op, results[0].element_type())?)));
+        builtin.unwrap_or_else(|| Combiner::Fusion(self.fusion()))
     }
 
     /// What it sorts by, if it only compares one key of each element. It must have been checked to be a comparator.

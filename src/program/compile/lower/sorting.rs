@@ -2,7 +2,8 @@
 
 use super::{Emitter, ScalarFunction, check_same_dimensions, infer, inverse};
 use crate::error::{Result, require};
-use crate::program::compile::body::{Action, Array};
+use crate::program::compile::body::Array;
+use crate::program::compile::compute::Compute;
 use crate::program::graph::{Binary, Unary};
 use crate::program::kernel::View;
 use crate::tensor::{ElementType, Shape};
@@ -22,7 +23,7 @@ impl Emitter {
         }
         let shape = keys.shape.with_dimension(keys.rank() - 1, count)?;
         let keys = self.dense(&keys);
-        Ok(self.step(Action::OrderByKeys, vec![keys], &shape))
+        Ok(self.step(Compute::OrderByKeys, vec![keys], &shape))
     }
 
     /// Sorts the inputs together along one dimension. If the comparator only compares one key of each element, this
@@ -57,7 +58,7 @@ impl Emitter {
             }
             None => {
                 let shape = Shape::new(ElementType::S64, rows[0].dimensions())?;
-                self.step(Action::OrderByComparator(comparator.fusion()), rows.clone(), &shape)
+                self.step(Compute::OrderByComparator(comparator.fusion()), rows.clone(), &shape)
             }
         };
         rows.iter()

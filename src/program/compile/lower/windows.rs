@@ -3,11 +3,13 @@
 //! The windows are a view of the padded input, so an element is not copied for each window that it is in.
 
 use super::reduction::{EmitCombine, operands_and_initials};
-use super::{Emitter, ScalarFunction, check_one_for_each, check_scalar_for, filled};
-use crate::error::{Result, listed, require};
+use super::{Emitter, ScalarFunction, check_one_for_each, check_scalar_for, filled, inverse};
+use crate::error::{Result, error, listed, require};
 use crate::program::compile::body::Array;
+use crate::program::compile::compute::Compute;
 use crate::program::graph::{Binary, Comparison, Padding, WindowDimension};
 use crate::program::kernel::View;
+use crate::program::kernel::accumulate::{Accumulator, Cumulation};
 use crate::tensor::{ElementType, Shape};
 
 /// JAX writes a cumulative reduction, such as `cumsum`, as a window for each element, which takes quadratic time. Above
@@ -75,13 +77,13 @@ impl Emitter {
         let element_type = operands[0].element_type();
         let rank = operands[0].rank();
         check_one_for_each("a window", window.len(), &operands[0])?;
-        let Some(op) = reducer.builtin else {
+        let Some(op) = reducer.builtin_for(element_type) else {
             let combine =
                 |emitter: &mut Self, arguments: &[Array]| emitter.call_on_arrays(reducer, arguments);
             if let Some((axis, is_backwards)) =
                 as_scan(&operands[0], window).filter(|_| reducer.is_associative())
             {
-                let totals = self.scan(operands, axis, is_backwards, &combine)?;
+                let totals = self.scan_by_doubling(operands, axis, is_backwards, &combine)?;
                 return combine(self, &[initials, &totals].concat());
             }
             return self.reduce_each_window(operands, initials, window, reducer);
@@ -90,13 +92,11 @@ impl Emitter {
         let operand = self.convert(&operands[0], wide)?;
         let initial = self.convert(&initials[0], wide)?;
         let totals = if let Some((axis, is_backwards)) = as_scan(&operand, window) {
-            let combine =
-                |emitter: &mut Self, pair: &[Array]| Ok(vec![emitter.binary(op, &pair[0], &pair[1])?]);
-            let totals = self.scan(&[operand], axis, is_backwards, &combine)?;
-            self.binary(op, &initial, &totals[0])?
+            let totals = self.cumulate(op, &operand, axis, is_backwards)?;
+            self.binary(op, &initial, &totals)?
         } else {
             // As in XLA, padding has no effect on the result, even if the initial value is not the op's identity.
-            let identity = self.identity_of(op, wide)?;
+            let identity = self.scalar(wide, op.identity(wide))?;
             let windows = self.windows(&operand, &identity, window)?;
             match windows.view.count() {
                 0 => filled(&initial, &windows.dimensions()[rank..])?,
@@ -142,9 +142,27 @@ impl Emitter {
         Ok(totals)
     }
 
-    /// A cumulative reduction: each element becomes the reduction of all up to it, or backwards of all from it on. Each
-    /// pass doubles the number of elements that a result covers, as in Hillis and Steele's scan.
-    fn scan(
+    /// A cumulative reduction with a builtin op: each element becomes the reduction of all up to it, or backwards of all
+    /// from it on.
+    pub(super) fn cumulate(
+        &mut self,
+        op: Binary,
+        operand: &Array,
+        axis: usize,
+        is_backwards: bool,
+    ) -> Result<Array> {
+        let order = self.storage_order(operand)?;
+        let places = inverse(&order);
+        let stored = self.dense(&operand.transpose(&order)?);
+        let accumulator = Accumulator::new(op, operand.element_type())
+            .ok_or_else(|| error!(InvalidArgument, "{op} is not defined for {}", operand.element_type()))?;
+        let width = stored.dimensions()[places[axis] + 1..].iter().product();
+        let cumulation = Cumulation { accumulator, depth: operand.dimensions()[axis], width, is_backwards };
+        self.step(Compute::Cumulate(cumulation), vec![stored.clone()], &stored.shape).transpose(&places)
+    }
+
+    /// A cumulative reduction with any associative reducer. Each pass doubles the number of elements that a result covers, as in Hillis and Steele's scan.
+    fn scan_by_doubling(
         &mut self,
         operands: &[Array],
         axis: usize,

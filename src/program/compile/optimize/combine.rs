@@ -72,7 +72,7 @@ pub(super) fn run(body: &mut Body) {
                 batch.steps[0].outputs.extend(step.outputs);
                 continue;
             }
-            if waits && is_small && !communicates {
+            if waits && is_small && !communicates && !step.action.is_heard_by_client() {
                 batch.pending.extend(&step.outputs);
                 batch.steps.push(step);
                 continue;

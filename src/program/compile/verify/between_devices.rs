@@ -68,7 +68,7 @@ impl<'g> GraphVerifier<'g> {
     ) -> Result<NodeValue> {
         let coverage = match collective {
             CollectiveOp::AllReduce { .. } => Coverage::Complete,
-            CollectiveOp::Broadcast => Coverage::Partial,
+            CollectiveOp::Broadcast | CollectiveOp::BroadcastFromRoots => Coverage::Partial,
             CollectiveOp::AllGather { .. }
             | CollectiveOp::ReduceScatter { .. }
             | CollectiveOp::AllToAll { .. }
@@ -88,6 +88,7 @@ impl<'g> GraphVerifier<'g> {
             CollectiveOp::TupleAllToAll => CollectiveOp::TupleAllToAll,
             CollectiveOp::RaggedAllToAll => CollectiveOp::RaggedAllToAll,
             CollectiveOp::Broadcast => CollectiveOp::Broadcast,
+            CollectiveOp::BroadcastFromRoots => return emitter.broadcast_from_roots(groups, inputs),
         };
         emitter.collective(resolved, groups, inputs)
     }

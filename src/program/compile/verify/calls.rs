@@ -103,7 +103,7 @@ impl<'g> CallWalk<'_, 'g> {
                     .and_then(|callee| self.extent(callee, depth + 1))
                     .map_err(|error| location.blame(error))?;
                 extent.depth = extent.depth.max(inner.depth + 1);
-                if matches!(node.op, Op::Call { .. }) {
+                if matches!(node.op, Op::Call { .. } | Op::Scan(_)) {
                     extent.nodes += inner.nodes;
                     extent.bytes = extent.bytes.saturating_add(inner.bytes);
                 } else if !has_bodies(&node.op) {

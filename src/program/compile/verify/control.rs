@@ -4,9 +4,10 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::{BYTES_PER_OPERAND, GraphVerifier, Outline};
+use super::{BYTES_PER_OPERAND, GraphVerifier, Outline, WORK_MAX};
 use crate::error::{Quoted, Result, counted, error, require};
 use crate::program::compile::body::{Action, Array, Body};
+use crate::program::compile::compute::Compute;
 use crate::program::compile::lower::{Emitter, ScalarFunction};
 use crate::program::compile::optimize;
 use crate::program::compile::value::NodeValue;
@@ -14,10 +15,28 @@ use crate::program::graph::{Binary, Op, Unary, ValueShape};
 use crate::system::heap;
 use crate::tensor::{ElementType, Shape};
 
+const UNROLLED_ITERATIONS_MAX: usize = 5;
+/// The most values in the body of a loop that is unrolled, and the least elements of its largest.
+const UNROLLED_SLOTS_MAX: usize = 96;
+const UNROLLED_ELEMENTS_MIN: usize = 256;
+
 /// A computation that has been compiled into a body of its own, for a loop or a branch.
 pub(super) struct CompiledComputation {
     body: Arc<Body>,
     result: ValueShape,
+}
+
+/// Whether a loop is only a few element-wise ops, on arrays of some size. JAX writes its random numbers as such a loop.
+/// Unrolled, all its iterations become one fusion, which goes through memory once.
+fn is_worth_unrolling(condition: &Body, body: &Body) -> bool {
+    let is_short_and_fused = |body: &Body| {
+        body.shapes.len() <= UNROLLED_SLOTS_MAX
+            && body.steps.iter().all(|step| matches!(step.action, Action::Compute(Compute::Fused(_))))
+    };
+    let mut outputs = body.steps.iter().flat_map(|step| &step.outputs);
+    is_short_and_fused(condition)
+        && is_short_and_fused(body)
+        && outputs.any(|&slot| body.shapes[slot].element_count() >= UNROLLED_ELEMENTS_MIN)
 }
 
 impl Outline<'_> {
@@ -48,7 +67,11 @@ impl<'g> GraphVerifier<'g> {
     }
 
     /// Checks arguments against a computation's parameters, and returns its outline.
-    fn check_arguments(&mut self, name: &'g str, arguments: &[NodeValue]) -> Result<Rc<Outline<'g>>> {
+    pub(super) fn check_arguments(
+        &mut self,
+        name: &'g str,
+        arguments: &[NodeValue],
+    ) -> Result<Rc<Outline<'g>>> {
         let outline = self.outline(name)?;
         let count = outline.parameters.len();
         let given = arguments.len();
@@ -75,7 +98,7 @@ impl<'g> GraphVerifier<'g> {
         self.check_arguments(name, std::slice::from_ref(argument))?;
         if !self.compiled.contains_key(name) {
             let (Emitter { mut body, .. }, result) = self.emit(name)?;
-            optimize::finish(&mut body, &mut self.step_count)?;
+            optimize::finish(&mut body, true, &mut self.totals)?;
             self.compiled.insert(name, Rc::new(CompiledComputation { body: Arc::new(body), result }));
         }
         Ok(Rc::clone(&self.compiled[name]))
@@ -100,6 +123,7 @@ impl<'g> GraphVerifier<'g> {
         state: &NodeValue,
         emitter: &mut Emitter,
     ) -> Result<NodeValue> {
+        let names = [condition, body];
         let condition = self.compile_callee(condition, state)?;
         let body = self.compile_callee(body, state)?;
         let boolean = ValueShape::Array(Shape::scalar(ElementType::Pred));
@@ -109,8 +133,42 @@ impl<'g> GraphVerifier<'g> {
             condition.result
         );
         require!(state.has_shape(&body.result), "the body gives {}, but the state is {state}", body.result);
+        if is_worth_unrolling(&condition.body, &body.body)
+            && let Some(last) = self.unroll(names, state, emitter)?
+        {
+            return Ok(last);
+        }
         let action = Action::While { condition: Arc::clone(&condition.body), body: Arc::clone(&body.body) };
         emitter.step_on_values(action, &state.arrays(), &body.result)
+    }
+
+    /// Inlines a loop's iterations, and returns its last state if constants show that it ends soon. Otherwise nothing uses
+    /// the steps that this has emitted, so they are dropped later.
+    fn unroll(
+        &mut self,
+        [condition, body]: [&'g str; 2],
+        state: &NodeValue,
+        emitter: &mut Emitter,
+    ) -> Result<Option<NodeValue>> {
+        let node = Arc::clone(&emitter.node);
+        let mut state = state.clone();
+        let mut last = None;
+        for _ in 0..=UNROLLED_ITERATIONS_MAX {
+            if self.work > WORK_MAX / 4 {
+                break;
+            }
+            let goes_on = self.call(condition, std::slice::from_ref(&state), emitter)?.arrays();
+            match emitter.constant_values(&goes_on[0])?.map(|goes_on| goes_on.as_bytes() == [1]) {
+                Some(true) => state = self.call(body, &[state], emitter)?,
+                Some(false) => {
+                    last = Some(state);
+                    break;
+                }
+                None => break,
+            }
+        }
+        emitter.node = node;
+        Ok(last)
     }
 
     /// Lowers a conditional. `inputs` are the choice, and then an argument for each branch.

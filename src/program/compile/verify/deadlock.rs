@@ -74,7 +74,7 @@ pub(super) fn check(entry: &Body, grid: Grid) -> Result<()> {
                 early.insert(route.channel, EarlyReceive { node: &step.node, sources });
             }
         }
-        if let Action::Exchange(exchange) = &step.action
+        if let Some(exchange) = step.action.exchange()
             && exchange.reduction().is_some()
         {
             let groups = exchange.groups();

@@ -8,6 +8,7 @@ mod deadlock;
 mod node;
 mod order;
 mod parameters;
+mod scan;
 
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -16,11 +17,14 @@ use self::between_devices::Communication;
 use self::control::CompiledComputation;
 use self::order::NodeOrder;
 use super::lower::{Emitter, ScalarFunction};
+use super::native::HotLoop;
+use super::optimize::BodyTotals;
 use super::value::NodeValue;
-use super::{Parameter, Program, ProgramSignature, links, optimize};
+use super::{CALLBACK_BATCH_BYTES, Parameter, Program, ProgramSignature, links, optimize};
 use crate::collective::groups::Grid;
 use crate::error::{Error, Quoted, Result, check_name, error, require};
 use crate::program::graph::{Computation, Graph, Instruction, Op, ShardedShape, ValueShape};
+use crate::program::kernel::linalg::Routine;
 use crate::system::heap;
 
 /// The most nodes in a graph, and in any computation once its calls are inlined.
@@ -63,9 +67,10 @@ impl Program {
             outlines: HashMap::new(),
             compiled: HashMap::new(),
             scalar_functions: HashMap::new(),
+            result_shapes: HashMap::new(),
             communication: Communication::default(),
             work: 0,
-            step_count: 0,
+            totals: BodyTotals::default(),
         };
 
         let (mut emitter, result) = verifier.emit(entry)?;
@@ -83,7 +88,9 @@ impl Program {
         let names = parameters::argument_names(&verifier.outline(entry)?.parameters);
         let parameters =
             names.into_iter().zip(parameters).map(|(name, sharded)| Parameter { name, sharded }).collect();
-        optimize::finish(&mut emitter.body, &mut verifier.step_count)?;
+        optimize::finish(&mut emitter.body, false, &mut verifier.totals)?;
+        let kept_bytes = verifier.totals.kept_bytes;
+        let hot_loops = (0..verifier.totals.body_count).map(|_| HotLoop::default()).collect();
         let routes = std::mem::take(&mut verifier.communication.routes);
         if !routes.is_empty() {
             deadlock::check(&emitter.body, grid).map_err(|error| {
@@ -99,12 +106,26 @@ impl Program {
                 verifier.emit(&computation.name)?;
             }
         }
-        let links::LinkNeeds { link_bytes, send_bytes } = links::needs(&emitter.body, routes.len());
-        let peak_bytes =
-            u64::try_from(emitter.body.peak_bytes).unwrap_or(u64::MAX).saturating_add(send_bytes);
-        let signature =
-            ProgramSignature { name: graph.name.clone(), grid, parameters, results, peak_bytes, link_bytes };
-        Ok(Self { signature, entry: emitter.body, gives_tuple, routes, send_bytes })
+        let links::LinkNeeds { link_bytes, send_bytes, callback_bytes } =
+            links::needs(&emitter.body, routes.len());
+        let waiting_bytes = callback_bytes.map_or(0, |bytes| 2 * (bytes + CALLBACK_BATCH_BYTES));
+        let peak_bytes = u64::try_from(emitter.body.peak_bytes)
+            .unwrap_or(u64::MAX)
+            .saturating_add(send_bytes + kept_bytes + waiting_bytes);
+        let depends_on_cpu = nodes()
+            .any(|node| matches!(node.op, Op::Factorize(kind) if Routine::Factorize(kind).depends_on_cpu()));
+        let name = graph.name.clone();
+        let signature = ProgramSignature {
+            name,
+            grid,
+            parameters,
+            results,
+            peak_bytes,
+            link_bytes,
+            callback_bytes,
+            depends_on_cpu,
+        };
+        Ok(Self { signature, entry: emitter.body, gives_tuple, routes, send_bytes, hot_loops })
     }
 }
 
@@ -124,10 +145,9 @@ impl NodeLocation<'_> {
 
     /// Adds the line of the source text to the error, or else the name of the computation.
     fn add_context(self, error: Error) -> Error {
-        match self.graph.source.0 {
-            Some(_) => self.graph.source.locate(error, self.node.offset),
-            None => in_computation(self.graph, self.computation, error),
-        }
+        let has_text = self.graph.source.text.is_some();
+        let error = if has_text { error } else { in_computation(self.graph, self.computation, error) };
+        self.graph.source.locate(error, self.node.offset)
     }
 }
 
@@ -161,11 +181,12 @@ struct GraphVerifier<'g> {
     compiled: HashMap<&'g str, Rc<CompiledComputation>>,
     /// The computations that serve as reducers, comparators and the like.
     scalar_functions: HashMap<&'g str, Rc<ScalarFunction>>,
+    /// What the computations of scans give.
+    result_shapes: HashMap<&'g str, ValueShape>,
     communication: Communication<'g>,
     /// The work so far, which is limited to [`WORK_MAX`].
     work: usize,
-    /// The number of steps in the bodies that are finished.
-    step_count: u64,
+    totals: BodyTotals,
 }
 
 impl<'g> GraphVerifier<'g> {

@@ -2,13 +2,18 @@
 
 use std::ops::RangeInclusive;
 
+use bytesize::ByteSize;
+
 use super::GraphVerifier;
-use crate::error::{Quoted, Result, counted, error, require};
+use crate::error::{Quoted, Result, check_name, counted, error, require};
 use crate::program::compile::body::{Action, Array};
 use crate::program::compile::lower::Emitter;
 use crate::program::compile::value::NodeValue;
-use crate::program::graph::{CollectiveOp, Instruction, Op, ValueShape};
+use crate::program::graph::{Callback, CollectiveOp, Factorization, Instruction, Op, ValueShape};
 use crate::tensor::{ElementType, Shape};
+
+/// The most that one callback passes to the client.
+const CALLBACK_BYTES_MAX: u64 = 16 << 20;
 
 impl<'g> GraphVerifier<'g> {
     /// Lowers one node, and returns its value.
@@ -39,6 +44,8 @@ impl<'g> GraphVerifier<'g> {
             self.while_loop(condition, body, &inputs[0], emitter)?
         } else if let Op::Conditional { branches } = op {
             self.conditional(branches, &inputs, emitter)?
+        } else if let Op::Scan(scan) = op {
+            self.scan(scan, &as_arrays(node, &inputs)?, emitter)?
         } else {
             for name in op.callees() {
                 self.scalar_function(name)?;
@@ -53,7 +60,7 @@ impl<'g> GraphVerifier<'g> {
         Ok(value)
     }
 
-    /// Lowers any op but a call, a loop or a conditional.
+    /// Lowers any op but a call, a loop, a scan or a conditional.
     #[inline(never)]
     fn lower(
         &mut self,
@@ -66,7 +73,12 @@ impl<'g> GraphVerifier<'g> {
         let op = &node.op;
         let takes_tuples = matches!(
             op,
-            Op::Identity | Op::OptimizationBarrier | Op::Tuple | Op::GetTupleElement { .. } | Op::Send { .. }
+            Op::Identity
+                | Op::OptimizationBarrier
+                | Op::Tuple
+                | Op::GetTupleElement { .. }
+                | Op::Send { .. }
+                | Op::Callback(_)
         );
         let arrays = if takes_tuples { Vec::new() } else { as_arrays(node, &values)? };
         let inputs = arrays.as_slice();
@@ -133,6 +145,24 @@ impl<'g> GraphVerifier<'g> {
             &Op::TopK { k, largest } => return NodeValue::of_arrays(emitter.top_k(x(0), k, largest)?),
             Op::Map { computation } => emitter.map(&*self.scalar_function(computation)?, inputs),
 
+            Op::RaggedDot(settings) => emitter.ragged_dot([x(0), x(1), x(2)], settings),
+            Op::RngBitGenerator { algorithm, shape } => {
+                return NodeValue::of_arrays(emitter.random_bits(x(0), *algorithm, shape)?);
+            }
+
+            Op::Fft { kind, lengths } => emitter.fft(x(0), *kind, lengths),
+            &Op::Cholesky { lower } => emitter.cholesky(x(0), lower),
+            &Op::Factorize(kind) => return NodeValue::of_arrays(emitter.factorize(inputs, kind)?),
+            &Op::TriangularSolve(settings) => emitter.triangular_solve(x(0), x(1), settings),
+            Op::TridiagonalSolve => return NodeValue::of_arrays(emitter.tridiagonal_solve(inputs)?),
+            Op::HouseholderProduct => emitter.householder_product(x(0), x(1)),
+            &Op::HouseholderMultiply { right_side, adjoint } => {
+                emitter.householder_multiply([x(0), x(1), x(2)], right_side, adjoint)
+            }
+
+            Op::Callback(callback) => return pass_to_client(callback, &values, emitter),
+            Op::Fail { messages } => return fail(messages, x(0), node.shape.as_ref(), emitter),
+
             Op::Collective { collective, groups, mode } => {
                 return self.collective(collective, groups, *mode, inputs, emitter);
             }
@@ -154,12 +184,45 @@ impl<'g> GraphVerifier<'g> {
             Op::Split(tiling) => emitter.split(x(0), tiling, self.grid),
             Op::Join(tiling) => emitter.join(x(0), tiling, self.grid),
 
-            Op::Call { .. } | Op::While { .. } | Op::Conditional { .. } => {
+            Op::Call { .. } | Op::While { .. } | Op::Conditional { .. } | Op::Scan(_) => {
                 Err(error!(Internal, "{op} must be lowered by the caller"))
             }
         };
         array.map(NodeValue::Array)
     }
+}
+
+fn pass_to_client(callback: &Callback, values: &[NodeValue], emitter: &mut Emitter) -> Result<NodeValue> {
+    check_name("a callback's label", &callback.label)?;
+    let arrays = NodeValue::tuple(values.to_vec())?.arrays();
+    let bytes = ByteSize(arrays.iter().map(|array| array.shape.byte_count() as u64).sum());
+    let limit = ByteSize(CALLBACK_BYTES_MAX);
+    require!(
+        bytes <= limit,
+        "it passes {bytes} to the client, and the limit is {limit}; return large arrays as results"
+    );
+    emitter.step_on_values(Action::Callback(callback.clone()), &arrays, &ValueShape::Tuple(Vec::new()))
+}
+
+/// The node never has a value, so it may claim any shape.
+fn fail(
+    messages: &[String],
+    index: &Array,
+    shape: Option<&ValueShape>,
+    emitter: &mut Emitter,
+) -> Result<NodeValue> {
+    require!(!messages.is_empty(), "it needs a message");
+    require!(
+        index.rank() == 0 && index.element_type().is_integer(),
+        "the index of the message is {}, but must be an integer scalar",
+        index.shape
+    );
+    let index = emitter.convert(index, ElementType::S64)?;
+    emitter.step_on_values(
+        Action::Fail(messages.to_vec()),
+        &[index],
+        shape.unwrap_or(&ValueShape::Tuple(Vec::new())),
+    )
 }
 
 fn check_input_count(op: &Op, count: usize) -> Result<()> {
@@ -170,6 +233,8 @@ fn check_input_count(op: &Op, count: usize) -> Result<()> {
     let least = counted(*allowed.start(), "input");
     if allowed.start() == allowed.end() {
         Err(error!(InvalidArgument, "{op} takes {least}, but has {count}"))
+    } else if count > *allowed.end() {
+        Err(error!(InvalidArgument, "{op} takes at most {} inputs, but has {count}", allowed.end()))
     } else {
         Err(error!(InvalidArgument, "{op} takes at least {least}"))
     }
@@ -180,7 +245,14 @@ fn input_counts(op: &Op) -> RangeInclusive<usize> {
     use Op::*;
     match op {
         Parameter { .. } | Constant(_) | ReplicaId | PartitionId | Iota { .. } | Receive { .. } => 0..=0,
-        Tuple | Call { .. } => 0..=usize::MAX,
+        Tuple | Call { .. } | Callback(_) => 0..=usize::MAX,
+        RngBitGenerator { .. } | Fft { .. } | Cholesky { .. } | Fail { .. } => 1..=1,
+        Factorize(Factorization::PivotedQr) => 1..=2,
+        Factorize(_) => 1..=1,
+        TriangularSolve(_) | HouseholderProduct => 2..=2,
+        RaggedDot(_) | HouseholderMultiply { .. } => 3..=3,
+        TridiagonalSolve => 4..=4,
+        Scan(_) => 1..=usize::MAX,
         Identity | GetTupleElement { .. } | While { .. } | OptimizationBarrier => 1..=1,
         Convert(_) | BitcastConvert(_) | ReducePrecision { .. } | Unary(_) | TopK { .. } => 1..=1,
         Broadcast { .. } | Reshape { .. } | Transpose { .. } | Reverse { .. } | Slice(_) => 1..=1,
@@ -193,6 +265,7 @@ fn input_counts(op: &Op) -> RangeInclusive<usize> {
         Collective { collective, .. } => match collective {
             CollectiveOp::AllToAll { .. } => 1..=1,
             CollectiveOp::RaggedAllToAll => 6..=6,
+            CollectiveOp::BroadcastFromRoots => 2..=usize::MAX,
             CollectiveOp::AllReduce { .. }
             | CollectiveOp::AllGather { .. }
             | CollectiveOp::ReduceScatter { .. }

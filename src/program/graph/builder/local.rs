@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use super::{Builder, Function, Node};
 use crate::program::graph::{
-    Comparison, Convolution, Dot, Indexing, Op, Padding, SliceDimension, WindowDimension,
+    Callback, Comparison, Convolution, Dot, Indexing, Op, Padding, RaggedDot, RandomAlgorithm, Scan,
+    SliceDimension, WindowDimension,
 };
 use crate::tensor::{ElementType, Shape};
 
@@ -46,6 +47,11 @@ impl Builder {
     /// An array in which each element is its own index along `dimension`.
     pub fn iota(&self, shape: Shape, dimension: usize) -> Node<'_> {
         self.push(Op::Iota { shape, dimension }, &[])
+    }
+
+    /// A tuple of a generator's next state, and random integers of this shape.
+    pub fn rng_bit_generator(&self, state: Node<'_>, algorithm: RandomAlgorithm, shape: Shape) -> Node<'_> {
+        self.push(Op::RngBitGenerator { algorithm, shape }, &[state])
     }
 
     /// Repeats an array to fill `sizes`. For each of its dimensions, `dimensions` has the one that it becomes.
@@ -189,6 +195,21 @@ impl Builder {
         self.push(Op::Dot(Box::new(dot.clone())), &[left, right])
     }
 
+    /// A dot in which `ragged_dimension` of the left array is cut into groups of the given sizes. If that is a dimension
+    /// of the result, `group_dimension` of the right array has a matrix for each group.
+    pub fn ragged_dot(
+        &self,
+        left: Node<'_>,
+        right: Node<'_>,
+        group_sizes: Node<'_>,
+        dot: &Dot,
+        ragged_dimension: usize,
+        group_dimension: Option<usize>,
+    ) -> Node<'_> {
+        let settings = RaggedDot { dot: dot.clone(), ragged_dimension, group_dimension };
+        self.push(Op::RaggedDot(Box::new(settings)), &[left, right, group_sizes])
+    }
+
     /// Sums the products of a kernel and sliding windows.
     pub fn convolution(&self, input: Node<'_>, kernel: Node<'_>, convolution: &Convolution) -> Node<'_> {
         self.push(Op::Convolution(Box::new(convolution.clone())), &[input, kernel])
@@ -238,6 +259,39 @@ impl Builder {
         let (branches, arguments): (_, Vec<_>) =
             branches.iter().map(|&(function, it)| (function.name.clone(), it)).unzip();
         self.push(Op::Conditional { branches }, &[&[choice], &arguments[..]].concat())
+    }
+
+    /// Calls `body` for each index of a dimension, with the inputs' slices there and then the carries. It gives some
+    /// outputs and then the next carries. The result has the outputs stacked, and then the last carries.
+    pub fn scan<'n>(
+        &self,
+        inputs: impl AsRef<[Node<'n>]>,
+        carries: impl AsRef<[Node<'n>]>,
+        dimension: usize,
+        reverse: bool,
+        body: &Function,
+    ) -> Node<'_> {
+        let scan =
+            Scan { dimension, carry_count: carries.as_ref().len(), reverse, computation: body.name.clone() };
+        self.push(Op::Scan(scan), &[inputs.as_ref(), carries.as_ref()].concat())
+    }
+
+    /// Every device passes the values to the client while the run goes on. The client prints them after the label, unless
+    /// it has a handler of its own. It gives an empty tuple, and runs whether or not the root needs it.
+    pub fn callback<'n>(&self, label: impl Into<String>, values: impl AsRef<[Node<'n>]>) -> Node<'_> {
+        self.push(
+            Op::Callback(Callback { label: label.into(), tag: 0, from_every_device: true }),
+            values.as_ref(),
+        )
+    }
+
+    /// Ends the run with the message that an integer scalar picks. It belongs in a branch of a conditional, and may be
+    /// [declared](Node::declared) to have any shape.
+    pub fn fail(&self, index: Node<'_>, messages: &[&str]) -> Node<'_> {
+        self.push(
+            Op::Fail { messages: messages.iter().map(|&message| message.to_owned()).collect() },
+            &[index],
+        )
     }
 
     /// The value, unchanged. Collectives are not moved across it.

@@ -1,5 +1,6 @@
 //! Building a graph in Rust.
 
+mod linalg;
 mod local;
 mod ops;
 

@@ -156,6 +156,16 @@ impl Builder {
         self.collective(CollectiveOp::Broadcast, inputs.as_ref(), groups)
     }
 
+    /// A broadcast whose roots are data. `roots` has an `s32` for each input: the rank of the member that sends it.
+    pub fn collective_broadcast_from<'n>(
+        &self,
+        inputs: impl AsRef<[Node<'n>]>,
+        roots: Node<'n>,
+        groups: &Groups,
+    ) -> Node<'_> {
+        self.collective(CollectiveOp::BroadcastFromRoots, &[inputs.as_ref(), &[roots]].concat(), groups)
+    }
+
     /// In each `(source, target)` pair the target gets the source's arrays. Any other device gets zeros.
     pub fn collective_permute<'n>(
         &self,

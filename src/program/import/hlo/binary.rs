@@ -8,12 +8,14 @@ use std::collections::HashMap;
 use bytemuck::cast_slice;
 use bytes::Bytes;
 use bytesize::ByteSize;
+use prost::encoding::{self, DecodeContext, WireType};
 use prost::{Message, Name};
 
 use super::instruction::{
     HloInstruction, HloLayout, Literal, NESTING_MAX, array_shape, dynamic_shape, too_deep, unknown_type,
 };
 use super::lower::{ComputationScope, ModuleHeader, ModuleLowering};
+use super::origins::StackFrames;
 use super::schema::check_fields;
 use super::{stable_hlo, xla};
 use crate::error::{Quoted, Result, error, require};
@@ -27,6 +29,9 @@ use crate::tensor::{ElementType, Shape, Tensor, bytes_of};
 /// The numbers of the two types in XLA's `PrimitiveType` that are not arrays.
 const TUPLE: i32 = 13;
 const TOKEN: i32 = 17;
+/// The types that crossrep does not have, for errors to name.
+const OTHER_TYPES: [(i32, &str); 6] =
+    [(14, "opaque"), (30, "s1"), (31, "u1"), (34, "buffer"), (35, "f6e3m2fn"), (36, "f6e2m3fn")];
 /// The most bytes of one instruction, without a constant's values. A message takes many times its encoded size once it
 /// is decoded.
 const STRUCTURE_BYTES_MAX: usize = 2 << 20;
@@ -46,7 +51,7 @@ fn check_structure(bytes: usize) -> Result<()> {
 }
 
 /// Imports a module.
-pub(super) fn read(bytes: Bytes) -> Result<Graph> {
+pub(super) fn read(bytes: Bytes, failures: HashMap<usize, Vec<String>>) -> Result<Graph> {
     if bytes.starts_with(b"ML\xefR") || bytes.starts_with(b"module ") {
         return Err(stable_hlo());
     }
@@ -61,13 +66,17 @@ pub(super) fn read(bytes: Bytes) -> Result<Graph> {
         attributes: module.frontend_attributes.unwrap_or_default(),
     };
     let mut lowering = ModuleLowering::new(header, SourceText::default())?;
+    lowering.failures = failures;
+    lowering.frames =
+        StackFrames::new(&decoded_size::decode(&module.stack_frame_index)?.unwrap_or_default())?;
+    let mut count = 0;
     // The names of the computations so far, by their ids.
     let mut names = HashMap::new();
     for bytes in &module.computations {
         let message: xla::HloComputationProto = decode(bytes)?;
         let named = format_args!("computation {}", Quoted(&message.name));
         check_fields("xla.HloComputationProto", bytes)
-            .and_then(|()| computation(&message, &names, &mut lowering))
+            .and_then(|()| computation(&message, &names, &module.payloads, &mut count, &mut lowering))
             .map_err(|error| error.context(named))?;
         require!(
             names.insert(message.id, message.name).is_none(),
@@ -106,10 +115,12 @@ fn name_of(names: &HashMap<i64, String>, id: i64, role: &str) -> Result<String> 
         .ok_or_else(|| error!(InvalidArgument, "{role} has the id {id}, which nothing before has"))
 }
 
-/// Lowers one computation. `callees` has the names of the earlier ones, by their ids.
+/// Lowers one computation. `callees` has the names of the earlier ones, by their ids. `count` counts instructions.
 fn computation(
     message: &xla::HloComputationProto,
     callees: &HashMap<i64, String>,
+    payloads: &[Bytes],
+    count: &mut usize,
     lowering: &mut ModuleLowering,
 ) -> Result<()> {
     // The upper 32 bits of an instruction's id are the id of its computation.
@@ -126,6 +137,11 @@ fn computation(
         heap::expect(bytes.len().min(STRUCTURE_BYTES_MAX) * size_of::<i64>() * 2)?;
         // Old modules give the channel as `all_reduce_id`.
         fields.channel_id = fields.channel_id.max(Some(fields.all_reduce_id)).filter(|&id| id > 0);
+        if let Some(xla::Payload { value, id }) = fields.backend_config_payload.take() {
+            let shared = id.and_then(|id| payloads.get(usize::try_from(id).ok()?));
+            fields.backend_config = shared.cloned().unwrap_or(value);
+        }
+        *count += 1;
         let id = local(fields.id);
         let name = fields.name.clone();
         let instruction = || {
@@ -145,8 +161,13 @@ fn computation(
                 literal: values.map(|bytes| literal(bytes, 0)).transpose()?,
                 sharded_over: fields.sharding.as_ref().map_or(0, sharded_over),
                 attribute_error: check_fields("xla.HloInstructionProto", bytes).err(),
+                is_on_one_device: fields
+                    .sharding
+                    .as_ref()
+                    .is_some_and(|it| it.r#type() == xla::op_sharding::Type::Maximal),
+                metadata: decoded_size::decode(&fields.metadata)?.unwrap_or_default(),
+                offset: *count,
                 fields,
-                ..HloInstruction::default()
             })
         };
         lowering
@@ -162,7 +183,10 @@ fn shape(message: &xla::ShapeProto) -> Result<ValueShape> {
         TUPLE | TOKEN => message.tuple_shapes.iter().map(shape).collect::<Result<_>>().map(ValueShape::Tuple),
         _ if message.is_dynamic_dimension.contains(&true) => Err(dynamic_shape()),
         number => {
-            let unknown = || unknown_type(format_args!("with XLA's number {number}"));
+            let unknown = || match OTHER_TYPES.iter().find(|(other, _)| *other == number) {
+                Some((_, name)) => unknown_type(name),
+                None => unknown_type(format_args!("with XLA's number {number}")),
+            };
             array_shape(ElementType::from_number(number).ok_or_else(unknown)?, &message.dimensions)
         }
     }
@@ -218,10 +242,21 @@ fn literal(bytes: &Bytes, depth: usize) -> Result<Literal> {
         F64 => cast_slice(&message.f64s),
         C64 => cast_slice(&message.c64s),
         C128 => cast_slice(&message.c128s),
-        F8E5M2 => &message.f8e5m2s,
-        F8E4M3Fn => &message.f8e4m3fns,
+        small => field_bytes(bytes, small as u32).unwrap_or_default(),
     };
     in_row_major_order(&Tensor::from_bytes(shape.clone(), bytes)?, &layout(&written)).map(Literal::Array)
+}
+
+/// The bytes of the first field with this number, in a message that prost has decoded.
+fn field_bytes(mut message: &[u8], number: u32) -> Option<&[u8]> {
+    loop {
+        let (tag, wire_type) = encoding::decode_key(&mut message).ok()?;
+        if (tag, wire_type) == (number, WireType::LengthDelimited) {
+            let len = encoding::decode_varint(&mut message).ok()?;
+            return message.get(..len as usize);
+        }
+        encoding::skip_field(wire_type, tag, &mut message, DecodeContext::default()).ok()?;
+    }
 }
 
 /// Reorders elements that are stored in `layout`.

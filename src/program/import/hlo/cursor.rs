@@ -1,6 +1,7 @@
 //! The tokenizer for HLO text, and for attributes whose values are text of their own.
 
 use crate::error::{Error, Quoted, Result, error};
+use crate::program::spelling::stray_character;
 use crate::system::heap;
 
 /// A position in the text. It is always at the start of a token, because taking one also skips the spaces and comments
@@ -69,7 +70,12 @@ impl<'a> TextCursor<'a> {
             Some("/*") => error!(InvalidArgument, "this comment has no end"),
             Some(next) => {
                 let shown = &next[..next.floor_char_boundary(32)];
-                error!(InvalidArgument, "expected {what}, but found {}", Quoted(shown))
+                error!(
+                    InvalidArgument,
+                    "expected {what}, but found {}{}",
+                    Quoted(shown),
+                    stray_character(shown)
+                )
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use super::xla::HloInstructionProto;
+use super::xla::{HloInstructionProto, OpMetadata};
 use crate::error::{Error, Result, error};
 use crate::program::graph::ValueShape;
 use crate::tensor::{ElementType, Shape, Tensor};
@@ -29,10 +29,13 @@ pub(super) struct HloInstruction {
     pub(super) literal: Option<Literal>,
     /// The number of devices that its sharding names, or 0 if it has none.
     pub(super) sharded_over: usize,
+    /// Whether its sharding puts it on a single device.
+    pub(super) is_on_one_device: bool,
+    pub(super) metadata: OpMetadata,
     /// What is wrong with its attributes, if anything. This is reported only if the op is supported, since otherwise
     /// the op is the better thing to name.
     pub(super) attribute_error: Option<Error>,
-    /// The byte offset at which it starts in the text.
+    /// The byte offset at which it starts in the text, or in a protobuf its number.
     pub(super) offset: usize,
 }
 

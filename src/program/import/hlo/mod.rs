@@ -7,6 +7,7 @@ mod binary;
 mod cursor;
 mod instruction;
 mod lower;
+mod origins;
 mod schema;
 #[cfg(test)]
 mod tests;
@@ -17,6 +18,8 @@ mod text;
 mod xla {
     include!(concat!(env!("OUT_DIR"), "/messages/xla.rs"));
 }
+
+use std::collections::HashMap;
 
 use bytes::Bytes;
 use bytesize::ByteSize;
@@ -57,9 +60,16 @@ impl Graph {
 
     /// Imports an encoded `HloModuleProto` or `HloProto` of at most 64 MiB. The graph is verified when it is run.
     pub fn from_hlo_proto(bytes: &[u8]) -> Result<Self> {
+        Self::from_hlo_proto_with_failures(bytes, HashMap::new())
+    }
+
+    /// For language bindings. `failures` has the host callbacks that do nothing but raise an error, by their indices. Each
+    /// comes with its messages, of which its last operand picks one.
+    #[doc(hidden)]
+    pub fn from_hlo_proto_with_failures(bytes: &[u8], failures: HashMap<usize, Vec<String>>) -> Result<Self> {
         check_size(bytes.len())?;
         heap::expect(bytes.len())?;
-        binary::read(Bytes::copy_from_slice(bytes))
+        binary::read(Bytes::copy_from_slice(bytes), failures)
     }
 }
 
@@ -75,6 +85,6 @@ pub(crate) fn stable_hlo() -> Error {
         InvalidArgument,
         "this is StableHLO, and crossrep reads HLO; from JAX, export \
          jax.jit(f).lower(...).compiler_ir(\"hlo\").as_serialized_hlo_module_proto() to a .pb file, or \
-         .as_text(\"hlo\") to a .hlo file"
+         .as_text(\"hlo\") to a .hlo file; in Python, Client.load converts StableHLO"
     )
 }

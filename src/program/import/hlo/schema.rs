@@ -26,12 +26,10 @@ const UNSUPPORTED: &[UnsupportedField] = unsupported_fields! {
     "xla.HloModuleProto" { 9 dynamic_parameter_binding }
     "xla.HloInstructionProto" {
         22 outfeed_config, 23 distribution, 24 epsilon, 25 feature_index, 27 infeed_config, 29 outfeed_shape,
-        31 fft_type, 32 fft_length, 59 triangular_solve_options, 62 cholesky_options, 66 delta, 70 rng_algorithm,
-        75 padding_type, 90 ragged_dot_dimension_numbers, 94 is_reverse, 95 num_carries, 98 sparsity_config,
-        101 block_scaling_config, 103 shuffle_mode
+        66 delta, 75 padding_type, 98 sparsity_config, 101 block_scaling_config, 103 shuffle_mode
     }
     "xla.LayoutProto" {
-        7 element_size_in_bits, 9 dim_level_types, 10 physical_shape, 11 index_primitive_type,
+        9 dim_level_types, 10 physical_shape, 11 index_primitive_type,
         12 pointer_primitive_type, 13 dim_unique, 14 dim_ordered, 15 dynamic_shape_metadata_prefix_bytes,
         17 split_configs
     }

@@ -2,7 +2,7 @@
 
 use num_complex::Complex;
 
-use super::loops::{Kernel, each};
+use super::loops::{Kernel, each, zip};
 use crate::collective::reduce::arithmetic::{Arithmetic, Ordered};
 use crate::collective::reduce::dispatch::instantiate;
 use crate::program::graph::Binary;
@@ -18,13 +18,6 @@ macro_rules! shift {
     };
 }
 
-/// Like `each!`, for a bitwise op. One loop over bytes serves booleans and integers of every size.
-macro_rules! bitwise {
-    ($operand:expr, |$x:ident, $y:ident| $body:expr) => {
-        each!([Pred | S8 | S16 | S32 | S64 | U8 | U16 | U32 | U64 => u8] $operand, T, |$x, $y| $body)
-    };
-}
-
 /// The op's kernel and the type of its result, or `None` if the op is not defined for the type.
 pub(super) fn kernel(op: Binary, operand: ElementType) -> Option<(Kernel, ElementType)> {
     let kernel = match op.for_type(operand) {
@@ -35,11 +28,14 @@ pub(super) fn kernel(op: Binary, operand: ElementType) -> Option<(Kernel, Elemen
             .or(each!(scalar integer operand, T, |x, y| x.divide(y)))
             .or(each!(scalar complex operand, T, |x, y| x.divide(y).canonical())),
         Binary::Remainder => each!(scalar wide_ordered operand, T, |x, y| x.remainder(y).canonical()),
-        Binary::Minimum => each!(wide_ordered operand, T, |x, y| Ordered::minimum(x, y).canonical()),
-        Binary::Maximum => each!(wide_ordered operand, T, |x, y| Ordered::maximum(x, y).canonical()),
-        Binary::And => bitwise!(operand, |x, y| x & y),
-        Binary::Or => bitwise!(operand, |x, y| x | y),
-        Binary::Xor => bitwise!(operand, |x, y| x ^ y),
+        // Complex numbers are ordered by their real parts first. The first operand wins unless the second is beyond it.
+        Binary::Minimum => each!(wide_ordered operand, T, |x, y| Ordered::minimum(x, y).canonical())
+            .or(each!(scalar complex operand, T, |x, y| if (y.re, y.im) < (x.re, x.im) { y } else { x })),
+        Binary::Maximum => each!(wide_ordered operand, T, |x, y| Ordered::maximum(x, y).canonical())
+            .or(each!(scalar complex operand, T, |x, y| if (y.re, y.im) > (x.re, x.im) { y } else { x })),
+        Binary::And => each!(bitwise operand, T, |x, y| x & y),
+        Binary::Or => each!(bitwise operand, T, |x, y| x | y),
+        Binary::Xor => each!(bitwise operand, T, |x, y| x ^ y),
         Binary::Power => each!(scalar real operand, T, |x, y| x.powf(y).canonical())
             .or(each!(scalar integer operand, T, |x, y| integer_power(x.into(), y.into()) as T))
             .or(each!(scalar complex operand, T, |x, y| match (x == T::ZERO, y == T::ZERO) {
@@ -61,11 +57,22 @@ pub(super) fn kernel(op: Binary, operand: ElementType) -> Option<(Kernel, Elemen
             each!(scalar integer operand, T, |x, y| (i128::from(x).wrapping_mul(y.into()) >> T::BITS) as T)
         }
         Binary::Complex => {
-            let result = if operand == ElementType::F32 { ElementType::C64 } else { ElementType::C128 };
-            return Some((each!(real operand, T, |x, y| Complex::new(x, y))?, result));
+            return Some((each!(real operand, T, |x, y| Complex::new(x, y))?, operand.complex()));
         }
     };
     Some((kernel?, operand))
+}
+
+/// The kernel of [`Operation::XorRotated`](super::Operation::XorRotated), for 32-bit integers.
+pub(super) fn xor_rotated([other, value, distance]: [&[u8]; 3], output: &mut [u8]) {
+    let distance: u32 = bytemuck::pod_read_unaligned(distance);
+    zip(
+        other,
+        value,
+        output,
+        #[inline(always)]
+        move |other: u32, value: u32| other ^ value.rotate_left(distance),
+    );
 }
 
 /// The low 64 bits of the power. A negative exponent gives 0, unless the base is 1 or -1.

@@ -1,11 +1,11 @@
 //! The kernels that compare elements, and the one that selects by the result.
 
-use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use bytemuck::Pod;
 
-use super::loops::{Kernel, each, zip};
-use crate::collective::reduce::dispatch::{instantiate, vectorized};
+use super::loops::{Kernel, each, zip, zip_three};
+use crate::collective::reduce::dispatch::instantiate;
 use crate::program::graph::Comparison;
-use crate::program::kernel::movement::with_width;
+use crate::program::kernel::movement::{repeat, with_width};
 use crate::tensor::ElementType;
 
 /// The kernel that gives a boolean for each pair of elements, by IEEE's rules.
@@ -57,18 +57,14 @@ pub(super) fn select_kernel(operand: ElementType) -> Kernel {
     with_width!(operand.size(), T => select::<T>)
 }
 
-fn select<T: Pod>([on_true, on_false, choices]: [&[u8]; 3], output: &mut [u8]) {
-    let on_true: &[T] = cast_slice(on_true);
-    let on_false: &[T] = cast_slice(on_false);
-    let output: &mut [T] = cast_slice_mut(output);
-    vectorized(
+fn select<T: Pod>(operands @ [on_true, on_false, choices]: [&[u8]; 3], output: &mut [u8]) {
+    if let [choice] = *choices {
+        return repeat(if choice != 0 { on_true } else { on_false }, output);
+    }
+    zip_three(
+        operands,
+        output,
         #[inline(always)]
-        || {
-            for (((result, &on_true), &on_false), &choice) in
-                output.iter_mut().zip(on_true).zip(on_false).zip(choices)
-            {
-                *result = std::hint::select_unpredictable(choice != 0, on_true, on_false);
-            }
-        },
+        |on_true: T, on_false, choice: u8| std::hint::select_unpredictable(choice != 0, on_true, on_false),
     );
 }

@@ -1,6 +1,6 @@
 //! The kernels that convert between element types. [`Number`] has the rules.
 //!
-//! A loop for each of the 289 pairs of types would be slow to compile. So only the common pairs have their own, and
+//! A loop for each pair of types would be slow to compile. So only the common pairs have their own, and
 //! the others go through a small buffer of [`Exact`] values.
 
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -17,8 +17,11 @@ use crate::tensor::{ElementType, Exact, Number, with_number};
 /// The number of values that go through the buffer at a time.
 const BUFFER_LEN: usize = 32;
 
-pub(super) fn kernel(from: ElementType, to: ElementType) -> Kernel {
-    use ElementType::{Bf16, C64, F16, F32, U8};
+pub(crate) fn kernel(from: ElementType, to: ElementType) -> Kernel {
+    use ElementType::{Bf16, C64, F16, F32, F64, U8};
+    if from == to {
+        return |[values, ..], output| output.copy_from_slice(values);
+    }
     // A boolean is the byte 0 or 1.
     let from = if from == ElementType::Pred { U8 } else { from };
     match (from, to) {
@@ -32,6 +35,8 @@ pub(super) fn kernel(from: ElementType, to: ElementType) -> Kernel {
         (F32, F16) => |[values, ..], output| {
             cast_slice_mut::<u8, f16>(output).convert_from_f32_slice(cast_slice(values))
         },
+        (U8, F32) => |[values, ..], output| map(values, output, |value: u8| f32::from(value)),
+        (F64, F32) => |[values, ..], output| map(values, output, |value: f64| value as f32),
         (F32, C64) => directly::<f32, Complex32>,
         (C64, F32) => directly::<Complex32, f32>,
         _ => between_primitives(from, to)

@@ -1,45 +1,25 @@
 //! The fused multiply-add, `a * b + c` with one rounding.
 
-use bytemuck::{Pod, cast_slice, cast_slice_mut};
-
-use super::loops::Kernel;
+use super::loops::{Kernel, zip_three, zip_three_scalar};
 use crate::collective::reduce::arithmetic::Arithmetic;
-use crate::collective::reduce::dispatch::{instantiate, vectorized};
-use crate::tensor::float8::{F8E4M3Fn, F8E5M2};
-use crate::tensor::{ElementType, Exact, Number};
+use crate::collective::reduce::dispatch::instantiate;
+use crate::tensor::{ElementType, Exact, Number, with_number};
 
 /// The kernel for a real float type, or `None` for any other type.
 pub(super) fn kernel(operand: ElementType) -> Option<Kernel> {
-    if operand != operand.widened() {
-        return instantiate!(half operand, T => narrow_kernel::<T>, Kernel).or(
-            instantiate!([F8E5M2 => F8E5M2, F8E4M3Fn => F8E4M3Fn] operand, T => narrow_kernel::<T>, Kernel),
+    if operand != operand.widened() && operand.widened().is_float() {
+        return Some(
+            with_number!(operand, T => |operands, output| zip_three_scalar(operands, output, narrow::<T>)),
         );
     }
     // Without the CPU's instruction, `mul_add` gives the same bits in software.
     instantiate!(real operand, T => |operands, output| {
-        zip(operands, output, #[inline(always)] |a: T, b, c| a.mul_add(b, c).canonical())
+        zip_three(operands, output, #[inline(always)] |a: T, b, c: T| a.mul_add(b, c).canonical())
     }, Kernel)
 }
 
-#[inline(always)]
-fn zip<T: Pod>(operands: [&[u8]; 3], output: &mut [u8], apply: impl Fn(T, T, T) -> T) {
-    let [a, b, c]: [&[T]; 3] = operands.map(cast_slice);
-    let output: &mut [T] = cast_slice_mut(output);
-    vectorized(
-        #[inline(always)]
-        || {
-            for (((result, &a), &b), &c) in output.iter_mut().zip(a).zip(b).zip(c) {
-                *result = apply(a, b, c);
-            }
-        },
-    );
-}
-
-fn narrow_kernel<T: Number>(operands: [&[u8]; 3], output: &mut [u8]) {
-    zip(operands, output, narrow::<T>);
-}
-
 /// The fused multiply-add for floats of fewer than 32 bits, whose products are exact in `f64`.
+#[inline(never)]
 fn narrow<T: Number>(a: T, b: T, c: T) -> T {
     let [a, b, c] = [a, b, c].map(|value| f64::from_exact(value.to_exact()));
     T::from_exact(Exact::Real(sum_rounded_to_odd(a * b, c).canonical()))

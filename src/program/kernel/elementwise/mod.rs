@@ -1,7 +1,7 @@
 //! Element-wise arithmetic and conversion, with XLA's results in the corner cases.
 //!
-//! Floats of fewer than 32 bits have kernels only for conversion, selection and `fma`. For any other op, the compiler
-//! converts them to `f32` and back.
+//! Floats of fewer than 32 bits and integers of fewer than 8 have kernels only for conversion, selection and `fma`. For
+//! any other op, the compiler converts them to a wider type and back.
 
 mod binary;
 mod compare;
@@ -14,6 +14,7 @@ mod unary;
 
 use std::fmt;
 
+pub(crate) use self::convert::kernel as conversion;
 pub(crate) use self::loops::Kernel;
 use crate::program::graph::{Binary, Comparison, Unary};
 use crate::tensor::ElementType;
@@ -29,6 +30,9 @@ pub(crate) enum Operation {
     Select,
     /// The product of the first two operands plus the third, rounded once.
     Fma,
+    /// The first operand xor the second, rotated left by the third, which is a constant. The optimiser makes this of four
+    /// ops. It is most of the work in JAX's random numbers.
+    XorRotated,
 }
 
 impl Operation {
@@ -42,6 +46,7 @@ impl Operation {
             Self::Convert(to) => Some((convert::kernel(operand, to), to)),
             Self::Select => Some((compare::select_kernel(operand), operand)),
             Self::Fma => Some((fma::kernel(operand)?, operand)),
+            Self::XorRotated => (operand.size() == 4).then_some((binary::xor_rotated, operand)),
         }
     }
 }
@@ -56,6 +61,7 @@ impl fmt::Display for Operation {
             Self::Convert(_) => f.write_str("convert"),
             Self::Select => f.write_str("select"),
             Self::Fma => f.write_str("fma"),
+            Self::XorRotated => f.write_str("xor"),
         }
     }
 }

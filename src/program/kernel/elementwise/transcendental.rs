@@ -74,6 +74,51 @@ pub(super) fn ln(x: f32) -> f32 {
     if (x > 0.0) & (x < f32::INFINITY) { result } else { corner }
 }
 
+#[inline(always)]
+pub(super) fn exp_m1(x: f32) -> f32 {
+    let (exponent, excess) = split_exponential(if x < -20.0 {
+        -20.0
+    } else if x > 89.0 {
+        89.0
+    } else {
+        x
+    });
+    // The power of two may be too large, so this works with half of it.
+    let half = power_of_two(exponent.wrapping_sub(1));
+    let result = if exponent == 0 { excess } else { 2.0 * (half * excess + (half - 0.5)) };
+    if x == 0.0 { x } else { result }
+}
+
+#[inline(always)]
+pub(super) fn ln_1p(x: f32) -> f32 {
+    let sum = 1.0 + x;
+    // What rounding the sum has lost, times the logarithm's slope.
+    let correction = if (sum > 0.0) & (sum < 1e7) { (x - (sum - 1.0)) / sum } else { 0.0 };
+    if sum == 1.0 { x } else { ln(sum) + correction }
+}
+
+/// The largest angle for which [`sinusoid`] is accurate.
+pub(super) const ANGLE_MAX: f32 = 1e6;
+
+/// The sine or the cosine, computed in `f64`.
+#[inline(always)]
+pub(super) fn sinusoid<const IS_COSINE: bool>(x: f32) -> f32 {
+    use std::f64::consts::{FRAC_1_PI, PI};
+    const ROUNDER: f64 = (3u64 << 51) as f64;
+    // Pi in two parts. The first has so few bits that its product with a number of half turns is exact.
+    const PI_HIGH: f64 = f64::from_bits(PI.to_bits() >> 24 << 24);
+    const PI_LOW: f64 = (PI - PI_HIGH) + 1.224_646_799_147_353_2e-16;
+    let phase = if IS_COSINE { 0.5 } else { 0.0 };
+    let shifted = (f64::from(x) * FRAC_1_PI + phase) + ROUNDER;
+    let half_turns = (shifted - ROUNDER) - phase;
+    // The result is the sine of `r`, negated for an odd number of half turns.
+    let r = (f64::from(x) - half_turns * PI_HIGH) - half_turns * PI_LOW;
+    let square = r * r;
+    let tail = 1.0 / 362_880.0 + square * (-1.0 / 39_916_800.0 + square * (1.0 / 6_227_020_800.0));
+    let series = (-1.0 / 6.0 + square * (1.0 / 120.0)) + (square * square) * (-1.0 / 5040.0 + square * tail);
+    f64::from_bits((r * (1.0 + square * series)).to_bits() ^ (shifted.to_bits() << 63)) as f32
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -92,5 +137,9 @@ mod tests {
         check(exp, f64::exp);
         check(tanh, f64::tanh);
         check(ln, f64::ln);
+        check(exp_m1, f64::exp_m1);
+        check(ln_1p, f64::ln_1p);
+        check(|x| sinusoid::<false>(x % ANGLE_MAX), |x| (x % f64::from(ANGLE_MAX)).sin());
+        check(|x| sinusoid::<true>(x % ANGLE_MAX), |x| (x % f64::from(ANGLE_MAX)).cos());
     }
 }

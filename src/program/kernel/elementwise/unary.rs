@@ -5,7 +5,7 @@ use std::f64::consts::LN_2;
 use libm::Libm;
 use num_complex::Complex64;
 
-use super::loops::{Kernel, each, map_scalar};
+use super::loops::{Kernel, each, map, map_scalar};
 use super::{gamma, transcendental};
 use crate::collective::reduce::arithmetic::{Arithmetic, Ordered};
 use crate::collective::reduce::dispatch::instantiate;
@@ -65,7 +65,7 @@ pub(super) fn kernel(op: Unary, operand: ElementType) -> Option<(Kernel, Element
         Unary::Rsqrt => each!(real operand, T, |x| x.sqrt().recip().canonical())
             .or(complex!(operand, |x| Complex64::ONE.divide(x.sqrt()))),
 
-        // Neural networks rely on these four.
+        // Neural networks and simulations rely on these, so they have vector loops for `f32`.
         Unary::Exponential => for_f32!(operand, |x| transcendental::exp(x).canonical()).or(analytic!(
             operand,
             T,
@@ -83,6 +83,18 @@ pub(super) fn kernel(op: Unary, operand: ElementType) -> Option<(Kernel, Element
         )),
         Unary::Logistic => for_f32!(operand, |x| (1.0 / (1.0 + transcendental::exp(-x))).canonical())
             .or(analytic!(operand, T, |x| (1.0 + (-x).exp()).recip(), complex_logistic(x))),
+        Unary::ExponentialMinusOne => for_f32!(operand, |x| transcendental::exp_m1(x).canonical())
+            .or(analytic!(operand, T, |x| x.exp_m1(), complex_exp_m1(x))),
+        Unary::LogPlusOne => for_f32!(operand, |x| transcendental::ln_1p(x).canonical()).or(analytic!(
+            operand,
+            T,
+            |x| x.ln_1p(),
+            complex_ln_1p(x)
+        )),
+        Unary::Sine if operand == ElementType::F32 => Some(sinusoid::<false> as Kernel),
+        Unary::Sine => analytic!(operand, T, |x| x.sin(), x.sin()),
+        Unary::Cosine if operand == ElementType::F32 => Some(sinusoid::<true> as Kernel),
+        Unary::Cosine => analytic!(operand, T, |x| x.cos(), x.cos()),
 
         Unary::Cbrt => each!(scalar real operand, T, |x| x.cbrt()),
         Unary::Erf => each!(scalar real operand, T, |x| Libm::<T>::erf(x)),
@@ -90,10 +102,6 @@ pub(super) fn kernel(op: Unary, operand: ElementType) -> Option<(Kernel, Element
         Unary::Digamma => each!(scalar real operand, T, |x| (gamma::digamma(x as f64) as T).canonical()),
         Unary::Exp2 => analytic!(operand, T, |x| x.exp2(), complex_exp2(x)),
         Unary::Log2 => analytic!(operand, T, |x| x.log2(), Complex64::new(x.norm().log2(), x.arg() / LN_2)),
-        Unary::ExponentialMinusOne => analytic!(operand, T, |x| x.exp_m1(), complex_exp_m1(x)),
-        Unary::LogPlusOne => analytic!(operand, T, |x| x.ln_1p(), complex_ln_1p(x)),
-        Unary::Sine => analytic!(operand, T, |x| x.sin(), x.sin()),
-        Unary::Cosine => analytic!(operand, T, |x| x.cos(), x.cos()),
         Unary::Tan => analytic!(operand, T, |x| x.tan(), complex_tan(x)),
         Unary::Asin => analytic!(operand, T, |x| x.asin(), x.asin()),
         Unary::Acos => analytic!(operand, T, |x| x.acos(), x.acos()),
@@ -106,17 +114,32 @@ pub(super) fn kernel(op: Unary, operand: ElementType) -> Option<(Kernel, Element
     Some((kernel?, result_type(op, operand)))
 }
 
+/// The sine or the cosine of `f32`. The vector loop serves all but very large angles, which are then computed again.
+fn sinusoid<const IS_COSINE: bool>([values, ..]: [&[u8]; 3], output: &mut [u8]) {
+    map(
+        values,
+        output,
+        #[inline(always)]
+        |x: f32| transcendental::sinusoid::<IS_COSINE>(x).canonical(),
+    );
+    let angles: &[f32] = bytemuck::cast_slice(values);
+    let is_large = |x: f32| x.abs() > transcendental::ANGLE_MAX;
+    if angles.iter().fold(false, |found, &x| found | is_large(x)) {
+        for (result, &x) in
+            bytemuck::cast_slice_mut(output).iter_mut().zip(angles).filter(|(_, x)| is_large(**x))
+        {
+            *result = if IS_COSINE { libm::cosf(x) } else { libm::sinf(x) }.canonical();
+        }
+    }
+}
+
 /// Most ops keep the type of their operand.
 fn result_type(op: Unary, operand: ElementType) -> ElementType {
     if op == Unary::IsFinite {
         return ElementType::Pred;
     }
     let gives_real = matches!(op, Unary::Abs | Unary::Real | Unary::Imag);
-    match operand {
-        ElementType::C64 if gives_real => ElementType::F32,
-        ElementType::C128 if gives_real => ElementType::F64,
-        _ => operand,
-    }
+    if gives_real { operand.real() } else { operand }
 }
 
 /// Applies a function to complex numbers of either size. It computes in `f64`, so that `c64` does not overflow on the

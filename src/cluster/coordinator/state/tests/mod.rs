@@ -55,6 +55,7 @@ fn shape(bytes: usize) -> Shape {
 
 fn registration(worker: usize, slots: usize, bytes: u64) -> WorkerRegistration {
     WorkerRegistration {
+        cpu_kind: String::new(),
         protocol_version: 1,
         id: id(worker as u128),
         name: format!("w{worker}"),
@@ -204,6 +205,8 @@ impl TestPool {
             memory: self.state.settings.budget.open(self.caller.owner, Purpose::Program),
             source: ProgramSource { replicas: None, partitions: None, graph: id.to_string().into() },
             signature: ProgramSignature {
+                callback_bytes: None,
+                depends_on_cpu: false,
                 name: String::new(),
                 grid: Grid::new(devices, 1).unwrap(),
                 parameters: inputs
@@ -219,6 +222,7 @@ impl TestPool {
 
     fn submission(&mut self, devices: usize, peak_bytes: u64, inputs: &[&BufferSpec]) -> Submission {
         Submission {
+            reads_callbacks: false,
             trace: Default::default(),
             timeline_bytes: 0,
             caller: self.caller,

@@ -3,7 +3,7 @@
 //! Here the start does all the work, and the done only picks out the result. A receive is the other way round, because
 //! a program may start one before the send that it waits for.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 
 use super::collectives::pairs;
 use super::{InstructionLowering, OpWithInputs};
@@ -46,17 +46,62 @@ pub(super) struct Channels {
     start_count: usize,
     /// For each channel and pairs, the number of the `recv` that was last done.
     done: HashMap<(usize, PairList), usize>,
-    /// Whether the computation that is being read ends with a `recv` that is not done.
-    is_receiving: bool,
-    /// The computations that end so. They cannot be called asynchronously.
-    unfinished: HashSet<String>,
+    /// By name, the index of each computation that ends with receives that are not done, and those receives.
+    unfinished: HashMap<String, (usize, Vec<OpenReceive>)>,
+}
+
+/// A `recv` that is not done. Until it is, zeros stand for its data.
+pub(super) struct OpenReceive {
+    /// The index of the node that has those zeros.
+    node: usize,
+    op: Op,
+    shape: ValueShape,
+}
+
+/// Puts sends and receives whose channels have no partner on one channel, if they have the same pairs. XLA's GPU backend
+/// matches them by their pairs alone, and programs rely on that.
+pub(super) fn match_by_pairs(graph: &mut Graph) {
+    // For each set of pairs, whether each of its channels has a send, and whether it has a receive.
+    let mut uses = HashMap::<_, BTreeMap<usize, [bool; 2]>>::new();
+    let mut messages = Vec::new();
+    for node in graph.computations.iter_mut().flat_map(|computation| &mut computation.nodes) {
+        let is_receive = matches!(node.op, Op::Receive { .. });
+        if let Op::Send { source_target_pairs, channel, .. }
+        | Op::Receive { source_target_pairs, channel, .. } = &mut node.op
+        {
+            // Channel 0 counts replicas, and the others partitions.
+            let key = (&*source_target_pairs, *channel == 0);
+            uses.entry(key).or_default().entry(*channel).or_default()[usize::from(is_receive)] = true;
+            messages.push((key, channel));
+        }
+    }
+    uses.values_mut().for_each(|channels| channels.retain(|_, ends| *ends != [true; 2]));
+    for (key, channel) in messages {
+        if let (true, Some(&first)) = (uses[&key].contains_key(channel), uses[&key].keys().next()) {
+            *channel = first;
+        }
+    }
 }
 
 impl Channels {
-    /// Ends a computation.
-    pub(super) fn close(&mut self, computation: &str) {
-        if std::mem::take(&mut self.is_receiving) {
-            self.unfinished.insert(computation.to_owned());
+    /// Ends a computation, which gets this index in the graph.
+    pub(super) fn close(&mut self, computation: &str, index: usize, open: HashMap<String, OpenReceive>) {
+        if !open.is_empty() {
+            self.unfinished.insert(computation.to_owned(), (index, open.into_values().collect()));
+        }
+    }
+
+    /// For a computation that is called asynchronously, whose receives have no `recv-done`. Each is done after the
+    /// computation's last send.
+    fn finish_receives(&mut self, computation: &str, graph: &mut Graph) {
+        let Some((index, receives)) = self.unfinished.remove(computation) else { return };
+        let nodes = &mut graph.computations[index].nodes;
+        let last_send =
+            nodes.iter().rfind(|node| matches!(node.op, Op::Send { .. })).map(|node| node.name.clone());
+        for OpenReceive { node, op, shape } in receives {
+            let node = &mut nodes[node];
+            (node.op, node.shape, node.inputs) = (op, Some(shape), Vec::new());
+            node.control_inputs.extend(last_send.clone());
         }
     }
 
@@ -96,12 +141,12 @@ impl<'a> InstructionLowering<'a> {
             ("all-reduce-done", _) | (_, Some((_, "update"))) => Op::Identity,
             ("copy-done", _) => element(0),
             (_, Some((_, "done"))) => element(1),
-            (_, Some((_, "start")))
-                if it.callees.iter().any(|name| self.module.channels.unfinished.contains(name)) =>
-            {
-                return Ok(None);
+            (_, Some((inner, "start"))) => {
+                it.callees
+                    .iter()
+                    .for_each(|name| self.module.channels.finish_receives(name, &mut self.module.graph));
+                return self.start(inner);
             }
-            (_, Some((inner, "start"))) => return self.start(inner),
             _ => return self.synchronous(opcode, it.shape.as_ref()),
         };
         Ok(Some(self.applied(op)))
@@ -175,15 +220,20 @@ impl<'a> InstructionLowering<'a> {
                 let known = channels.pairs.entry(channel).or_insert_with(|| Some(pairs.clone()));
                 known.take_if(|known| *known != pairs);
                 channels.start_count += 1;
-                channels.is_receiving = true;
-                channels.started.insert(fields.name.clone(), (channels.start_count, pairs));
-                self.with_context(Vec::new())
+                channels.started.insert(fields.name.clone(), (channels.start_count, pairs.clone()));
+                let shape = self.elements()?[0].clone();
+                let zeros = self.zeros(&shape)?;
+                let op = Op::Receive { source_target_pairs: pairs, group_mode, channel };
+                self.scope
+                    .open_receives
+                    .insert(fields.name.clone(), OpenReceive { node: self.scope.nodes.len() - 1, op, shape });
+                self.with_context(vec![zeros])
             }
             "recv-done" => {
                 let [start] = self.operands()?;
                 let channels = &mut self.module.channels;
                 let started = channels.started.remove(&start);
-                channels.is_receiving = false;
+                self.scope.open_receives.remove(&start);
                 if let Some((number, pairs)) = started.clone() {
                     require!(
                         channels.done.insert((channel, pairs), number) < Some(number),

@@ -43,7 +43,8 @@ impl InstructionLowering<'_> {
             "all-to-all" if fields.dimensions.is_empty() => CollectiveOp::TupleAllToAll,
             "all-to-all" => CollectiveOp::AllToAll { dimension: self.dimension()? },
             "ragged-all-to-all" => CollectiveOp::RaggedAllToAll,
-            "collective-broadcast" if !fields.has_dynamic_root => CollectiveOp::Broadcast,
+            "collective-broadcast" if fields.has_dynamic_root => CollectiveOp::BroadcastFromRoots,
+            "collective-broadcast" => CollectiveOp::Broadcast,
             "collective-permute" if fields.dynamic_slice_sizes.is_empty() => {
                 let pairs = pairs(fields.source_target_pairs.iter().map(|pair| (pair.source, pair.target)))?;
                 return Ok(Some(Op::Permute { pairs, mode: by_channel }));

@@ -3,12 +3,13 @@
 use super::{InstructionLowering, OpWithInputs};
 use crate::error::{Result, error, require};
 use crate::program::graph::{
-    Binary, Convolution, Dot, Indexing, Op, Padding, SliceDimension, Unary, ValueShape, WindowDimension,
+    Binary, Convolution, Dot, FftKind, Indexing, Op, Padding, RaggedDot, RandomAlgorithm, Scan,
+    SliceDimension, Transposition, TriangularSolve, Unary, ValueShape, WindowDimension,
 };
 use crate::program::import::hlo::instruction::{HloInstruction, Literal, natural, naturals};
 use crate::program::import::hlo::xla;
 use crate::program::import::hlo::xla::precision_config::Algorithm;
-use crate::tensor::{Shape, Tensor};
+use crate::tensor::{ElementType, Shape, Tensor};
 
 impl InstructionLowering<'_> {
     /// `shape` is that of the op's result. Returns `None` if the op is not supported.
@@ -71,9 +72,32 @@ impl InstructionLowering<'_> {
                 Op::SelectAndScatter { window: window(fields)?, selector, combiner }
             }
             "dot" => {
-                let dot = Op::Dot(Box::new(Dot { element_type, ..dot(fields)? }));
+                let dot =
+                    Op::Dot(Box::new(Dot { element_type, ..dot(fields.dot_dimension_numbers.as_ref())? }));
                 return Ok(Some((dot, self.factors()?)));
             }
+            "ragged-dot" => Op::RaggedDot(Box::new(ragged_dot(fields, element_type)?)),
+            "rng-bit-generator" => {
+                let bits = if let Some(ValueShape::Tuple(elements)) = shape { elements.get(1) } else { None };
+                let is_three_fry = fields.rng_algorithm() == xla::RandomAlgorithm::RngThreeFry;
+                let algorithm =
+                    if is_three_fry { RandomAlgorithm::ThreeFry } else { RandomAlgorithm::Philox };
+                let misfit = |_| {
+                    error!(InvalidArgument, "rng-bit-generator needs a tuple's shape: the state and the bits")
+                };
+                Op::RngBitGenerator { algorithm, shape: self.array(bits).map_err(misfit)?.clone() }
+            }
+            "fft" => Op::Fft { kind: fft_kind(fields.fft_type()), lengths: naturals(&fields.fft_length)? },
+            "cholesky" => Op::Cholesky { lower: fields.cholesky_options.unwrap_or_default().lower },
+            "triangular-solve" => {
+                Op::TriangularSolve(triangular_solve(fields.triangular_solve_options.unwrap_or_default()))
+            }
+            "scan" => Op::Scan(Scan {
+                dimension: self.dimension()?,
+                carry_count: natural(fields.num_carries)?,
+                reverse: fields.is_reverse,
+                computation: self.applied_computation()?,
+            }),
             "convolution" => Op::Convolution(Box::new(Convolution { element_type, ..convolution(fields)? })),
             "sort" => Op::Sort { dimension: self.dimension()?, comparator: self.applied_computation()? },
             "topk" => Op::TopK { k: natural(fields.k)?, largest: fields.largest },
@@ -135,6 +159,11 @@ impl InstructionLowering<'_> {
     fn bitcast(&mut self, to: &Shape) -> Result<OpWithInputs> {
         let [mut value] = self.operands()?;
         let from = self.array(self.scope.shape_of(&value))?.clone();
+        let types = [from.element_type(), to.element_type()];
+        require!(
+            types[0] == types[1] || types.iter().all(|it| it.bits() >= 8),
+            "a bitcast from {from} to {to} depends on how XLA packs them; use bitcast-convert"
+        );
         require!(from.byte_count() == to.byte_count(), "{from} and {to} differ in size");
         let stored = self.scope.known[&value].1.major_to_minor(&from)?;
         let order = self.instruction.layout.major_to_minor(to)?;
@@ -158,6 +187,18 @@ impl InstructionLowering<'_> {
         permutation.sort_by_key(|&place| order[place]);
         Ok((Op::Transpose { permutation }, vec![self.part(reshape, None)?]))
     }
+}
+
+/// The opcodes that the importer knows, for finding the one that was meant.
+pub(super) fn opcodes() -> impl Iterator<Item = String> {
+    const OTHERS: &str = "add-dependency after-all bitcast bitcast-convert broadcast cholesky clamp compare concatenate \
+        conditional constant convert convolution dot dynamic-slice dynamic-update-slice fft gather get-tuple-element iota \
+        map opt-barrier pad parameter partition-id ragged-dot recv recv-done reduce reduce-precision reduce-window \
+        replica-id reshape reverse rng-bit-generator scan scatter select select-and-scatter send send-done slice sort topk \
+        transpose triangular-solve tuple while";
+    let names = Binary::ALL.iter().map(|op| op.name()).chain(Unary::ALL.iter().map(|op| op.name()));
+    let elementwise = names.map(|name| name.replace('_', "-")).filter(|opcode| elementwise(opcode).is_some());
+    elementwise.chain(OTHERS.split(' ').chain(super::asynchronous::ASYNCHRONOUS_OPS).map(str::to_owned))
 }
 
 /// The element-wise op with this opcode, if there is one.
@@ -212,8 +253,50 @@ fn indexing(numbers: &Option<xla::GatherDimensionNumbers>) -> Result<Box<Indexin
     }))
 }
 
-fn dot(fields: &xla::HloInstructionProto) -> Result<Dot> {
-    let numbers = fields.dot_dimension_numbers.clone().unwrap_or_default();
+fn fft_kind(kind: xla::FftType) -> FftKind {
+    match kind {
+        xla::FftType::Fft => FftKind::Forward,
+        xla::FftType::Ifft => FftKind::Inverse,
+        xla::FftType::Rfft => FftKind::RealForward,
+        xla::FftType::Irfft => FftKind::RealInverse,
+    }
+}
+
+fn triangular_solve(options: xla::TriangularSolveOptions) -> TriangularSolve {
+    use xla::triangular_solve_options::Transpose;
+    let transposition = match options.transpose_a() {
+        Transpose::Invalid | Transpose::NoTranspose => Transposition::None,
+        Transpose::Transpose => Transposition::Transpose,
+        Transpose::Adjoint => Transposition::Adjoint,
+    };
+    TriangularSolve {
+        right_side: !options.left_side,
+        lower: options.lower,
+        unit_diagonal: options.unit_diagonal,
+        transposition,
+    }
+}
+
+fn ragged_dot(fields: &xla::HloInstructionProto, element_type: Option<ElementType>) -> Result<RaggedDot> {
+    let numbers = fields.ragged_dot_dimension_numbers.clone().unwrap_or_default();
+    let (&[ragged], groups @ ([] | [_])) = (&*numbers.lhs_ragged_dimensions, &*numbers.rhs_group_dimensions)
+    else {
+        return Err(error!(
+            InvalidArgument,
+            "ragged-dot needs one entry in lhs_ragged_dims, and at most one in rhs_group_dims"
+        ));
+    };
+    // Text gives the other dimensions in the attributes of a plain dot.
+    let dot = dot(numbers.dot_dimension_numbers.as_ref().or(fields.dot_dimension_numbers.as_ref()))?;
+    Ok(RaggedDot {
+        dot: Dot { element_type, ..dot },
+        ragged_dimension: natural(ragged)?,
+        group_dimension: naturals(groups)?.pop(),
+    })
+}
+
+fn dot(numbers: Option<&xla::DotDimensionNumbers>) -> Result<Dot> {
+    let numbers = numbers.cloned().unwrap_or_default();
     Ok(Dot {
         left_contracting_dimensions: naturals(&numbers.lhs_contracting_dimensions)?,
         right_contracting_dimensions: naturals(&numbers.rhs_contracting_dimensions)?,

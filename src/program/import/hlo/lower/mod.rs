@@ -5,6 +5,7 @@ mod asynchronous;
 mod collectives;
 mod comparison;
 mod groups;
+mod host_calls;
 mod local;
 mod pairing;
 mod regions;
@@ -12,11 +13,12 @@ mod unsupported;
 
 use std::collections::{HashMap, HashSet};
 
-use self::asynchronous::Channels;
+use self::asynchronous::{Channels, OpenReceive};
 use self::pairing::{OpenStarts, Pairing};
 use self::regions::Meshes;
 use self::unsupported::Unsupported;
 use super::instruction::{HloInstruction, HloLayout, natural};
+use super::origins::{StackFrames, inherit_origins};
 use super::xla;
 use crate::error::{Quoted, Result, check_name, counted, error, require};
 use crate::program::compile::NODES_MAX;
@@ -45,6 +47,8 @@ pub(super) struct ComputationScope {
     /// For each instruction so far, by its name, the index of its node and its layout.
     known: HashMap<String, (usize, HloLayout)>,
     starts: OpenStarts,
+    /// By their names, the receives that have started here and are not done.
+    open_receives: HashMap<String, OpenReceive>,
 }
 
 impl ComputationScope {
@@ -58,6 +62,9 @@ impl ComputationScope {
 /// computation, and then `finish`.
 pub(super) struct ModuleLowering {
     graph: Graph,
+    pub(super) frames: StackFrames,
+    /// The messages of each host callback that only raises an error, by its index.
+    pub(super) failures: HashMap<usize, Vec<String>>,
     is_scheduled: bool,
     meshes: Meshes,
     channels: Channels,
@@ -87,6 +94,8 @@ impl ModuleLowering {
                 entry: None,
                 source,
             },
+            frames: StackFrames::default(),
+            failures: HashMap::new(),
             is_scheduled: header.is_scheduled,
             meshes: Meshes::new(&header.attributes)?,
             channels: Channels::default(),
@@ -106,6 +115,10 @@ impl ModuleLowering {
         let copies = if instruction.fields.opcode == "constant" { 0 } else { COPIES_MAX };
         heap::expect(copies * heap::used().live.saturating_sub(self.heap_bytes) as usize)?;
         self.sharded_over = self.sharded_over.max(instruction.sharded_over);
+        self.graph
+            .source
+            .origins
+            .extend(self.frames.origin(&instruction.metadata).map(|origin| (instruction.offset, origin)));
         let added =
             InstructionLowering { module: self, scope, instruction: &instruction, part_count: 0 }.add();
         let added = added.map_err(|error| {
@@ -128,7 +141,7 @@ impl ModuleLowering {
             return Err(error!(InvalidArgument, "computation {} has no instructions", Quoted(&name)));
         };
         self.pairing.close(&name, scope.starts, root.as_ref().unwrap_or(&last.name), &self.graph.source)?;
-        self.channels.close(&name);
+        self.channels.close(&name, self.graph.computations.len(), scope.open_receives);
         let computation = Computation { name, nodes: scope.nodes, root };
         if collectives::is_sum(&computation) {
             self.sums.insert(computation.name.clone());
@@ -139,9 +152,11 @@ impl ModuleLowering {
 
     /// Makes the checks that need the whole module, and returns its graph.
     pub(super) fn finish(mut self, entry: Option<String>) -> Result<Graph> {
+        inherit_origins(&mut self.graph)?;
         self.unsupported.check(&self.graph.source)?;
         self.pairing.finish(&self.graph.source)?;
         self.channels.connect(&mut self.graph)?;
+        asynchronous::match_by_pairs(&mut self.graph);
         let ops = || self.graph.computations.iter().flat_map(|it| &it.nodes).map(|node| &node.op);
         let devices = self.meshes.device_count().max(self.sharded_over);
         // A module that has shardings but no op between devices is still a program for one big device.

@@ -113,7 +113,13 @@ impl InstructionLowering<'_> {
                 let k = self.array(values)?.dimensions().last().copied().unwrap_or(0);
                 self.applied(Op::TopK { k, largest: true })
             }
-            _ => return Ok(None),
+            "xla_ffi_python_cpu_callback" | "xla_ffi_partitioned_python_cpu_callback" => {
+                return self.callback(shape);
+            }
+            target => {
+                let routine = target.strip_prefix("lapack_").and_then(|rest| rest.strip_suffix("_ffi"));
+                return routine.map_or(Ok(None), |routine| self.lapack(routine, shape));
+            }
         }))
     }
 

@@ -6,14 +6,15 @@ use std::fmt::Write;
 use crate::error::{Quoted, Result, error};
 use crate::program::graph::SourceText;
 use crate::program::import::hlo::instruction::HloInstruction;
+use crate::program::spelling::suggestion;
 
 /// The most ops that the error lists.
 const LISTED_MAX: usize = 100;
 
-const CALLBACK: &str = "A host callback needs Python, which workers do not have. Remove jax.debug.print, \
-    jax.debug.callback, pure_callback and io_callback, and return those values as results.";
-const LIBRARY: &str = "XLA leaves linear algebra to a library on the host. Compute it outside the program, and pass \
-    the result as an argument.";
+const CALLBACK: &str = "Workers have no Python, so a host callback cannot give results to the program. Compute them \
+    before the run, and pass them as arguments. Callbacks that only report, such as jax.debug.print, do work.";
+const LIBRARY: &str =
+    "This form of a LAPACK or BLAS call is from an old JAX. Export the program with a newer one.";
 const PARTITIONER: &str = "These shard_map regions are for the older GSPMD partitioner. Export with \
     jax.config.update(\"jax_use_shardy_partitioner\", True), or after jax.jit(f).lower(...).compile().";
 
@@ -21,6 +22,8 @@ const PARTITIONER: &str = "These shard_map regions are for the older GSPMD parti
 struct UnsupportedOp {
     /// How the error describes it.
     op: String,
+    /// The opcode, if it may be a misspelling.
+    unknown_opcode: Option<String>,
     /// The name of the first instruction that has it.
     name: String,
     offset: usize,
@@ -44,9 +47,7 @@ impl Unsupported {
         let op = match fields.opcode.as_str() {
             _ if !target.is_empty() => format!("custom call {}", Quoted(target)),
             _ if fields.is_host_transfer => format!("op {opcode} with the host"),
-            _ if fields.has_dynamic_root => format!("op {opcode} with a dynamic root"),
-            "async-start" => format!("op {opcode} around a recv"),
-            name if name.starts_with("collective-permute") => format!("op {opcode} in place"),
+            "collective-permute" | "collective-permute-start" => format!("op {opcode} in place"),
             _ => format!("op {opcode}"),
         };
         let advice = match fields.opcode.as_str() {
@@ -60,7 +61,13 @@ impl Unsupported {
             Some(&place) => self.uses[place].others += 1,
             None => {
                 self.places.insert(op.clone(), self.uses.len());
-                self.uses.push(UnsupportedOp { op, name: fields.name.clone(), offset: *offset, others: 0 });
+                self.uses.push(UnsupportedOp {
+                    unknown_opcode: (op == format!("op {opcode}")).then(|| fields.opcode.clone()),
+                    op,
+                    name: fields.name.clone(),
+                    offset: *offset,
+                    others: 0,
+                });
             }
         }
     }
@@ -69,10 +76,12 @@ impl Unsupported {
     pub(super) fn check(&self, source: &SourceText) -> Result<()> {
         let Some(first) = self.uses.first() else { return Ok(()) };
         let mut text = String::new();
-        for UnsupportedOp { op, name, offset, others } in self.uses.iter().take(LISTED_MAX) {
+        for UnsupportedOp { op, unknown_opcode, name, offset, others } in self.uses.iter().take(LISTED_MAX) {
             let line = source.line_at(*offset).map(|line| format!("line {line}, ")).unwrap_or_default();
             let more = if *others > 0 { format!(" and {others} more") } else { String::new() };
             _ = write!(text, "\n  {op}: {line}node {}{more}", Quoted(name));
+            text.extend(source.origins.get(offset).map(|origin| format!(", from {origin}")));
+            text.extend(unknown_opcode.as_ref().map(|opcode| suggestion(opcode, super::local::opcodes())));
         }
         if let more @ 1.. = self.uses.len().saturating_sub(LISTED_MAX) {
             _ = write!(text, "\n  and {more} more");

@@ -1,20 +1,23 @@
 //! Reads the attributes that follow an instruction's operands. An attribute that is unknown, or that its op does not
 //! take, is an error.
 
+use super::vocabulary::attributes_of;
 use super::{Parser, groups, values};
 use crate::error::{Quoted, Result, error, require};
 use crate::program::import::hlo::cursor::TextCursor;
 use crate::program::import::hlo::instruction::HloInstruction;
+use crate::program::import::hlo::origins::metadata_from_text;
 use crate::program::import::hlo::xla;
 use crate::program::import::hlo::xla::hlo_instruction_proto::SliceDimensions;
 use crate::program::import::hlo::xla::padding_config::PaddingConfigDimension;
 use crate::program::import::hlo::xla::precision_config::Algorithm;
+use crate::program::import::hlo::xla::triangular_solve_options::Transpose;
+use crate::program::spelling::suggestion;
 
 /// Attributes that are skipped. They do not change a result, or only in a way that crossrep makes no promise about.
-const IGNORED: [&str; 27] = [
+const IGNORED: [&str; 25] = [
     "api_version",
     "async_execution_thread",
-    "backend_config",
     "called_computations",
     "constrain_layout",
     "cross_program_prefetch_index",
@@ -25,7 +28,6 @@ const IGNORED: [&str; 27] = [
     "is_composite",
     "is_stable",
     "kind",
-    "metadata",
     "operand_layout_constraints",
     "operand_precision",
     "origin",
@@ -43,7 +45,10 @@ const IGNORED: [&str; 27] = [
 
 /// Opcodes, each with an attribute that it must have. Without this check, a missing one would silently count as 0 or as
 /// empty.
-const REQUIRED: [(&str, &str); 9] = [
+const REQUIRED: [(&str, &str); 12] = [
+    ("fft", "fft_type"),
+    ("rng-bit-generator", "algorithm"),
+    ("scan", "num_carries"),
     ("collective-permute", "source_target_pairs"),
     ("collective-permute-start", "source_target_pairs"),
     ("gather", "index_vector_dim"),
@@ -54,84 +59,6 @@ const REQUIRED: [(&str, &str); 9] = [
     ("scatter", "index_vector_dim"),
     ("topk", "k"),
 ];
-
-/// Whether an op takes an attribute that the importer reads. On any other op the attribute would have no effect, which
-/// is probably a mistake.
-fn takes(opcode: &str, attribute: &str) -> bool {
-    let op = ["-start", "-update", "-done"].iter().find_map(|end| opcode.strip_suffix(end)).unwrap_or(opcode);
-    let has_groups = matches!(
-        op,
-        "all-gather"
-            | "all-reduce"
-            | "all-to-all"
-            | "collective-broadcast"
-            | "ragged-all-to-all"
-            | "reduce-scatter"
-    );
-    let ops: &[&str] = match attribute {
-        "control-predecessors" | "frontend_attributes" | "sharding" => return true,
-        "replica_groups" | "use_global_device_ids" => return has_groups,
-        "channel_id" => return has_groups || matches!(op, "collective-permute" | "recv" | "send"),
-        "has_dynamic_root" => &["collective-broadcast"],
-        "source_target_pairs" => &["collective-permute"],
-        "is_host_transfer" => &["recv", "send"],
-        "to_apply" => &[
-            "all-reduce",
-            "call",
-            "custom-call",
-            "map",
-            "reduce",
-            "reduce-scatter",
-            "reduce-window",
-            "scatter",
-            "sort",
-        ],
-        "calls" => &["async", "fusion"],
-        "body" | "condition" => &["while"],
-        "select" | "scatter" => &["select-and-scatter"],
-        "branch_computations" | "true_computation" | "false_computation" => &["conditional"],
-        "dimensions" => &[
-            "all-gather",
-            "all-to-all",
-            "broadcast",
-            "concatenate",
-            "map",
-            "ragged-all-to-all",
-            "reduce",
-            "reduce-scatter",
-            "reverse",
-            "sort",
-            "transpose",
-        ],
-        "index" => &["get-tuple-element"],
-        "iota_dimension" => &["iota"],
-        "exponent_bits" | "mantissa_bits" => &["reduce-precision"],
-        "direction" | "order" | "type" => &["compare"],
-        "k" | "largest" => &["topk"],
-        "custom_call_target" | "literal" => &["custom-call"],
-        "slice" => &["slice"],
-        "dynamic_slice_sizes" => &["dynamic-slice"],
-        "padding" => &["pad"],
-        "window" => &["convolution", "reduce-window", "select-and-scatter"],
-        "batch_group_count" | "dim_labels" | "feature_group_count" => &["convolution"],
-        "lhs_batch_dims" | "lhs_contracting_dims" | "rhs_batch_dims" | "rhs_contracting_dims" => &["dot"],
-        "algorithm" => &["convolution", "dot"],
-        "slice_sizes" => &["collective-permute", "gather"],
-        "index_vector_dim" => &["gather", "scatter"],
-        "collapsed_slice_dims"
-        | "offset_dims"
-        | "operand_batching_dims"
-        | "start_index_map"
-        | "start_indices_batching_dims" => &["gather"],
-        "input_batching_dims"
-        | "inserted_window_dims"
-        | "scatter_dims_to_operand_dims"
-        | "scatter_indices_batching_dims"
-        | "update_window_dims" => &["scatter"],
-        _ => &[],
-    };
-    ops.contains(&op)
-}
 
 impl Parser<'_> {
     /// Reads an instruction's attributes, unless it is one that may have none. A wrong or missing one is recorded in
@@ -149,7 +76,7 @@ impl Parser<'_> {
                 self.cursor.raw()?;
             }
             let opcode = &instruction.fields.opcode;
-            if is_known && !takes(opcode, name) {
+            if is_known && !attributes_of(opcode).any(|it| it == name) {
                 instruction.attribute_error =
                     Some(error!(InvalidArgument, "{opcode} takes no attribute {name}"));
             }
@@ -157,8 +84,11 @@ impl Parser<'_> {
                 require!(!seen.contains(&name), "the attribute {name} is given twice");
                 seen.push(name);
             } else {
-                instruction.attribute_error =
-                    Some(error!(InvalidArgument, "the attribute {} is unknown", Quoted(name)));
+                // A module could have any number of unknown ones, and only one is reported.
+                instruction.attribute_error.get_or_insert_with(|| {
+                    let suggestion = suggestion(name, attributes_of(opcode).chain(IGNORED));
+                    error!(InvalidArgument, "the attribute {} is unknown{suggestion}", Quoted(name))
+                });
             }
         }
         let is_missing =
@@ -213,6 +143,33 @@ fn setting(cursor: &mut TextCursor<'_>, name: &str, instruction: &mut HloInstruc
         "direction" => fields.comparison_direction = cursor.word("a direction")?.to_owned(),
         "type" => fields.comparison_type = cursor.word("a type of comparison")?.to_owned(),
         "order" => fields.comparison_order = cursor.word("an order of comparison")?.to_owned(),
+        "num_carries" => fields.num_carries = cursor.integer()?,
+        "is_reverse" => fields.is_reverse = cursor.boolean()?,
+        "lower" if fields.opcode == "cholesky" => {
+            fields.cholesky_options.get_or_insert_default().lower = cursor.boolean()?
+        }
+        "lower" => fields.triangular_solve_options.get_or_insert_default().lower = cursor.boolean()?,
+        "left_side" => {
+            fields.triangular_solve_options.get_or_insert_default().left_side = cursor.boolean()?
+        }
+        "unit_diagonal" => {
+            fields.triangular_solve_options.get_or_insert_default().unit_diagonal = cursor.boolean()?
+        }
+        "transpose_a" => {
+            let transpose = cursor.parsed("NO_TRANSPOSE, TRANSPOSE or ADJOINT", Transpose::from_str_name)?;
+            fields.triangular_solve_options.get_or_insert_default().set_transpose_a(transpose);
+        }
+        "fft_type" => {
+            fields.set_fft_type(cursor.parsed("FFT, IFFT, RFFT or IRFFT", xla::FftType::from_str_name)?)
+        }
+        "algorithm" if fields.opcode == "rng-bit-generator" => {
+            let known = |word: &str| xla::RandomAlgorithm::from_str_name(&word.to_ascii_uppercase());
+            fields.set_rng_algorithm(cursor.parsed("rng_default, rng_philox or rng_three_fry", known)?);
+        }
+        "backend_config" if fields.opcode != "custom-call" => _ = cursor.raw()?,
+        "backend_config" if cursor.is_at("\"") => fields.backend_config = cursor.string()?.into(),
+        "backend_config" => fields.backend_config = cursor.raw()?.to_owned().into(),
+        "metadata" => instruction.metadata = metadata_from_text(cursor.raw()?),
         "algorithm" => {
             let known = |word: &str| Algorithm::from_str_name(&format!("ALG_{}", word.to_ascii_uppercase()));
             let algorithm = cursor.parsed("a known algorithm", known)?;
@@ -229,7 +186,11 @@ fn setting(cursor: &mut TextCursor<'_>, name: &str, instruction: &mut HloInstruc
         "padding" => fields.padding_config = Some(padding(cursor)?),
         "window" => fields.window = Some(window(cursor)?),
         "dim_labels" => fields.convolution_dimension_numbers = Some(labels(cursor.raw()?)?),
-        "sharding" => instruction.sharded_over = sharded_over(cursor.raw()?),
+        "sharding" => {
+            let sharding = cursor.raw()?;
+            (instruction.sharded_over, instruction.is_on_one_device) =
+                (sharded_over(sharding), sharding.contains("maximal"));
+        }
         "literal" => _ = values::shape(cursor).and_then(|_| cursor.raw())?,
         // This marks a collective permute that works in place, which is then refused as unsupported.
         "slice_sizes" if fields.opcode != "gather" => {
@@ -257,6 +218,13 @@ fn list<'a>(name: &str, fields: &'a mut xla::HloInstructionProto) -> Option<&'a 
         }
         "lhs_batch_dims" => &mut fields.dot_dimension_numbers.get_or_insert_default().lhs_batch_dimensions,
         "rhs_batch_dims" => &mut fields.dot_dimension_numbers.get_or_insert_default().rhs_batch_dimensions,
+        "lhs_ragged_dims" => {
+            &mut fields.ragged_dot_dimension_numbers.get_or_insert_default().lhs_ragged_dimensions
+        }
+        "rhs_group_dims" => {
+            &mut fields.ragged_dot_dimension_numbers.get_or_insert_default().rhs_group_dimensions
+        }
+        "fft_length" => &mut fields.fft_length,
         "offset_dims" | "update_window_dims" => &mut indexing(fields).offset_dims,
         "collapsed_slice_dims" | "inserted_window_dims" => &mut indexing(fields).collapsed_slice_dims,
         "start_index_map" | "scatter_dims_to_operand_dims" => &mut indexing(fields).start_index_map,

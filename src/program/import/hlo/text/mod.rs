@@ -3,18 +3,20 @@
 mod attributes;
 mod groups;
 mod values;
+mod vocabulary;
 
 use std::sync::Arc;
 
 use super::cursor::TextCursor;
 use super::instruction::{HloInstruction, NESTING_MAX, too_deep};
 use super::lower::{ComputationScope, ModuleHeader, ModuleLowering};
-use super::stable_hlo;
+use super::origins::{self, StackFrames};
+use super::{stable_hlo, xla};
 use crate::error::{Error, Quoted, Result, error, require};
 use crate::program::graph::{Graph, SourceText};
 use crate::system::heap;
 
-/// The headings of the tables of source locations that XLA prints before the computations. They are skipped.
+/// The headings of the tables of source locations that XLA prints before the computations.
 const DEBUG_TABLES: [&str; 4] = ["FileNames", "FunctionNames", "FileLocations", "StackFrames"];
 
 /// The attributes of a module that cannot change a result.
@@ -40,7 +42,7 @@ const STABLE_HLO_STARTS: [&str; 6] =
 /// Imports a module.
 pub(super) fn read(text: &Arc<str>) -> Result<Graph> {
     let mut cursor = TextCursor::new(text);
-    let source = SourceText(Some(Arc::clone(text)));
+    let source = SourceText { text: Some(Arc::clone(text)), ..SourceText::default() };
     if STABLE_HLO_STARTS.iter().any(|start| cursor.is_at(start)) {
         return Err(stable_hlo());
     }
@@ -108,17 +110,24 @@ impl Parser<'_> {
         }
     }
 
+    fn debug_tables(&mut self) -> Result<()> {
+        let mut index = xla::StackFrameIndexProto::default();
+        while DEBUG_TABLES.contains(&self.cursor.peek_word()) && !self.cursor.is_at_word_before("{") {
+            let table = self.cursor.raw()?;
+            while self.cursor.integer().is_ok() {
+                heap::check()?;
+                origins::add_row(&mut index, table, self.cursor.raw()?);
+            }
+        }
+        self.lowering.frames = StackFrames::new(&index)?;
+        Ok(())
+    }
+
     /// Reads all computations, and returns the name of the one that is marked `ENTRY`, if any.
     fn computations(&mut self) -> Result<Option<String>> {
         let mut entry = None;
+        self.debug_tables()?;
         loop {
-            if DEBUG_TABLES.contains(&self.cursor.peek_word()) && !self.cursor.is_at_word_before("{") {
-                self.cursor.raw()?;
-                while self.cursor.integer().is_ok() {
-                    self.cursor.raw()?;
-                }
-                continue;
-            }
             let is_entry = self.cursor.eat_word("ENTRY");
             let name = self.cursor.name().map_err(|_| self.cursor.expected("a computation"))?;
             require!(!is_entry || entry.replace(name.clone()).is_none(), "two computations are marked ENTRY");

@@ -6,6 +6,7 @@ use crate::program::import::hlo::cursor::TextCursor;
 use crate::program::import::hlo::instruction::{
     HloLayout, Literal, NESTING_MAX, array_shape, dynamic_shape, too_deep, unknown_type,
 };
+use crate::program::spelling::suggestion;
 use crate::system::heap;
 use crate::tensor::{ElementType, Exact, Shape, Tensor};
 
@@ -33,7 +34,10 @@ fn nested_shape(cursor: &mut TextCursor<'_>, depth: usize) -> Result<(ValueShape
     let shape = match ElementType::ALL.into_iter().find(|element_type| element_type.name() == name) {
         Some(element_type) => array_shape(element_type, &dimensions)?,
         None if name == "token" => ValueShape::Tuple(Vec::new()),
-        None => return Err(unknown_type(Quoted(name))),
+        None => {
+            return Err(unknown_type(Quoted(name))
+                .followed_by(suggestion(name, ElementType::ALL.map(ElementType::name))));
+        }
     };
     Ok((shape, layout(cursor)?))
 }
@@ -57,9 +61,9 @@ fn layout(cursor: &mut TextCursor<'_>) -> Result<HloLayout> {
     let mut is_tiled = false;
     if cursor.eat(":") {
         while !cursor.is_at("}") {
-            // Tiles, a memory space and padding at the end leave the values as they are.
-            let attribute = cursor.parsed("T, S or L, the supported attributes of a layout", |word| {
-                ["T", "S", "L"].contains(&word).then_some(word)
+            // Tiles, a memory space, packing and padding at the end leave the values as they are.
+            let attribute = cursor.parsed("T, S, E or L, the supported attributes of a layout", |word| {
+                ["T", "S", "E", "L"].contains(&word).then_some(word)
             })?;
             is_tiled |= attribute == "T";
             while cursor.is_at("(") {

@@ -161,7 +161,7 @@ impl World {
                         .for_each(SimulatedWorker::lose_coordinator);
                 }
                 // Its farewell is still there for it to fetch.
-                Effect::Drained { .. } => {}
+                Effect::Drained { .. } | Effect::CallbacksCame => {}
                 Effect::RunFinished { run, description, outcome } => {
                     assert!(self.unanswered.remove(&run.0), "a run has ended twice");
                     assert!(

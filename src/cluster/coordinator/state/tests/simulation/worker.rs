@@ -140,7 +140,9 @@ impl SimulatedWorker {
         let (connection, ends) = (self.connection.as_mut().unwrap(), now + TICK * random.u32(..6));
         match command {
             Command::Welcome(welcome) => self.hello.incarnation = welcome.incarnation,
-            Command::Host(_) | Command::Dismiss(_) | Command::Farewell(_) => unreachable!(),
+            Command::CallbacksRead(_) | Command::Host(_) | Command::Dismiss(_) | Command::Farewell(_) => {
+                unreachable!()
+            }
             Command::Measure(_) | Command::Draining(_) | Command::Allowance(_) => {}
             Command::Reserve(holding) => {
                 let reserved = pool::Reserved { buffer: holding.buffer.clone(), failure: None };
