@@ -10,7 +10,6 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import optax
-from flax import nnx
 from numpyro import infer
 
 PROGRAMS = {}
@@ -91,16 +90,9 @@ def flax_orthogonal_initialisation():
 
 
 @program
-def flax_nnx_with_optimizer():
-    model = nnx.Sequential(nnx.Linear(5, 7, rngs=nnx.Rngs(0)), nnx.tanh, nnx.Linear(7, 2, rngs=nnx.Rngs(1)))
-    graph, state = nnx.split((model, nnx.Optimizer(model, optax.sgd(0.1, 0.9), wrt=nnx.Param)))
-
-    def step(state, x):
-        model, optimizer = nnx.merge(graph, state)
-        optimizer.update(model, nnx.grad(lambda model: jnp.mean(model(x) ** 2))(model))
-        return nnx.state((model, optimizer))
-
-    return step, (state, normal(4, 5))
+def flax_rematerialised_stack():
+    stack = nn.remat_scan(nn.Dense, lengths=(2, 3))
+    return training_step(stack(5, dtype=jnp.float32), normal(4, 5))
 
 
 def optimizing(optimizer):
@@ -235,12 +227,12 @@ def sampling(kernel):
 
 @program
 def numpyro_nuts():
-    return sampling(infer.NUTS(regression, 0.02, adapt_step_size=False, dense_mass=True, max_tree_depth=3))
+    return sampling(infer.NUTS(regression, step_size=0.02, adapt_step_size=False, dense_mass=True, max_tree_depth=3))
 
 
 @program
 def numpyro_hmc():
-    return sampling(infer.HMC(regression, 0.02, adapt_step_size=False, num_steps=4, trajectory_length=None))
+    return sampling(infer.HMC(regression, step_size=0.02, adapt_step_size=False, num_steps=4, trajectory_length=None))
 
 
 @program

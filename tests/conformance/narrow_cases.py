@@ -24,7 +24,9 @@ def narrow_integers(corpus, name):
         ops = [lax.add, lax.sub, lax.mul, lax.max, lax.bitwise_xor, lax.lt]
         ops += [lax.shift_left, lax.shift_right_logical, lax.shift_right_arithmetic]
         results = [*(op(x, y) for op in ops), lax.neg(x), lax.bitwise_not(x), floats.astype(dtype)]
-        return [it.astype(np.int8) for it in (*results, lax.reduce_max(y, (0,)), lax.sort(y[::-1, 0]))]
+        # XLA's sort of two bits gives wrong answers.
+        results += [lax.reduce_max(y, (0,)), *([lax.sort(x[0])] if limits.bits > 2 else [])]
+        return [it.astype(np.int8) for it in results]
 
     floats = np.float32([-100, -8.5, -1.9, -0.5, 0.9, 1.5, 7.9, 15.5, 300, np.inf, np.nan])
     arguments = [np.int8([*every, -128, 17, 127]), floats]

@@ -25,7 +25,7 @@ use self::native::HotLoop;
 pub(crate) use self::signature::{Parameter, ProgramSignature};
 use self::traffic::Traffic;
 pub(crate) use self::verify::NODES_MAX;
-use super::graph::{Builder, Graph, Node};
+use super::graph::{Builder, Graph, Node, ValueShape};
 use crate::error::Result;
 use crate::tensor::Shape;
 
@@ -38,8 +38,8 @@ pub(crate) struct Program {
     pub(crate) signature: ProgramSignature,
     /// The steps of the entry computation.
     pub(super) entry: Body,
-    /// Whether the entry computation's result is a tuple, as opposed to one array.
-    pub(super) gives_tuple: bool,
+    /// The shape of the entry computation's result, before its tuples are flattened.
+    result_shape: ValueShape,
     /// The route of every send and receive.
     pub(super) routes: Vec<Route>,
     /// The part of the signature's `peak_bytes` that is for the arrays that a device has sent, until they have gone.

@@ -3,7 +3,9 @@
 mod collectives;
 mod evaluation;
 mod fuzz;
+mod rare_ops;
 mod refusals;
+mod same_bits;
 
 use std::sync::Arc;
 
@@ -12,7 +14,8 @@ use super::compile::body::{Action, Body, Step};
 use super::compile::compute::Compute;
 use super::file as graph_file;
 use super::graph::Graph;
-use super::run::{DeviceArgument, evaluate};
+use super::kernel::Cores;
+use super::run::{DeviceArgument, Supervision, evaluate};
 use crate::collective::engine::testing::{Wiring, engines, on_each};
 use crate::error::Result;
 use crate::tensor::Tensor;
@@ -30,14 +33,28 @@ fn verify(replicas: usize, nodes: &str) -> Result<Program> {
     Program::compile(&parse(&format!("computations {{ {nodes} }}"))?, Some(replicas), None)
 }
 
+fn compile_hlo(text: &str) -> Program {
+    Program::compile(&Graph::from_hlo_text(text).unwrap(), None, None).unwrap()
+}
+
 /// Runs every device. Like a worker, it stops them all with the first error, which it returns.
 pub(crate) fn run(program: &Program, arguments: &[Vec<Tensor>]) -> Result<Vec<Vec<Tensor>>> {
+    run_on_cores(program, arguments, None)
+}
+
+/// Like [`run`], as if each device had this many cores to itself.
+fn run_on_cores(
+    program: &Program,
+    arguments: &[Vec<Tensor>],
+    cores: Option<usize>,
+) -> Result<Vec<Vec<Tensor>>> {
+    let cores = cores.map(|of_device| Cores { of_device, of_process: usize::MAX });
     let mut engines = engines(&Wiring::InProcess.nodes(program.signature.device_count()));
     let signals: Vec<_> = engines.iter().map(|engine| Arc::clone(engine.signal())).collect();
     let results = on_each(engines.iter_mut().collect(), |device, engine| {
         let tensors = arguments.get(device).cloned().unwrap_or_default();
         let arguments = tensors.into_iter().map(|tensor| DeviceArgument { tensor, tiling: None }).collect();
-        evaluate(program, device, arguments, engine, &Default::default(), None)
+        evaluate(program, device, arguments, engine, &Supervision { cores, ..Supervision::default() }, None)
             .inspect_err(|error| signals.iter().for_each(|signal| signal.abort(error.clone())))
     });
     signals[0].check()?;

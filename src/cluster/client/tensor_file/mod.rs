@@ -146,7 +146,11 @@ mod tests {
                 }
             }
         }
-        assert_eq!(refused, ["c128.safetensors", "f8e5m2.npz", "f8e4m3fn.npz"]);
+        let only_safetensors = "f8e5m2 f8e4m3fn f8e5m2fnuz f8e4m3fnuz f8e8m0fnu".split(' ');
+        let neither = "f8e4m3 f8e3m4 f8e4m3b11fnuz f8e5m3fnu f4e2m1fn s4 u4 s2 u2".split(' ');
+        let in_no_npz = only_safetensors.chain(neither.clone()).map(|name| format!("{name}.npz"));
+        let in_no_safetensors = neither.chain(["c128"]).map(|name| format!("{name}.safetensors"));
+        assert_eq!(HashSet::<String>::from_iter(refused), in_no_npz.chain(in_no_safetensors).collect());
     }
 
     #[test]

@@ -73,8 +73,7 @@ impl Program {
             totals: BodyTotals::default(),
         };
 
-        let (mut emitter, result) = verifier.emit(entry)?;
-        let gives_tuple = matches!(result, ValueShape::Tuple(_));
+        let (mut emitter, result_shape) = verifier.emit(entry)?;
         let is_on_whole_arrays = nodes().any(|node| matches!(node.op, Op::Split(_) | Op::Join(_)));
         let (parameters, results) = if is_on_whole_arrays {
             emitter.keep_tiles()?
@@ -125,7 +124,7 @@ impl Program {
             callback_bytes,
             depends_on_cpu,
         };
-        Ok(Self { signature, entry: emitter.body, gives_tuple, routes, send_bytes, hot_loops })
+        Ok(Self { signature, entry: emitter.body, result_shape, routes, send_bytes, hot_loops })
     }
 }
 

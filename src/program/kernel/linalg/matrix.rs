@@ -203,7 +203,13 @@ impl<'a, T: Scalar> Matrix<'a, T> {
                 columns,
             });
         let parts = if T::IS_COMPLEX { 2 } else { 1 };
-        let output = MatMut::from_column_major_slice_with_stride_mut(cast_slice_mut(self.values), parts * self.rows, self.columns, parts * self.stride).transpose_mut();
+        let output = MatMut::from_column_major_slice_with_stride_mut(
+            cast_slice_mut(self.values),
+            parts * self.rows,
+            self.columns,
+            parts * self.stride,
+        )
+        .transpose_mut();
         if !T::IS_COMPLEX {
             return matmul::multiply(first, second, output, update, team);
         }

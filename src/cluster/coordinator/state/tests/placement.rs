@@ -152,3 +152,20 @@ fn a_taken_name_gets_a_number() {
             .eq(["w0", "w0-2", "w0-3"])
     );
 }
+
+#[test]
+fn a_run_whose_bits_depend_on_the_cpu_stays_on_one_kind() {
+    let mut pool = TestPool::new(&[]);
+    for (number, kind) in ["old", "new", "old"].into_iter().enumerate() {
+        pool.join(WorkerRegistration { cpu_kind: kind.to_owned(), ..registration(number, 1, 100) });
+    }
+    let mut submit = |devices| {
+        let mut submission = pool.submission(devices, 1, &[]);
+        Arc::get_mut(&mut submission.program).unwrap().signature.depends_on_cpu = true;
+        pool.submit(submission)
+    };
+    let refusal = submit(3).unwrap_err().to_string();
+    assert!(refusal.contains(r#"one kind of CPU, and it has "new", "old""#), "{refusal}");
+    let run = submit(2).unwrap();
+    assert_eq!(pool.placement(run), "w0[0] w2[1]");
+}

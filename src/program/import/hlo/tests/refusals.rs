@@ -22,7 +22,9 @@ const INSTRUCTIONS: &str = r#"
     s32[2] fma(x, x, x) => fma is not defined for s32
     s32[2] constant({...}) => the text leaves out this constant's values; export the module as a .pb file
     s32[<=2] negate(x) => dynamic dimensions are not supported
-    s4[2] convert(x) => the element type "s4" is not supported
+    s1[2] convert(x) => the element type "s1" is not supported
+    s32[2] custom-call(x), custom_call_target="lapack_sgetrf_ffi", backend_config={a=1} => backend_config: the setting "a"
+    s32[2] cholesky(x) => it takes matrices of f32, f64, c64 or c128
     s32[2]{1} negate(x) => the layout of s32[2] must list each dimension once"#;
 
 #[test]
@@ -36,13 +38,13 @@ fn a_bad_instruction_is_quoted_with_its_line() {
 
 #[test]
 fn unsupported_ops_are_listed_at_once() {
-    let body = r#"a = s32[2] fft(x), fft_type=FFT, fft_length={2}
-        b = s32[2] custom-call(a), custom_call_target="xla_ffi_python_cpu_callback"
-        c = s32[2] fft(b), fft_type=FFT, fft_length={2}"#;
+    let body = r#"a = s32[2] rng(x, x), distribution=rng_uniform
+        b = s32[2] custom-call(a), custom_call_target="xla_ffi_python_cpu_callback", backend_config={index = 0 : ui64}
+        c = s32[2] rng(b, b), distribution=rng_uniform"#;
     let listed = r#"the module has ops that crossrep cannot run:
-  op "fft": line 10, node "a" and 1 more
+  op "rng": line 10, node "a" and 1 more
   custom call "xla_ffi_python_cpu_callback": line 11, node "b"
-A host callback needs Python"#;
+Workers have no Python"#;
     let message = refusal(&module(1, "", body));
     assert!(message.starts_with(listed), "{message}");
 }

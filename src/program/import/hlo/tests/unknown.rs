@@ -114,8 +114,8 @@ fn an_unsupported_field_and_an_unknown_enum_value_are_named() {
             "node \"one\": field 98 (sparsity_config) of xla.HloInstructionProto",
         ),
         (
-            in_instruction(&[3, 5], number(7, 4)),
-            "shape: layout: field 7 (element_size_in_bits) of xla.LayoutProto",
+            in_instruction(&[3, 5], number(15, 4)),
+            "shape: layout: field 15 (dynamic_shape_metadata_prefix_bytes) of xla.LayoutProto",
         ),
         (in_instruction(&[40], number(1, 77)), "type has the unknown value 77 (field 1 of xla.OpSharding)"),
         (in_instruction(&[51, 1], vec![2, 9]), "operand_precision has the unknown value 9"),
@@ -143,8 +143,8 @@ fn hints_and_empty_fields_pass() {
 
 #[test]
 fn an_unsupported_op_is_named_rather_than_its_fields() {
-    let refusal = Graph::from_hlo_proto(&in_instruction(&[], number(31, 2)).encode("fft")).unwrap_err();
-    assert!(refusal.to_string().contains("op \"fft\""), "{refusal}");
+    let refusal = Graph::from_hlo_proto(&in_instruction(&[], number(23, 2)).encode("rng")).unwrap_err();
+    assert!(refusal.to_string().contains("op \"rng\""), "{refusal}");
 }
 
 #[test]
