@@ -100,7 +100,9 @@ def transformer_step(shrink: int) -> Model:
         for qkv, out, up, down in layers:
             key, *keys = jax.random.split(key, 4)
             q, k, v = jnp.split((jax.nn.standardize(x) @ qkv).reshape(*x.shape[:2], 3 * heads, -1), 3, axis=2)
-            weights = dropout(keys[0], jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", q, k) / q.shape[-1] ** 0.5))
+            weights = dropout(
+                keys[0], jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", q, k) / q.shape[-1] ** 0.5)
+            )
             x += dropout(keys[1], jnp.einsum("bhqk,bkhd->bqhd", weights, v).reshape(x.shape) @ out)
             x += dropout(keys[2], jax.nn.gelu(jax.nn.standardize(x) @ up) @ down)
         return (x**2).mean()
@@ -141,7 +143,9 @@ def stencil(shrink: int) -> Model:
     def run(grid: jax.Array) -> Any:
         return lax.fori_loop(0, 50, relax, grid)
 
-    return Model("Stencil with halos", sharded(run, (P("i"),), P("i")), [normal(1024 // shrink, 1024 // shrink)])
+    return Model(
+        "Stencil with halos", sharded(run, (P("i"),), P("i")), [normal(1024 // shrink, 1024 // shrink)]
+    )
 
 
 def monte_carlo(shrink: int) -> Model:

@@ -157,9 +157,17 @@ class Binding:
         for place, expected in zip(self.kept, self._arguments_in_module):
             leaf, dtype = leaves[place], self._arguments[place].dtype
             try:
-                value = _checked_buffer(leaf, dtype) if isinstance(leaf, Buffer) else _as_module_takes(leaf, dtype)
+                value = (
+                    _checked_buffer(leaf, dtype)
+                    if isinstance(leaf, Buffer)
+                    else _as_module_takes(leaf, dtype)
+                )
                 # Either byte order will do.
-                if value.shape != expected.shape or value.dtype.type != expected.dtype.type and value.dtype != expected.dtype:
+                if (
+                    value.shape != expected.shape
+                    or value.dtype.type != expected.dtype.type
+                    and value.dtype != expected.dtype
+                ):
                     raise InvalidArgumentError(f"the program takes {expected}, but got {_type_of(value)}")
             except InvalidArgumentError as error:
                 raise InvalidArgumentError(f"argument {self._names[place]}: {error}") from None

@@ -38,7 +38,9 @@ def to_hlo(data: bytes) -> bytes:
     """Converts StableHLO's text or bytecode to an `HloModuleProto`."""
     convert = _jax()._src.lib._jax.mlir.mlir_module_to_xla_computation
     try:
-        module: bytes = convert(data, use_tuple_args=False, return_tuple=False).as_serialized_hlo_module_proto()
+        module: bytes = convert(
+            data, use_tuple_args=False, return_tuple=False
+        ).as_serialized_hlo_module_proto()
     except RuntimeError as cause:
         raise InvalidArgumentError(f"jaxlib cannot convert this StableHLO: {cause}") from None
     return module
@@ -49,7 +51,7 @@ def exported_call(data: bytes) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
     jax = _jax()
     try:
         exported = jax.export.deserialize(bytearray(data))
-    except Exception as cause:  # noqa: BLE001  Damage can show as an error of any kind.
+    except Exception as cause:
         raise InvalidArgumentError(f"JAX cannot read this as a file of jax.export: {cause}") from None
     if not all(isinstance(size, int) for array in exported.in_avals for size in array.shape):
         raise InvalidArgumentError(

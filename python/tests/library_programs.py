@@ -37,7 +37,9 @@ def training_step(model, x, **options):
 
     def step(variables, x, key):
         def loss(params):
-            y, state = model.apply(variables | {"params": params}, x, rngs={"dropout": key}, mutable=["batch_stats"], **options)
+            y, state = model.apply(
+                variables | {"params": params}, x, rngs={"dropout": key}, mutable=["batch_stats"], **options
+            )
             return jnp.mean(jnp.square(jax.tree.leaves(y)[-1] - 1)), state
 
         return jax.value_and_grad(loss, has_aux=True)(variables["params"])
@@ -53,13 +55,22 @@ def flax_mlp_with_dropout():
 
 @program
 def flax_convolutions_with_batch_norm():
-    layers = [nn.Conv(6, (3, 3), use_bias=False), nn.BatchNorm(False), nn.relu, lambda x: nn.max_pool(x, (2, 2), (2, 2))]
+    layers = [
+        nn.Conv(6, (3, 3), use_bias=False),
+        nn.BatchNorm(False),
+        nn.relu,
+        lambda x: nn.max_pool(x, (2, 2), (2, 2)),
+    ]
     return training_step(nn.Sequential([*layers, nn.ConvTranspose(2, (3, 3), (2, 2))]), normal(2, 8, 8, 3))
 
 
 @program
 def flax_depthwise_convolution():
-    layers = [nn.Conv(8, (3,), feature_group_count=4, kernel_dilation=2), nn.GroupNorm(2), lambda x: nn.avg_pool(x, (2,))]
+    layers = [
+        nn.Conv(8, (3,), feature_group_count=4, kernel_dilation=2),
+        nn.GroupNorm(2),
+        lambda x: nn.avg_pool(x, (2,)),
+    ]
     return training_step(nn.Sequential(layers), normal(2, 11, 4))
 
 
@@ -81,7 +92,9 @@ def flax_bidirectional_gru():
 
 @program
 def flax_embedding():
-    return training_step(nn.Sequential([nn.Embed(11, 6), nn.RMSNorm(), nn.Dense(2)]), np.int32([[1, 4, 4], [10, 0, 1]]))
+    return training_step(
+        nn.Sequential([nn.Embed(11, 6), nn.RMSNorm(), nn.Dense(2)]), np.int32([[1, 4, 4], [10, 0, 1]])
+    )
 
 
 @program
@@ -103,7 +116,9 @@ def optimizing(optimizer):
         def step(carry, _):
             params, state = carry
             value, grad = jax.value_and_grad(loss)(params)
-            updates, state = optax.with_extra_args_support(optimizer).update(grad, state, params, value=value, grad=grad, value_fn=loss)
+            updates, state = optax.with_extra_args_support(optimizer).update(
+                grad, state, params, value=value, grad=grad, value_fn=loss
+            )
             return (optax.apply_updates(params, updates), state), value
 
         (params, _), losses = jax.lax.scan(step, (params, optimizer.init(params)), length=4)
@@ -140,12 +155,17 @@ def optax_assignment():
 
 def equinox_gradient(model, x, apply):
     arrays, rest = eqx.partition(model, eqx.is_array)
-    return jax.value_and_grad(lambda arrays, x: jnp.mean(apply(eqx.combine(arrays, rest), x) ** 2)), (arrays, x)
+    return jax.value_and_grad(lambda arrays, x: jnp.mean(apply(eqx.combine(arrays, rest), x) ** 2)), (
+        arrays,
+        x,
+    )
 
 
 @program
 def equinox_mlp():
-    return equinox_gradient(eqx.nn.MLP(4, 2, 12, 2, key=key()), normal(5, 4), lambda model, x: jax.vmap(model)(x))
+    return equinox_gradient(
+        eqx.nn.MLP(4, 2, 12, 2, key=key()), normal(5, 4), lambda model, x: jax.vmap(model)(x)
+    )
 
 
 @program
@@ -174,7 +194,9 @@ def solving(solver, **options):
             return jnp.stack([rates[0] * y[0] - y[0] * y[1], y[0] * y[1] - rates[1] * y[1]])
 
         times = diffrax.SaveAt(ts=jnp.linspace(0, 2, 5))
-        return diffrax.diffeqsolve(diffrax.ODETerm(field), solver, 0, 2, 0.1, jnp.ones(2), rates, saveat=times, **options).ys
+        return diffrax.diffeqsolve(
+            diffrax.ODETerm(field), solver, 0, 2, 0.1, jnp.ones(2), rates, saveat=times, **options
+        ).ys
 
     return solve
 
@@ -199,7 +221,9 @@ def diffrax_implicit():
 
 @program
 def diffrax_gradient():
-    return jax.grad(lambda rates: solving(diffrax.Heun(), max_steps=32)(rates).sum()), (np.float32([1.5, 0.7]),)
+    return jax.grad(lambda rates: solving(diffrax.Heun(), max_steps=32)(rates).sum()), (
+        np.float32([1.5, 0.7]),
+    )
 
 
 @program
@@ -227,18 +251,27 @@ def sampling(kernel):
 
 @program
 def numpyro_nuts():
-    return sampling(infer.NUTS(regression, step_size=0.02, adapt_step_size=False, dense_mass=True, max_tree_depth=3))
+    return sampling(
+        infer.NUTS(regression, step_size=0.02, adapt_step_size=False, dense_mass=True, max_tree_depth=3)
+    )
 
 
 @program
 def numpyro_hmc():
-    return sampling(infer.HMC(regression, step_size=0.02, adapt_step_size=False, num_steps=4, trajectory_length=None))
+    return sampling(
+        infer.HMC(regression, step_size=0.02, adapt_step_size=False, num_steps=4, trajectory_length=None)
+    )
 
 
 @program
 def numpyro_variational():
     def fit(key, x, y):
-        svi = infer.SVI(regression, infer.autoguide.AutoMultivariateNormal(regression), optax.adam(0.05), infer.Trace_ELBO())
+        svi = infer.SVI(
+            regression,
+            infer.autoguide.AutoMultivariateNormal(regression),
+            optax.adam(0.05),
+            infer.Trace_ELBO(),
+        )
         state, losses = jax.lax.scan(lambda state, _: svi.update(state, x, y), svi.init(key, x, y), length=5)
         return svi.get_params(state), losses
 
@@ -294,7 +327,12 @@ def kalman_filter(observations, transition):
 
 
 for name, function, *arguments in [
-    ("linalg_solve_and_determinant", lambda a, b: (jnp.linalg.solve(a, b), jnp.linalg.slogdet(a)), positive(150), normal(150, 70)),
+    (
+        "linalg_solve_and_determinant",
+        lambda a, b: (jnp.linalg.solve(a, b), jnp.linalg.slogdet(a)),
+        positive(150),
+        normal(150, 70),
+    ),
     ("linalg_batch_of_inverses", jnp.linalg.inv, normal(50, 4, 4) / 4 + np.eye(4, dtype=np.float32)),
     ("linalg_gradient_of_cholesky", jax.grad(lambda a: jnp.linalg.cholesky(a).sum()), positive(70)),
     ("linalg_least_squares", lambda a, b: jnp.linalg.lstsq(a, b)[0], normal(90, 40), normal(90)),
@@ -308,9 +346,22 @@ for name, function, *arguments in [
     ("linalg_kalman_filter", kalman_filter, normal(20, 3), normal(3, 3) / 3),
     ("fft_heat_equation", heat, normal(24, 30)),
     ("fft_convolution", jsp.signal.fftconvolve, normal(101), normal(17)),
-    ("fft_gradient_of_a_spectrogram", jax.grad(lambda x: abs(jsp.signal.stft(x, nperseg=32)[2]).sum()), normal(200)),
+    (
+        "fft_gradient_of_a_spectrogram",
+        jax.grad(lambda x: abs(jsp.signal.stft(x, nperseg=32)[2]).sum()),
+        normal(200),
+    ),
     ("fft_cosine_transform", jsp.fft.dctn, normal(9, 12)),
-    ("random_bits_from_xla", lambda seed: jax.random.normal(jax.random.key(seed, impl="rbg"), (5, 7)), np.int32(3)),
-    ("weights_of_four_bits", lambda w, x: x @ w.astype(np.float32), (normal(8, 6) * 3).astype(jnp.int4), normal(8)),
+    (
+        "random_bits_from_xla",
+        lambda seed: jax.random.normal(jax.random.key(seed, impl="rbg"), (5, 7)),
+        np.int32(3),
+    ),
+    (
+        "weights_of_four_bits",
+        lambda w, x: x @ w.astype(np.float32),
+        (normal(8, 6) * 3).astype(jnp.int4),
+        normal(8),
+    ),
 ]:
     PROGRAMS[name] = lambda function=function, arguments=arguments: (function, arguments)

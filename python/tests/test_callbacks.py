@@ -59,7 +59,9 @@ def test_a_callback_runs_while_its_run_goes_on_and_its_exception_ends_that(clien
             raise KeyError("enough")
 
     def for_ever(x):
-        return jax.lax.while_loop(lambda x: x >= 0, lambda x: (jax.debug.callback(complain, x), (x + 1) % 9)[1], x)
+        return jax.lax.while_loop(
+            lambda x: x >= 0, lambda x: (jax.debug.callback(complain, x), (x + 1) % 9)[1], x
+        )
 
     with pytest.raises(KeyError, match="enough"):
         client.compile(for_ever, 0)(0)
@@ -68,7 +70,9 @@ def test_a_callback_runs_while_its_run_goes_on_and_its_exception_ends_that(clien
 
 def test_threads_that_share_a_program_each_get_all_their_callbacks(client):
     seen = []
-    program = client.compile(lambda x: jax.debug.callback(lambda x: seen.append(int(x[0])), x), np.zeros(1 << 18, "i4"))
+    program = client.compile(
+        lambda x: jax.debug.callback(lambda x: seen.append(int(x[0])), x), np.zeros(1 << 18, "i4")
+    )
     threads = [threading.Thread(target=program, args=[np.full(1 << 18, i, "i4")]) for i in range(6)]
     for action in threading.Thread.start, threading.Thread.join:
         list(map(action, threads))
@@ -78,7 +82,9 @@ def test_threads_that_share_a_program_each_get_all_their_callbacks(client):
 def test_error_if_raises_its_message_after_what_was_printed(client, capsys):
     def root(x):
         jax.debug.print("checking {}", x)
-        return jnp.sqrt(eqx.branched_error_if(x, x < 0, (x < -10).astype(int), ["a little negative", "very negative"]))
+        return jnp.sqrt(
+            eqx.branched_error_if(x, x < 0, (x < -10).astype(int), ["a little negative", "very negative"])
+        )
 
     place = line_above(2)
     program = client.compile(root, 1.0)

@@ -38,7 +38,14 @@ def run(tmp_path):
 
 @pytest.mark.parametrize(
     "inputs",
-    ["positional.npz", "n.npy x.npy", "first.npy a=b.npy", "n.npy first.npy", "n=a=b.npy arg0=first.npy", "x.npy n=single.npz"],
+    [
+        "positional.npz",
+        "n.npy x.npy",
+        "first.npy a=b.npy",
+        "n.npy first.npy",
+        "n=a=b.npy arg0=first.npy",
+        "x.npy n=single.npz",
+    ],
 )
 def test_inputs_find_their_parameters(run, inputs):
     assert run(*inputs.split()) == SHOWN
@@ -69,7 +76,9 @@ def test_load_takes_stablehlo(tmp_path, form):
     if form == "bytecode":
         source = jax.export.export(jax.jit(model))(PARAMS, X).mlir_module_serialized
     elif form != "text":
-        (path := tmp_path / "model.mlir").write_text(source, "utf-8" if form == "file" else "utf-16", newline="\r\n")
+        (path := tmp_path / "model.mlir").write_text(
+            source, "utf-8" if form == "file" else "utf-16", newline="\r\n"
+        )
         source = path
     assert crossrep.Client().load(source)(PARAMS["w"], X)[0].tolist() == [[0.25, 0.5]]
 
@@ -86,7 +95,9 @@ def test_load_takes_a_file_of_jax_export_with_its_trees(tmp_path):
 def test_errors_name_a_leaf_by_its_path_and_a_type_by_its_name():
     client = crossrep.Client()
     program = client.compile(model, PARAMS, X)
-    with pytest.raises(crossrep.InvalidArgumentError, match=r"params\['w'\]: .* float32\[2, 2\], but got float32\[2\]"):
+    with pytest.raises(
+        crossrep.InvalidArgumentError, match=r"params\['w'\]: .* float32\[2, 2\], but got float32\[2\]"
+    ):
         program({"w": X}, X)
     with pytest.raises(crossrep.InvalidArgumentError, match=r"params\['w'\] is missing"):
         program({"v": PARAMS["w"]}, X)

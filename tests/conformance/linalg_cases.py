@@ -29,7 +29,9 @@ def add(corpus, name, function, arrays, kind, is_compiled=False):
         results = jax.tree.leaves(function(*given))
         return [jnp.stack([it.real, it.imag]) if jnp.iscomplexobj(it) else it for it in results]
 
-    arguments = [(np.stack([it.real, it.imag]) if dtype.kind == "c" else it.real).astype(real) for it in arrays]
+    arguments = [
+        (np.stack([it.real, it.imag]) if dtype.kind == "c" else it.real).astype(real) for it in arrays
+    ]
     tolerance = 3e-4 if real == np.float32 else 1e-11
     with jax.enable_x64(real == np.float64):
         corpus.add_lowered(f"local/{name}-{kind}", on_parts, arguments, tolerance, whole=False)
@@ -74,7 +76,9 @@ def solves(square, tall):
     ]
     below, above = a[..., 0, :].at[..., 0].set(0), a[..., 2, :].at[..., -1].set(0)
     # Rows must be swapped, since the subdiagonal is the largest.
-    return triangular, linalg.tridiagonal_solve(below * 4 + (below != 0), a[..., 1, :] + 1, above + (above != 0), b)
+    return triangular, linalg.tridiagonal_solve(
+        below * 4 + (below != 0), a[..., 1, :] + 1, above + (above != 0), b
+    )
 
 
 def residuals(square, tall):
@@ -89,7 +93,10 @@ def residuals(square, tall):
         v, w = linalg.eigh(square, lower=lower, symmetrize_input=False)
         results += [w, (v * w[..., None, :]) @ adjoint(v), adjoint(v) @ v]
     w, left, right = linalg.eig(square, compute_left_eigenvectors=True)
-    results += [square @ right - right * w[..., None, :], adjoint(left) @ square - w[..., None] * adjoint(left)]
+    results += [
+        square @ right - right * w[..., None, :],
+        adjoint(left) @ square - w[..., None] * adjoint(left),
+    ]
     results += [jnp.sort(w.real), jnp.sort(w.imag), jnp.linalg.norm(right, axis=-2)]
     t, z = linalg.schur(square)
     return [*results, z @ t @ adjoint(z), adjoint(z) @ z, jnp.tril(t, -1 if jnp.iscomplexobj(t) else -2)]
@@ -143,7 +150,9 @@ def ops_of_hlo(corpus, rng):
     arguments = [np.float32(a @ a.swapaxes(1, 2) + np.eye(4)), np.float32(rng.normal(size=(2, 4, 3)))]
     results = run_on_xla(text, 1, 1, [it[None] for it in arguments])
     proto = _hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto()
-    corpus.add("local/cholesky-and-triangular-solve", text, arguments, results, proto, oracle="xla", tolerance=1e-5)
+    corpus.add(
+        "local/cholesky-and-triangular-solve", text, arguments, results, proto, oracle="xla", tolerance=1e-5
+    )
 
 
 def add_all(corpus, seed):

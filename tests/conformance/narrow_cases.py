@@ -9,7 +9,10 @@ from jaxlib import _hlo
 
 INTEGERS = ["int4", "uint4", "int2", "uint2"]
 FLOATS = [
-    *(f"float8_{name}" for name in ("e5m2", "e4m3fn", "e4m3", "e3m4", "e4m3fnuz", "e5m2fnuz", "e4m3b11fnuz", "e8m0fnu")),
+    *(
+        f"float8_{name}"
+        for name in ("e5m2", "e4m3fn", "e4m3", "e3m4", "e4m3fnuz", "e5m2fnuz", "e4m3b11fnuz", "e8m0fnu")
+    ),
     "float4_e2m1fn",
 ]
 
@@ -60,7 +63,12 @@ def odd_ops(corpus):
         eights = [lax.bitcast_convert_type(codes, it) for it in (jnp.float8_e5m2, jnp.float8_e4m3fn)]
         reduced = [lax.reduce_precision(it, 3, 1).astype(np.float32) for it in eights[:1]]
         nibbles = lax.bitcast_convert_type(codes, jnp.int4)
-        return extremes, reduced, nibbles.astype(np.int8), lax.bitcast_convert_type(nibbles[:, ::-1], np.uint8)
+        return (
+            extremes,
+            reduced,
+            nibbles.astype(np.int8),
+            lax.bitcast_convert_type(nibbles[:, ::-1], np.uint8),
+        )
 
     arguments = [np.float32([1, -2, 1, 0, 3, 1]), np.arange(0, 124, 3, dtype=np.uint8)]
     corpus.add_lowered("local/complex-extremes-and-narrow-bits", odd, arguments, 0, whole=False)
@@ -68,18 +76,34 @@ def odd_ops(corpus):
 
 def random_bits(corpus):
     def bits(state):
-        algorithms = lax.RandomAlgorithm.RNG_PHILOX, lax.RandomAlgorithm.RNG_THREE_FRY, lax.RandomAlgorithm.RNG_DEFAULT
-        kinds = [((), "u4"), ((7,), "u4"), ((3, 5), "u4"), ((3, 4, 2), "u4"), ((5,), "u8"), ((3, 3), "u1"), ((6,), "u2")]
+        algorithms = (
+            lax.RandomAlgorithm.RNG_PHILOX,
+            lax.RandomAlgorithm.RNG_THREE_FRY,
+            lax.RandomAlgorithm.RNG_DEFAULT,
+        )
+        kinds = [
+            ((), "u4"),
+            ((7,), "u4"),
+            ((3, 5), "u4"),
+            ((3, 4, 2), "u4"),
+            ((5,), "u8"),
+            ((3, 3), "u1"),
+            ((6,), "u2"),
+        ]
         return [lax.rng_bit_generator(state, shape, dtype, it) for it in algorithms for shape, dtype in kinds]
 
     with jax.enable_x64():
         # The counter is about to carry.
-        corpus.add_lowered("local/random-bits", bits, [np.uint64([0x123456789ABCDEF, 2**64 - 2])], 0, whole=False)
+        corpus.add_lowered(
+            "local/random-bits", bits, [np.uint64([0x123456789ABCDEF, 2**64 - 2])], 0, whole=False
+        )
 
 
 def add_text(corpus, name, text, arguments, results, oracle):
     proto = _hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto()
-    corpus.add(name, text, arguments, [np.asarray(it)[None] for it in results], proto, oracle=oracle, tolerance=1e-5)
+    corpus.add(
+        name, text, arguments, [np.asarray(it)[None] for it in results], proto, oracle=oracle, tolerance=1e-5
+    )
 
 
 def ragged_dots(corpus, rng):

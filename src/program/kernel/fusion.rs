@@ -16,6 +16,9 @@ use crate::tensor::ElementType;
 pub(crate) const BLOCK_LEN: usize = 1024;
 /// A fusion with more registers than this takes half as many, so that they all stay in the first-level cache.
 const FULL_REGISTERS_MAX: usize = 4;
+/// Up to this many elements, of up to this many sources that need no copy, are one block with no planning.
+const SHORT_LEN_MAX: usize = BLOCK_LEN / 2;
+const SHORT_SOURCES_MAX: usize = 6;
 
 /// The bytes of one element of any type, aligned for it.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -242,6 +245,14 @@ impl Fusion {
         outputs: &mut [&mut [u8]],
         team: &mut Team<'_>,
     ) -> Result<()> {
+        if count <= SHORT_LEN_MAX && sources.len() <= SHORT_SOURCES_MAX {
+            let mut inputs: [&[u8]; SHORT_SOURCES_MAX] = Default::default();
+            let mut pairs = inputs.iter_mut().zip(sources);
+            if pairs.all(|(input, source)| source.borrow(0, count).map(|bytes| *input = bytes).is_some()) {
+                self.apply(&inputs, count, &mut team.workspace.terms, outputs);
+                return Ok(());
+            }
+        }
         let blocking = Blocking::new(sources, count, self.block_len());
         in_pieces(team, self.nanos(count), count, blocking.unit_len(), outputs, |range, outputs, team| {
             let Workspace { loads, terms, .. } = &mut team.workspace;

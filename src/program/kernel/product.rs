@@ -197,41 +197,54 @@ fn dots<T: Real>(
     let (rows, depth, _) = product.size();
     let (matrix, vector) = (product.left.factor::<T>(left, index), product.right.factor::<T>(right, index));
     let vector = &vector.values[vector.offset as usize..][..depth];
+    let (vector, vector_rest) = vector.as_chunks::<DOT_LANES>();
     team.each_run(rows * depth / 8, cast_slice_mut::<u8, T>(output), 1, |first, sums, team| {
-        vectorized(
-            #[inline(always)]
-            || {
-                for (row, sum) in (first..).zip(sums) {
-                    let start = matrix.offset + product.left.rows.position(row);
-                    *sum = dot(&matrix.values[start as usize..][..depth], vector).canonical();
-                }
-            },
-        );
+        let step = product.left.rows.step();
+        product.left.rows.runs(first, sums.len(), |start, places| {
+            let row = |index: usize| {
+                matrix.values[(matrix.offset + start + index as isize * step) as usize..][..depth].as_chunks()
+            };
+            let sums = &mut sums[places];
+            sums.fill(T::zeroed());
+            for (stretch, vector) in vector.chunks(DOT_STRETCH_LEN / DOT_LANES).enumerate() {
+                let terms = |index| &row(index).0[stretch * (DOT_STRETCH_LEN / DOT_LANES)..][..vector.len()];
+                vectorized(
+                    #[inline(always)]
+                    || {
+                        sums.iter_mut()
+                            .enumerate()
+                            .for_each(|(index, sum)| *sum = sum.add(dot(terms(index), vector)))
+                    },
+                );
+            }
+            for (index, sum) in sums.iter_mut().enumerate().filter(|_| !vector_rest.is_empty()) {
+                *sum = row(index)
+                    .1
+                    .iter()
+                    .zip(vector_rest)
+                    .fold(*sum, |sum, (&one, &other)| sum.add(one.multiply(other)));
+            }
+            sums.iter_mut().for_each(|sum| *sum = sum.canonical());
+        });
         team.signal.check()
     })
 }
 
 /// The sum of the products of two lists. It has a fixed number of partial sums, so its bits are the same on every CPU.
 #[inline(always)]
-pub(super) fn dot<T: Arithmetic>(one: &[T], other: &[T]) -> T {
-    let mut total = T::zeroed();
-    let ((ones, rest), (others, other_rest)) = (one.as_chunks::<DOT_LANES>(), other.as_chunks::<DOT_LANES>());
-    let stretch = DOT_STRETCH_LEN / DOT_LANES;
-    for (ones, others) in ones.chunks(stretch).zip(others.chunks(stretch)) {
-        let mut lanes = [T::zeroed(); DOT_LANES];
-        for (one, other) in ones.iter().zip(others) {
-            for lane in 0..DOT_LANES {
-                lanes[lane] = lanes[lane].add(one[lane].multiply(other[lane]));
-            }
+fn dot<T: Arithmetic>(ones: &[[T; DOT_LANES]], others: &[[T; DOT_LANES]]) -> T {
+    let mut lanes: [T; DOT_LANES] = std::array::from_fn(|lane| ones[0][lane].multiply(others[0][lane]));
+    for (one, other) in ones[1..].iter().zip(&others[1..]) {
+        for lane in 0..DOT_LANES {
+            lanes[lane] = lanes[lane].add(one[lane].multiply(other[lane]));
         }
-        for half in [16, 8, 4, 2, 1] {
-            for lane in 0..half {
-                lanes[lane] = lanes[lane].add(lanes[lane + half]);
-            }
-        }
-        total = total.add(lanes[0]);
     }
-    rest.iter().zip(other_rest).fold(total, |total, (&one, &other)| total.add(one.multiply(other)))
+    let eight = std::array::from_fn(|lane| {
+        lanes[lane].add(lanes[lane + 16]).add(lanes[lane + 8].add(lanes[lane + 24]))
+    });
+    // If the compiler sees that these end in one sum, it computes all of the above two lanes at a time.
+    let [a, b, c, d, e, f, g, h]: [T; 8] = std::hint::black_box(eight);
+    a.add(e).add(c.add(g)).add(b.add(f).add(d.add(h)))
 }
 
 /// The rows of the right matrix are dense.

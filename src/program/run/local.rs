@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 
 use super::frame::Frame;
 use crate::error::Result;
-use crate::program::compile::body::{Array, Body, Step};
+use crate::program::compile::body::{Array, Body, BufferSlot, Step};
 use crate::program::compile::compute::Compute;
 use crate::program::kernel::fusion::Operands;
 use crate::program::kernel::movement::ArrayRef;
@@ -24,6 +24,14 @@ pub(super) fn run(
     team: &mut Team<'_>,
 ) -> Result<()> {
     let is_in_place = compute.works_in_place();
+    // In a loop, most steps write over their one result of the last iteration. That needs no tensor to move.
+    if let (&[slot], false) = (&*step.outputs, is_in_place)
+        && let (before, [Some(result), after @ ..]) = frame.slots.split_at_mut(slot)
+        && let Some(output) = result.unshared_bytes()
+    {
+        let tensor = |input: usize| if input < slot { &before[input] } else { &after[input - slot - 1] };
+        return run_on(compute, step, body, tensor, &mut [output], team);
+    }
     let mut results = SmallVec::<[Tensor; 4]>::new();
     for (place, &slot) in step.outputs.iter().enumerate() {
         results.push(match is_in_place {
@@ -35,18 +43,7 @@ pub(super) fn run(
     for result in &mut results {
         outputs.push(result.unshared_bytes().expect("the frame gives memory that nothing shares"));
     }
-    // A generator's state and a factorisation's status are results too, even for an empty array.
-    if outputs.iter().any(|output| !output.is_empty()) {
-        let mut inputs = Operands::new();
-        for Array { slot, shape, view } in &step.inputs[if is_in_place { outputs.len() } else { 0 }..] {
-            inputs.push(ArrayRef {
-                bytes: frame.get(*slot).as_bytes(),
-                view,
-                size: shape.element_type().size(),
-            });
-        }
-        run_kernel(compute, step, body, &inputs, &mut outputs, team)?;
-    }
+    run_on(compute, step, body, |input| &frame.slots[input], &mut outputs, team)?;
     drop(outputs);
     for (&slot, result) in step.outputs.iter().zip(results) {
         frame.slots[slot] = Some(result);
@@ -54,8 +51,31 @@ pub(super) fn run(
     Ok(())
 }
 
-/// The kernel must write every byte of its outputs. If it works in place, `inputs` lacks those that became the outputs.
+/// `tensor` gives what a slot holds.
 #[inline(always)]
+fn run_on<'a>(
+    compute: &Compute,
+    step: &'a Step,
+    body: &Body,
+    tensor: impl Fn(BufferSlot) -> &'a Option<Tensor>,
+    outputs: &mut [&mut [u8]],
+    team: &mut Team<'_>,
+) -> Result<()> {
+    // A generator's state and a factorisation's status are results too, even for an empty array.
+    if outputs.iter().all(|output| output.is_empty()) {
+        return Ok(());
+    }
+    let mut inputs = Operands::new();
+    for Array { slot, shape, view } in
+        &step.inputs[if compute.works_in_place() { outputs.len() } else { 0 }..]
+    {
+        let bytes = tensor(*slot).as_ref().expect("a buffer is kept until its last use").as_bytes();
+        inputs.push(ArrayRef { bytes, view, size: shape.element_type().size() });
+    }
+    run_kernel(compute, step, body, &inputs, outputs, team)
+}
+
+/// The kernel must write every byte of its outputs. If it works in place, `inputs` lacks those that became the outputs.
 fn run_kernel(
     compute: &Compute,
     step: &Step,

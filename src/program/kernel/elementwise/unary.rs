@@ -3,7 +3,7 @@
 use std::f64::consts::LN_2;
 
 use libm::Libm;
-use num_complex::Complex64;
+use num_complex::{Complex32, Complex64};
 
 use super::loops::{Kernel, each, map, map_scalar};
 use super::{gamma, transcendental};
@@ -44,6 +44,7 @@ pub(super) fn kernel(op: Unary, operand: ElementType) -> Option<(Kernel, Element
     let kernel = match op {
         Unary::Negate => each!(wide_wrapping operand, T, |x| x.negate()),
         Unary::Abs => each!(wide_ordered operand, T, |x| x.absolute())
+            .or(each!([C64 => Complex32] operand, T, |x| magnitude(x)))
             .or(each!(scalar complex operand, T, |x| x.norm())),
         Unary::Not => each!([Pred => u8] operand, T, |x| x ^ 1)
             .or(each!([S8 | S16 | S32 | S64 | U8 | U16 | U32 | U64 => u8] operand, T, |x| !x)),
@@ -154,6 +155,17 @@ fn map_complex<T: Number + Arithmetic>(
         let result = function(Complex64::from_exact(value.to_exact()));
         T::from_exact(result.to_exact()).canonical()
     });
+}
+
+/// In `f64` the squares cannot overflow, so this needs none of the branches of `hypot`.
+#[inline(always)]
+fn magnitude(x: Complex32) -> f32 {
+    let is_infinite = x.re.is_infinite() | x.im.is_infinite();
+    if is_infinite {
+        f32::INFINITY
+    } else {
+        Complex64::new(x.re.into(), x.im.into()).norm_sqr().sqrt() as f32
+    }
 }
 
 fn complex_logistic(x: Complex64) -> Complex64 {

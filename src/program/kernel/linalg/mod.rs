@@ -284,6 +284,9 @@ impl Problem<'_> {
             (Factorization::Svd { .. }, results) if T::IS_COMPLEX => {
                 Self::singular::<T, Complex64>(matrix, scale, results, team)
             }
+            (Factorization::Svd { .. }, results) if size_of::<T>() == size_of::<f32>() => {
+                Self::singular::<T, f32>(matrix, scale, results, team)
+            }
             (Factorization::Svd { .. }, results) => Self::singular::<T, f64>(matrix, scale, results, team),
             (Factorization::Eigen, [eigenvalues, left, right]) => {
                 let Some(spectrum) =
@@ -358,7 +361,7 @@ impl Problem<'_> {
         Ok(true)
     }
 
-    /// `W` is `T` in double precision.
+    /// `W` is the type to compute in.
     fn singular<T: Scalar, W: Scalar + ComplexField>(
         matrix: Operand<'_, T>,
         scale: f64,

@@ -1,6 +1,6 @@
 //! Eigenvalues and singular values, from faer.
 //!
-//! They are computed in double precision whatever the type, since each further type would add much to the build's time.
+//! All but a real SVD are computed in double precision, since each further type adds much to the build's time.
 //! faer picks its loops by the CPU, so the bits may differ between kinds of CPU.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -95,7 +95,7 @@ fn eigenvectors(are_wanted: bool) -> ComputeEigenvectors {
     if are_wanted { ComputeEigenvectors::Yes } else { ComputeEigenvectors::No }
 }
 
-/// A copy in double precision, divided by `scale`.
+/// A copy in the type to compute in, divided by `scale`.
 pub(super) fn widened<T: Scalar, W: Scalar>(matrix: Operand<'_, T>, scale: f64) -> Mat<W> {
     Mat::from_fn(matrix.rows, matrix.columns, |row, column| {
         W::narrow(matrix.get(row, column).widen().unscale(scale))
