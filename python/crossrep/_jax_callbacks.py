@@ -13,7 +13,7 @@ def _wrapped(function: Any, depth: int = _DEPTH_MAX) -> Iterator[Any]:
     """The function, and those that it passes calls on to, as far as JAX's wrappers go."""
     yield function
     if isinstance(function, functools.partial):
-        inner = [function.func]
+        inner: list[Any] = [function.func]
     elif inspect.isfunction(function):
         variables = _closure(function) if function.__module__.startswith("jax.") else {}
         inner = [value for name, value in variables.items() if name.startswith("callback")]

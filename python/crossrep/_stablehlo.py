@@ -4,6 +4,8 @@ import codecs
 import re
 from typing import Any
 
+import numpy as np
+
 from ._errors import InvalidArgumentError
 
 _BYTECODE_MAGIC = b"ML\xefR"
@@ -46,6 +48,20 @@ def to_hlo(data: bytes) -> bytes:
     return module
 
 
+def _mesh_for(exported: Any) -> Any:
+    """A mesh of this process's devices like the one that the function was exported for."""
+    jax, count = _jax(), exported.nr_devices
+    if len(devices := jax.devices("cpu")[:count]) < count:
+        raise InvalidArgumentError(
+            f'the export is for {count} devices; call jax.config.update("jax_num_cpu_devices", {count}) first'
+        )
+    shardings = (*exported._in_named_shardings, *exported._out_named_shardings)
+    like = next((it.mesh for it in shardings if it is not None and it.mesh.size == count), None)
+    if like is None:
+        return jax.sharding.Mesh(np.array(devices), ("devices",))
+    return jax.sharding.Mesh(np.reshape(devices, like.axis_sizes), like.axis_names, like.axis_types)
+
+
 def exported_call(data: bytes) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
     """The function in a file of `jax.export`, and examples of its arguments."""
     jax = _jax()
@@ -57,6 +73,11 @@ def exported_call(data: bytes) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
         raise InvalidArgumentError(
             "the export has symbolic dimensions; pass jax.export.deserialize(data).call to compile, with examples"
         )
-    examples = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in exported.in_avals]
+    shardings = [None] * len(exported.in_avals)
+    if exported.nr_devices > 1:
+        mesh = _mesh_for(exported)
+        shardings = [it or jax.NamedSharding(mesh, jax.P()) for it in exported.in_shardings_jax(mesh)]
+    pairs = zip(exported.in_avals, shardings)
+    examples = [jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding) for array, sharding in pairs]
     args, kwargs = jax.tree.unflatten(exported.in_tree, examples)
     return exported.call, args, kwargs

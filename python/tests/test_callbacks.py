@@ -2,6 +2,7 @@
 
 import inspect
 import threading
+import time
 
 import crossrep
 import diffrax
@@ -93,6 +94,23 @@ def test_error_if_raises_its_message_after_what_was_printed(client, capsys):
         with pytest.raises(crossrep.Error, match=f"(?s){message}.*{place}"):
             program(x)
     assert capsys.readouterr().out.split() == ["checking", "4.0", "checking", "-1.0", "checking", "-20.0"]
+
+
+def test_a_slow_handler_gets_all_that_came_before_a_failure(client):
+    seen = []
+
+    def handle(i):
+        # Longer than a run that is stopped from outside would wait.
+        time.sleep(1.5 if i == 0 else 0)
+        seen.append(int(i))
+
+    def count(x):
+        end = jax.lax.fori_loop(0, 5000, lambda i, x: (jax.debug.callback(handle, i), x + 1)[1], x)
+        return eqx.error_if(end, end > 0, "the end")
+
+    with pytest.raises(crossrep.Error, match="the end"):
+        client.compile(count, 0)(0)
+    assert seen == list(range(5000))
 
 
 def test_a_solve_that_runs_out_of_steps_raises(client):

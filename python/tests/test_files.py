@@ -5,10 +5,10 @@ import subprocess
 import crossrep
 import jax
 import jax.numpy as jnp
-import jax_harness  # noqa: F401  It sets up JAX's devices.
 import numpy as np
 import pytest
 from harness import CROSSREP
+from jax_harness import GRID, on_grid
 
 GRAPH = """computations {
   nodes { name: "x" parameter { number: 0 } shape { element_type: ELEMENT_TYPE_F32 dimensions: 2 } }
@@ -28,8 +28,8 @@ def run(tmp_path):
     np.savez(tmp_path / "defaults.npz", x=[0.5, 2.0], n=[3, -4])
     np.savez(tmp_path / "single.npz", anything=N)
 
-    def run(*inputs, flags=()):
-        command = [CROSSREP, "run", "pair.pbtxt", *flags, *(f"--inputs={it}" for it in inputs)]
+    def run(*inputs, flags=(), program="pair.pbtxt"):
+        command = [CROSSREP, "run", program, *flags, *(f"--inputs={it}" for it in inputs)]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60, check=False)
         return " ".join((done.stdout if done.returncode == 0 else done.stderr).split())
 
@@ -63,6 +63,12 @@ def test_an_input_that_is_twice_there_or_for_no_parameter_is_refused(run):
     assert 'no parameter "y"; it has "x", "n"' in run("y=x.npy")
 
 
+def test_an_input_goes_by_the_name_of_a_jax_function_s_argument(tmp_path, run):
+    module = jax.jit(lambda x, n: (x, n)).lower(X, N).compiler_ir("hlo").as_hlo_text()
+    (tmp_path / "pair.hlo").write_text(module)
+    assert run("n.npy", "x=first.npy", program="pair.hlo") == SHOWN
+
+
 def model(params, x):
     return {"y": jnp.linalg.solve(params["w"], x)}
 
@@ -90,6 +96,16 @@ def test_load_takes_a_file_of_jax_export_with_its_trees(tmp_path):
         assert crossrep.Client().load(source)(PARAMS, X)["y"].tolist() == [0.25, 0.5]
     with pytest.raises(crossrep.InvalidArgumentError, match="jax.export"):
         crossrep.Client().load(data[9:])
+
+
+def test_load_takes_an_export_for_several_devices():
+    x = np.arange(8, dtype=np.float32)
+    spec = jax.P("data")
+    for function in [
+        jax.jit(jax.shard_map(lambda x: x - jax.lax.pmean(x.mean(), "data"), mesh=GRID, in_specs=spec, out_specs=spec)),
+        jax.jit(lambda x: x - x.mean(), in_shardings=on_grid("data")),
+    ]:
+        assert crossrep.Client().load(jax.export.export(function)(x).serialize())(x).tolist() == list(x - 3.5)
 
 
 def test_errors_name_a_leaf_by_its_path_and_a_type_by_its_name():

@@ -18,7 +18,7 @@ pub(crate) mod limits;
 pub(crate) mod loan;
 pub(crate) mod net;
 pub(crate) mod peer_user;
-#[cfg(feature = "program")]
+#[cfg(feature = "cluster")]
 pub(crate) mod priority;
 pub(crate) mod process;
 pub(crate) mod readiness;

@@ -28,17 +28,3 @@ pub(crate) fn in_background<T: Send>(work: impl FnOnce() -> T + Send) -> io::Res
         Ok(worker.join().unwrap_or_else(|panic| resume_unwind(panic)))
     })
 }
-
-/// A thread whose priority another may lower.
-pub(crate) struct ThreadPriority(rustix::process::Pid);
-
-impl ThreadPriority {
-    pub(crate) fn of_this_thread() -> Self {
-        Self(rustix::thread::gettid())
-    }
-
-    /// The thread then runs only on a core that nothing else wants.
-    pub(crate) fn make_lowest(&self) {
-        _ = rustix::process::setpriority_process(Some(self.0), 19);
-    }
-}

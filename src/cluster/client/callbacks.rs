@@ -4,6 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
 use super::call::ClientCall;
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::tensor::Tensor;
@@ -63,9 +66,32 @@ impl fmt::Debug for CallbackHandler {
 }
 
 impl ClientCall {
-    /// Hands the callbacks of a request's runs to the handler, until that fails. A run succeeds only once all its
-    /// callbacks have been handled, so this can be dropped when the run has ended.
-    pub(super) async fn read_callbacks(&self, request_id: String) -> Error {
+    /// Awaits a run, and meanwhile hands the callbacks of its request to the handler.
+    pub(super) async fn with_callbacks<T>(
+        &self,
+        request_id: String,
+        run: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        // If the call is interrupted, the handler gets no more.
+        let stop = CancellationToken::new().drop_guard();
+        let mut handling = JoinSet::new();
+        let outcome = tokio::select! {
+            biased;
+            outcome = run => outcome,
+            error = self.read_callbacks(request_id, &mut handling, stop.token()) => Err(error),
+        };
+        // A run that was stopped has not waited for the batch that is here already.
+        handling.join_next().await;
+        outcome
+    }
+
+    /// Returns only if it or the handler fails. `handling` has the task that handles the latest batch.
+    async fn read_callbacks(
+        &self,
+        request_id: String,
+        handling: &mut JoinSet<Result<()>>,
+        stop: &CancellationToken,
+    ) -> Error {
         let mut request = v1::ReadCallbacksRequest { request_id, token: String::new() };
         loop {
             let batch = match self.programs().read_callbacks(request.clone()).await.map_err(Error::from) {
@@ -81,9 +107,10 @@ impl ClientCall {
                 Err(error) => return error.context("while reading the callbacks"),
             };
             let CallbackHandler(handle) = self.options.callbacks.clone();
-            let handle_all =
-                move || batch.callbacks.into_iter().try_for_each(|values| handle(values.try_into()?));
-            match tokio::task::spawn_blocking(handle_all).await {
+            let stop = stop.clone();
+            let mut wanted = batch.callbacks.into_iter().take_while(move |_| !stop.is_cancelled());
+            handling.spawn_blocking(move || wanted.try_for_each(|values| handle(values.try_into()?)));
+            match handling.join_next().await.expect("a task was just added") {
                 Ok(Ok(())) => request.token = batch.token,
                 Ok(Err(error)) => return error,
                 Err(cause) => return error!(Internal, "a callback's handler failed: {cause}"),

@@ -93,11 +93,11 @@ impl ClientCall {
         let run = self.retry_while_crowded("the run", || {
             self.submit_once(program, arguments.clone(), keep_results, request_id)
         });
-        tokio::select! {
-            biased;
-            outcome = run => outcome.map_err(|error| program.locate(error)),
-            error = self.read_callbacks(request_id.to_string()), if program.signature.callback_bytes.is_some() => Err(error),
-        }
+        let outcome = match program.signature.callback_bytes {
+            Some(_) => self.with_callbacks(request_id.to_string(), run).await,
+            None => run.await,
+        };
+        outcome.map_err(|error| program.locate(error))
     }
 
     /// Repeats `attempt` while the cluster is unavailable, or has no room for `subject` now.

@@ -53,10 +53,22 @@ pub(crate) fn read(
 ) -> Result<Found> {
     let numbers =
         BTreeMap::from_iter(parameters.iter().enumerate().map(|(number, it)| (it.name.as_str(), number)));
+    // JAX calls the parameter for an argument `w` such as `w.1`.
+    let mut short_names = BTreeMap::new();
+    for (name, &number) in &numbers {
+        if let Some((short, _)) = name.rsplit_once('.').filter(|(_, end)| end.parse::<u64>().is_ok()) {
+            short_names.entry(short).and_modify(|twice| *twice = None).or_insert(Some(number));
+        }
+    }
     // A parameter that is called `arg1` keeps that name to itself, wherever it stands.
     let number_of = |name: &str| {
         let numbered = || ["arg", "arr_"].iter().find_map(|start| name.strip_prefix(start)?.parse().ok());
-        numbers.get(name).copied().or_else(numbered).filter(|&number| number < parameters.len())
+        numbers
+            .get(name)
+            .copied()
+            .or_else(numbered)
+            .or_else(|| *short_names.get(name)?)
+            .filter(|&number| number < parameters.len())
     };
     let mut inputs = BTreeMap::<usize, Input<'_>>::new();
     let (mut held, mut unused, mut unnamed) = (Vec::new(), Vec::new(), VecDeque::new());
@@ -202,7 +214,11 @@ fn cast(tensor: &Tensor, to: ElementType) -> Result<Tensor> {
             let kept = Exact::read(to, bytes);
             let fits =
                 if is_rounded { is_finite(kept) == is_finite(value) } else { parts(kept) == parts(value) };
-            require!(fits, "it has the value {}, which {to} cannot hold", parts(value).0);
+            require!(
+                fits,
+                "it has the value {}, which {to} cannot hold",
+                format!("{:?}", parts(value).0).trim_end_matches(".0")
+            );
         }
         Ok(())
     })

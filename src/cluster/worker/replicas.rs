@@ -24,7 +24,7 @@ use crate::tensor::{self, Tensor};
 
 /// Of the other workers that its devices wait for, a worker probes at most this many at a time.
 const PROBES_MAX: usize = 16;
-/// How long a run that has failed waits for its client to read the callbacks.
+/// How long a run that is stopped from outside waits for its client to read the callbacks.
 const CALLBACK_GRACE: Duration = Duration::from_secs(1);
 
 /// The signals that stop the devices. Dropping this stops them too, so that no thread outlives the run's
@@ -128,7 +128,10 @@ pub(super) async fn run(
         };
         let (index, outcome) = outcome.ok_or_else(|| error!(Internal, "a replica's thread vanished"))?;
         let device = assignment.devices[index];
-        assignment.observation.note_finished(index);
+        // A device that has failed may yet wait for its callbacks to be read, and its peers are not deadlocked meanwhile.
+        if outcome.is_ok() || assignment.callbacks.is_none() {
+            assignment.observation.note_finished(index);
+        }
         match outcome {
             Ok(tensors) if tensors.len() == assignment.destinations.len() => results[index] = tensors,
             outcome => {
@@ -147,10 +150,10 @@ pub(super) async fn run(
     // All devices have stopped, so there is nothing to abort on drop.
     signals.0.clear();
     if let Some(callbacks) = &assignment.callbacks {
-        if failure.is_none() && !is_aborted {
+        if !is_aborted {
             tokio::select! {
                 () = callbacks.all_read() => {}
-                cause = &mut abort => return Err(cause.context("while the client read the callbacks")),
+                cause = &mut abort => failure = failure.or(Some(cause.context("while the client read the callbacks"))),
             }
         }
         // What was printed before a failure may explain it.

@@ -92,7 +92,7 @@ impl Fourier {
         };
         let is_inverse = self.kind.of_complex_numbers() == FftKind::Inverse;
         let scale = T::from_f64(1.0 / self.len as f64).expect("it is a float");
-        let threads = team.threads_for(output.len() * size_of::<T>() / 4).min(THREADS_MAX);
+        let threads = team.threads_for(size_of_val(output) / 4).min(THREADS_MAX);
         let rows = super::team::units_per_piece(output.len() / output_len, threads);
         let pieces = input.chunks(rows * input_len).zip(output.chunks_mut(rows * output_len));
         team.each(threads, pieces, |(input, output), team| {

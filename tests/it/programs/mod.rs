@@ -1,6 +1,7 @@
 //! Programs, through the command line and through the Rust client.
 
 mod builder;
+mod callbacks;
 mod client;
 mod conformance;
 mod connections;

@@ -199,7 +199,7 @@ fn pass_to_client(callback: &Callback, values: &[NodeValue], emitter: &mut Emitt
     let limit = ByteSize(CALLBACK_BYTES_MAX);
     require!(
         bytes <= limit,
-        "it passes {bytes} to the client, and the limit is {limit}; return large arrays as results"
+        "it passes {bytes} to the client, which is over the limit of {limit}; return large arrays as results"
     );
     emitter.step_on_values(Action::Callback(callback.clone()), &arrays, &ValueShape::Tuple(Vec::new()))
 }

@@ -76,13 +76,7 @@ pub(super) fn ln(x: f32) -> f32 {
 
 #[inline(always)]
 pub(super) fn exp_m1(x: f32) -> f32 {
-    let (exponent, excess) = split_exponential(if x < -20.0 {
-        -20.0
-    } else if x > 89.0 {
-        89.0
-    } else {
-        x
-    });
+    let (exponent, excess) = split_exponential(x.clamp(-20.0, 89.0));
     // The power of two may be too large, so this works with half of it.
     let half = power_of_two(exponent.wrapping_sub(1));
     let result = if exponent == 0 { excess } else { 2.0 * (half * excess + (half - 0.5)) };

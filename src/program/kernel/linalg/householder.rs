@@ -22,6 +22,14 @@ pub(super) fn reflector<T: Scalar>(values: &mut [T]) -> T {
         return T::zero();
     }
     let image = -libm::hypot(libm::hypot(first.re, first.im), rest_norm).copysign(first.re);
+    let least = T::TINY / T::EPSILON;
+    if image.abs() < least {
+        // Numbers this small have lost digits, and a reflector made of them would not be unitary.
+        values.iter_mut().for_each(|value| *value = *value * T::of(least.recip()));
+        let scale = reflector(values);
+        values[0] = values[0] * T::of(least);
+        return scale;
+    }
     divide(&mut values[1..], T::narrow(first - image));
     values[0] = T::of(image);
     T::narrow((image - first).unscale(image))
@@ -110,11 +118,7 @@ fn reflect_by_block<T: Scalar>(
 
 /// Replaces the matrix with R above the reflectors.
 pub(super) fn qr<T: Scalar>(matrix: &mut Matrix<'_, T>, scales: &mut [T], team: &mut Team<'_>) -> Result<()> {
-    let width = match scales.len() {
-        ..=FEW_MAX => 1,
-        ..=BLOCK_LEN => FEW_MAX,
-        _ => BLOCK_LEN,
-    };
+    let width = [BLOCK_LEN, FEW_MAX].into_iter().find(|&width| width < scales.len()).unwrap_or(1);
     for (start, scales) in (0..).step_by(width).zip(scales.chunks_mut(width)) {
         let mut rest = matrix.from(start, start);
         let (mut panel, mut right) = rest.split(scales.len());

@@ -61,6 +61,15 @@ pub(super) fn schur<'m, T: Scalar>(
     Ok(true)
 }
 
+/// Makes a real Schur form triangular, given it and its vectors as complex numbers.
+pub(super) fn split_pairs<'m>(form: &mut Matrix<'m, Complex<f64>>, vectors: &mut Matrix<'m, Complex<f64>>) {
+    for first in 0..form.rows - 1 {
+        if form[(first + 1, first)] != Complex::ZERO {
+            Iteration { form, vectors }.settle_pair(first);
+        }
+    }
+}
+
 /// The eigenvalue in one row of a Schur form. Of a conjugate pair, the one with the positive imaginary part is first.
 pub(super) fn eigenvalue<T: Scalar>(form: &Matrix<'_, T>, row: usize) -> Complex<f64> {
     let is_pair = |first: usize| first + 1 < form.rows && !form[(first + 1, first)].is_zero();
