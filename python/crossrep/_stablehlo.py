@@ -78,6 +78,8 @@ def exported_call(data: bytes) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
         mesh = _mesh_for(exported)
         shardings = [it or jax.NamedSharding(mesh, jax.P()) for it in exported.in_shardings_jax(mesh)]
     pairs = zip(exported.in_avals, shardings)
-    examples = [jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding) for array, sharding in pairs]
+    examples = [
+        jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding) for array, sharding in pairs
+    ]
     args, kwargs = jax.tree.unflatten(exported.in_tree, examples)
     return exported.call, args, kwargs

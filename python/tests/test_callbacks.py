@@ -83,9 +83,8 @@ def test_threads_that_share_a_program_each_get_all_their_callbacks(client):
 def test_error_if_raises_its_message_after_what_was_printed(client, capsys):
     def root(x):
         jax.debug.print("checking {}", x)
-        return jnp.sqrt(
-            eqx.branched_error_if(x, x < 0, (x < -10).astype(int), ["a little negative", "very negative"])
-        )
+        messages = ["a little negative", "very negative"]
+        return jnp.sqrt(eqx.branched_error_if(x, x < 0, (x < -10).astype(int), messages))
 
     place = line_above(2)
     program = client.compile(root, 1.0)

@@ -116,7 +116,6 @@ def test_what_cannot_be_bound_is_refused(client):
     draw = client.compile(jax.random.bits, jax.random.key(0))
     for call, cause in [
         (lambda: client.compile(count, 1.0), "cannot change a Ref"),
-        (lambda: client.compile(lambda x: jax.debug.print("{}", x, ordered=True), 1.0), "host callback"),
         (lambda: client.compile(lambda: jax.lax.create_token()), "only arrays"),
         (lambda: draw(jax.random.key(0, impl="rbg")), "but got a key<rbg>"),
     ]:

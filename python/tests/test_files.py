@@ -102,7 +102,11 @@ def test_load_takes_an_export_for_several_devices():
     x = np.arange(8, dtype=np.float32)
     spec = jax.P("data")
     for function in [
-        jax.jit(jax.shard_map(lambda x: x - jax.lax.pmean(x.mean(), "data"), mesh=GRID, in_specs=spec, out_specs=spec)),
+        jax.jit(
+            jax.shard_map(
+                lambda x: x - jax.lax.pmean(x.mean(), "data"), mesh=GRID, in_specs=spec, out_specs=spec
+            )
+        ),
         jax.jit(lambda x: x - x.mean(), in_shardings=on_grid("data")),
     ]:
         assert crossrep.Client().load(jax.export.export(function)(x).serialize())(x).tolist() == list(x - 3.5)

@@ -43,7 +43,9 @@ def run(function, *arguments):
 @pytest.mark.parametrize("name", MATRICES)
 def test_factors_are_unitary_and_give_the_matrix_back(name, size, factor):
     a = np.float32(MATRICES[name][:size, :size]) * factor
-    results = jax.tree.map(lambda it: it if it.dtype.kind == "i" else it.astype(complex), run(factorizations, a))
+    results = jax.tree.map(
+        lambda it: it if it.dtype.kind == "i" else it.astype(complex), run(factorizations, a)
+    )
     (q, r), (pivoted_q, pivoted_r, order), (t, z), (u, s, vt), (v, w), (values, left, right) = results
     a = a.astype(complex)
     for unitary in q, pivoted_q, z, u, vt, v:
@@ -72,7 +74,9 @@ def test_eigenvalues_do_not_suffer_from_a_matrix_s_scaling_or_order():
         for roots in np.arange(1, 9) * 1e-3, np.arange(1, 9) * 1e3:
             found = run(lambda p: jnp.roots(p, strip_zeros=False), np.poly(roots))
             assert np.allclose(np.sort(found), roots, rtol=1e-9, atol=0)
-        assert np.allclose(np.sort(run(jnp.linalg.eigvals, np.tril(RANDOM))), np.sort(np.diag(RANDOM)), rtol=1e-14)
+        assert np.allclose(
+            np.sort(run(jnp.linalg.eigvals, np.tril(RANDOM))), np.sort(np.diag(RANDOM)), rtol=1e-14
+        )
 
 
 def test_small_matrices_of_integers_have_their_eigenvectors():

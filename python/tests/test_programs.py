@@ -135,10 +135,10 @@ def test_graphs_and_modules_load_with_a_leading_axis_of_devices(client):
 def test_mistakes_name_their_cause(client):
     program = client.compile(jnp.negative, X)
     for call, cause in [
-        (lambda: program(W), r"takes f32\[8,4\], but got f32\[4,6\]"),
-        (lambda: program(X.astype(np.int32)), r"but got s32\[8,4\]"),
+        (lambda: program(W), r"takes float32\[8, 4\], but got float32\[4, 6\]"),
+        (lambda: program(X.astype(np.int32)), r"but got int32\[8, 4\]"),
         (lambda: program([X]), "the program takes"),
-        (lambda: client.compile(jnp.linalg.inv, X[:4]), "linear algebra"),
+        (lambda: client.compile(lambda x: jax.lax.rng_uniform(x, x, ()), 1.0), 'op "rng"'),
         (lambda: client.load("ENTRY e {\n x = f32[] replica-id() }"), "line 2"),
     ]:
         with pytest.raises(crossrep.InvalidArgumentError, match=cause):

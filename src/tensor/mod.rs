@@ -24,6 +24,8 @@ pub(crate) use element_type::{Encoding, number_type, with_number};
 pub(crate) use number::{Exact, Number};
 pub use shape::Shape;
 pub use shared::SharedBuffer;
+#[cfg(feature = "cluster")]
+pub(crate) use spare::allow_spare_bytes;
 #[cfg(feature = "program")]
 pub(crate) use spare::{current_domain, in_domain};
 pub(crate) use storage::Storage;

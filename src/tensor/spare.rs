@@ -2,30 +2,44 @@
 //! new pages costs as much as a copy.
 //!
 //! A request that finds none of its size first releases as many cached bytes, unless the cache is within its allowance.
-//! So the cache raises the process's peak memory by no more than that.
+//! So the cache raises the process's peak memory by no more than that. Only a worker has one, out of the memory that
+//! nothing has claimed.
 //!
 //! An allocation keeps its contents only within one *domain*, which on a worker is one owner. So even a kernel that failed to
 //! write all of its result could not show one owner's data to another.
 
 use std::cell::Cell;
-use std::sync::LazyLock;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::storage::Allocation;
 use crate::system::fork_mutex::{ForkMutex, ForkState};
-use crate::system::{heap, limits};
+use crate::system::heap;
 
 /// How long an allocation stays in the cache.
 const KEEP_TIME: Duration = Duration::from_millis(500);
 /// The most allocations in the cache.
 const KEPT_MAX: usize = 256;
-/// What the cache may hold while other sizes are allocated. It is part of the memory that a worker does not offer.
-static ALLOWANCE_BYTES: LazyLock<usize> =
-    LazyLock::new(|| (limits::memory_bytes() / 32).min(256 << 20) as usize);
+/// More than this is no use to a loop, whose arrays then take long to compute anyway.
+#[cfg(feature = "cluster")]
+const ALLOWANCE_BYTES_MAX: u64 = 256 << 20;
+
+/// What the cache may hold while other sizes are allocated.
+static ALLOWANCE_BYTES: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
     /// The domain in which this thread allocates.
     static DOMAIN: Cell<u64> = const { Cell::new(0) };
+}
+
+#[cfg(feature = "cluster")]
+pub(crate) fn allow_spare_bytes(bytes: u64) {
+    ALLOWANCE_BYTES.store(bytes.min(ALLOWANCE_BYTES_MAX) as usize, Relaxed);
+}
+
+pub(super) fn has_allowance() -> bool {
+    ALLOWANCE_BYTES.load(Relaxed) > 0
 }
 
 pub(crate) fn current_domain() -> u64 {
@@ -87,7 +101,7 @@ impl ForkState for Spares {
 
 /// Takes an allocation of this length from the cache, if there is one. It has zeros, or old contents of this thread's domain.
 pub(super) fn take(len: usize) -> Option<Allocation> {
-    let allowance = *ALLOWANCE_BYTES;
+    let allowance = ALLOWANCE_BYTES.load(Relaxed);
     let mut cache = SPARES.lock();
     let bytes = |spare: &Spare| spare.allocation.bytes().len();
     if let Some(index) = cache.spares.iter().rposition(|spare| bytes(spare) == len) {

@@ -14,7 +14,7 @@ use crate::system::heap;
 /// faults rare, and dropping it returns the memory to the system within a second.
 const MAPPED_BYTES_MIN: usize = 1 << 20;
 
-/// From this size on, freed storage is kept for a moment, to be used again.
+/// From this size on, a worker keeps freed storage for a moment, to be used again. Other processes keep only mappings.
 const RECYCLED_BYTES_MIN: usize = 32 << 10;
 
 /// The unit of a heap allocation, which aligns it for the largest element type.
@@ -111,7 +111,7 @@ impl Default for Storage {
 
 impl Drop for Storage {
     fn drop(&mut self) {
-        if self.len >= RECYCLED_BYTES_MIN {
+        if self.len >= MAPPED_BYTES_MIN || self.len >= RECYCLED_BYTES_MIN && spare::has_allowance() {
             spare::put(std::mem::replace(&mut self.memory, Allocation::Heap(Box::default())), self.domain);
         }
     }

@@ -126,9 +126,11 @@ impl LocalState {
             + Resources::memory(self.graph_bytes() + in_whole_mebibytes(self.programs.idle_bytes()))
     }
 
-    /// Drops the compiled programs whose memory a claim has taken.
+    /// Drops the compiled programs whose memory a claim has taken. Freed arrays may wait for reuse in a part of the rest.
     fn make_room(&mut self) {
-        self.programs.shrink_to(self.ledger.free().bytes.saturating_sub(self.graph_bytes()));
+        let free = self.ledger.free().bytes.saturating_sub(self.graph_bytes());
+        self.programs.shrink_to(free);
+        crate::tensor::allow_spare_bytes(free.saturating_sub(self.programs.idle_bytes()) / 4);
     }
 
     /// Adds to a claim that the coordinator has planned, if it fits in `room`. The coordinator alone decides about slots and shares.

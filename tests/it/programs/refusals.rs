@@ -47,7 +47,9 @@ fn a_bad_program_is_refused_with_its_node_or_line() {
         }
     }
     assert!(refusal(&folder, &["run", "missing.json"]).starts_with("missing.json: No such file"));
-    assert!(refusal(&folder, &["run", "program.yaml"]).contains(".txtpb, .json or .binpb"));
+    assert!(
+        refusal(&folder, &["run", "program.yaml"]).contains(".txtpb, .textproto, .pbtxt, .json or .binpb")
+    );
 }
 
 #[test]
@@ -63,8 +65,8 @@ fn bad_inputs_are_refused_with_their_parameter() {
     let shapes = "but must be u32[3] for all devices, or u32[2,3] with a slice for each";
     for (tensors, expected) in [
         (&[][..], "no tensor is named \"x\" or \"arg0\"; the file has none".to_owned()),
-        (&[("arr_0", &good)], "no tensor is named \"x\" or \"arg0\"; the file has \"arr_0\"".into()),
-        (&[("x", &good), ("arg0", &good)], "the file has both \"x\" and \"arg0\"; keep one".into()),
+        (&[("arr_1", &good)], "no tensor is named \"x\" or \"arg0\"; the file has \"arr_1\"".into()),
+        (&[("x", &good), ("arg0", &good)], "the file has both \"arg0\" and \"x\"; keep one".into()),
         (&[("x", &floats)], format!("tensor \"x\" is f32[3], {shapes}")),
         (&[("arg0", &three_rows)], format!("tensor \"arg0\" is u32[3,3], {shapes}")),
     ] {
@@ -81,7 +83,7 @@ fn a_bad_output_is_refused_before_the_inputs_are_read() {
     builder.build(complex).unwrap().save(folder.file("complex.txtpb")).unwrap();
     fs::create_dir(folder.file("folder.npz")).unwrap();
     for (output, expected) in [
-        ("out.csv", "a tensor file's name ends in .safetensors or .npz"),
+        ("out.csv", "a tensor file's name ends in .safetensors or .npz, or for an input in .npy"),
         ("out.safetensors", "safetensors cannot hold c128; use .npz"),
         ("missing/out.npz", "its folder does not exist"),
         ("folder.npz", "this exists, and is not a plain file"),

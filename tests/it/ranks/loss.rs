@@ -229,6 +229,8 @@ fn groups_that_come_and_go_leave_no_thread_or_descriptor() {
             }
             group.close().unwrap();
         };
+        // A thread keeps one descriptor from its first sleep on, and any round may be the first in which it sleeps.
+        let live = |round| std::thread::spawn(move || live(round)).join().unwrap();
         let before = in_use()[0];
         // tokio keeps a few descriptors for the whole process.
         live(0);

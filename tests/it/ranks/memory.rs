@@ -15,7 +15,7 @@ fn scratch_memory_does_not_grow_with_the_tensor() {
     const RANKS: usize = 4;
     let script = Script::new(|| {
         let (mut input, mut output) = (vec![1f64; 64 * MIB / 8], vec![1f64; 64 * MIB / 8]);
-        let before = resident_bytes("VmRSS");
+        let (before, code_before) = (resident_bytes("VmRSS"), resident_bytes("RssFile"));
         let group = Communicator::from_env().unwrap();
         for bytes in [1 << 10, 64 << 10, MIB, 4 * MIB, 64 * MIB] {
             let (input, output) = (&mut input[..bytes / 8], &mut output[..bytes / 8]);
@@ -30,9 +30,11 @@ fn scratch_memory_does_not_grow_with_the_tensor() {
             input[..block].fill(1.0);
         }
         group.close().unwrap();
-        let extra = resident_bytes("VmHWM") - before;
-        println!("{:.1} MiB besides the tensors", extra as f64 / MIB as f64);
-        assert!(extra < (32 + RANKS - 1) * MIB, "{} MiB", extra / MIB);
+        // The pages of code that the calls have touched are no scratch, and depend on how the test was linked.
+        let code = resident_bytes("RssFile") - code_before;
+        let extra = resident_bytes("VmHWM") - before - code;
+        println!("{:.1} MiB besides the tensors and {} MiB of code", extra as f64 / MIB as f64, code / MIB);
+        assert!(extra < (20 + RANKS - 1) * MIB, "{} MiB", extra / MIB);
     });
     for transport in ["shm", "tcp"] {
         let cluster = Cluster::serve(&[]);

@@ -44,6 +44,7 @@ fn requests() -> Vec<(&'static str, String)> {
         ("GetRun", r#"run: "FINISHED""#.into()),
         ("WatchRun", r#"run: "RUNNING""#.into()),
         ("CancelRun", r#"run: "RUNNING""#.into()),
+        ("ReadCallbacks", r#"request_id: "PRINTING""#.into()),
         ("MakeCall", format!("{member} call {{ sequence: 1 barrier {{}} }}")),
         ("Session", format!("open {{ {member} sequence: 1 }}")),
         ("JoinGroup", intruder.into()),
@@ -65,6 +66,16 @@ async fn populate(alice: &Caller) -> Names {
     let finished = alice.start_run(&format!("{} {labels}", modules::constant(5))).await.unwrap();
     let result = alice.await_run(&finished, RunState::Succeeded).await.result_buffers.remove(0);
     let running = alice.start_run(&format!("{} {labels}", modules::endless())).await.unwrap();
+    let printing = r#"request_id: "secret prints""#;
+    let execution = format!(
+        "graph {{ computations {{ nodes {{ name: 'c' callback {{ label: 'secret' }} }} }} }} {printing} read_callbacks: true"
+    );
+    let printer = alice.clone();
+    tokio::spawn(async move { printer.call("Execute", &execution).await });
+    eventually("the callback", async || {
+        alice.call("ReadCallbacks", printing).await.ok().filter(|it| it.contains("secret"))
+    })
+    .await;
     let barrier = r#"member { group: "secret team" world_size: 1 rank: 0 } call { barrier {} }"#;
     alice.call("MakeCall", barrier).await.unwrap();
     for member in
@@ -84,6 +95,7 @@ async fn populate(alice: &Caller) -> Names {
         ("FINISHED", finished),
         ("RUNNING", running),
         ("REQUEST", "secret request".into()),
+        ("PRINTING", "secret prints".into()),
         ("ACTIVE", "secret team".into()),
         ("FORMING", "secret pair".into()),
     ]

@@ -47,7 +47,7 @@ async fn compiled_programs_are_shown_and_give_way_to_buffers() {
     let pool = SharedPool::start(&[], 1, &["--memory=24MiB"]);
     let alice = pool.caller("alice");
     for salt in 0..8 {
-        alice.call("Execute", &modules::nested(7, salt)).await.unwrap();
+        alice.call("Execute", &modules::nested(8, salt)).await.unwrap();
     }
     let programs = async || alice.status().await.workers[0].memory_use.unwrap().program_bytes as usize;
     eventually("the programs", async || (programs().await > 8 * MIB).then_some(())).await;
@@ -55,7 +55,12 @@ async fn compiled_programs_are_shown_and_give_way_to_buffers() {
     refused(refusal, Code::ResourceExhausted, "would not fit even with no other run active");
     let before = pool.cluster.workers[0].memory("RssAnon");
     alice.create_buffer(0, 18 * MIB).await.unwrap();
-    assert!(pool.cluster.workers[0].memory("RssAnon") < before - 4);
+    let after = pool.cluster.workers[0].memory("RssAnon");
+    assert!(
+        after < before - 4,
+        "from {before} MiB to {after}, with {} bytes of programs left",
+        programs().await
+    );
 }
 
 #[tokio::test]

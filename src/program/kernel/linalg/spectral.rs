@@ -174,6 +174,7 @@ pub(super) fn of_tridiagonal(
             let product = Vec::from_iter((0..size).map(|row| diagonal[row] * vector[row] + neighbours(row)));
             let scaled = Vec::from_iter((0..size).map(|index| values[index] * probe[index]));
             agree(product, &times(right, &scaled), values[0].abs().max(values[size - 1].abs()) * norm(&probe))
+                && (1..size).all(|index| values[index - 1] <= values[index])
                 && is_orthonormal(right)
         };
         let may_divide = has_vectors && size >= usual.recursion_threshold;
