@@ -69,6 +69,13 @@ def test_singular_values_of_a_matrix_of_low_rank():
     assert np.allclose(found, [100, 100, *[0] * 198], atol=1e-3)
 
 
+def test_singular_values_have_all_the_digits_of_their_type():
+    expected = np.linalg.svd(np.float32(RANDOM).astype(float), compute_uv=False)
+    for singular_values in jnp.linalg.svdvals, lambda a: jnp.linalg.svd(a)[:2]:
+        found = jax.tree.leaves(run(singular_values, np.float32(RANDOM)))[-1]
+        assert abs(found - expected).max() < 1e-6 * expected[0]
+
+
 def test_eigenvalues_do_not_suffer_from_a_matrix_s_scaling_or_order():
     with jax.enable_x64():
         for roots in np.arange(1, 9) * 1e-3, np.arange(1, 9) * 1e3:

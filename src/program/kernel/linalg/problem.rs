@@ -167,9 +167,6 @@ impl Problem<'_> {
             (Factorization::Svd { .. }, results) if T::IS_COMPLEX => {
                 Self::singular::<T, Complex64>(matrix, scale, results, team)
             }
-            (Factorization::Svd { .. }, results) if size_of::<T>() == size_of::<f32>() => {
-                Self::singular::<T, f32>(matrix, scale, results, team)
-            }
             (Factorization::Svd { .. }, results) => Self::singular::<T, f64>(matrix, scale, results, team),
             (Factorization::Eigen, [eigenvalues, left, right]) => {
                 let Some(spectrum) =
@@ -244,7 +241,7 @@ impl Problem<'_> {
         Ok(true)
     }
 
-    /// `W` is the type to compute in.
+    /// `W` is `T` in double precision.
     fn singular<T: Scalar, W: Scalar + ComplexField>(
         matrix: Operand<'_, T>,
         scale: f64,

@@ -1,6 +1,6 @@
 //! Eigenvalues and singular values, from faer.
 //!
-//! All but a real SVD are computed in double precision, since each further type adds much to the build's time.
+//! They are computed in double precision whatever the type. In single precision faer loses up to two digits more than LAPACK.
 //! faer picks its loops by the CPU, so the bits may differ between kinds of CPU.
 //!
 //! Its divide-and-conquer methods give wrong answers for some matrices with many equal values. So each answer is tried on a
@@ -99,7 +99,7 @@ fn eigenvectors(are_wanted: bool) -> ComputeEigenvectors {
     if are_wanted { ComputeEigenvectors::Yes } else { ComputeEigenvectors::No }
 }
 
-/// A copy in the type to compute in, divided by `scale`.
+/// A copy in double precision, divided by `scale`.
 pub(super) fn widened<T: Scalar, W: Scalar>(matrix: Operand<'_, T>, scale: f64) -> Mat<W> {
     Mat::from_fn(matrix.rows, matrix.columns, |row, column| {
         W::narrow(matrix.get(row, column).widen().unscale(scale))
