@@ -202,18 +202,20 @@ fn dots<T: Real>(
         let step = product.left.rows.step();
         product.left.rows.runs(first, sums.len(), |start, places| {
             let row = |index: usize| {
-                matrix.values[(matrix.offset + start + index as isize * step) as usize..][..depth].as_chunks()
+                matrix.values[(matrix.offset + start + index as isize * step) as usize..][..depth]
+                    .as_chunks::<DOT_LANES>()
             };
             let sums = &mut sums[places];
             sums.fill(T::zeroed());
             for (stretch, vector) in vector.chunks(DOT_STRETCH_LEN / DOT_LANES).enumerate() {
-                let terms = |index| &row(index).0[stretch * (DOT_STRETCH_LEN / DOT_LANES)..][..vector.len()];
+                let first = matrix.offset + start + (stretch * DOT_STRETCH_LEN) as isize;
                 vectorized(
                     #[inline(always)]
                     || {
-                        sums.iter_mut()
-                            .enumerate()
-                            .for_each(|(index, sum)| *sum = sum.add(dot(terms(index), vector)))
+                        for (index, sum) in sums.iter_mut().enumerate() {
+                            let terms = &matrix.values[(first + index as isize * step) as usize..];
+                            *sum = sum.add(dot(&terms.as_chunks().0[..vector.len()], vector));
+                        }
                     },
                 );
             }
@@ -233,15 +235,16 @@ fn dots<T: Real>(
 /// The sum of the products of two lists. It has a fixed number of partial sums, so its bits are the same on every CPU.
 #[inline(always)]
 fn dot<T: Arithmetic>(ones: &[[T; DOT_LANES]], others: &[[T; DOT_LANES]]) -> T {
-    let mut lanes: [T; DOT_LANES] = std::array::from_fn(|lane| ones[0][lane].multiply(others[0][lane]));
-    for (one, other) in ones[1..].iter().zip(&others[1..]) {
+    let mut lanes = [T::zeroed(); DOT_LANES];
+    for (one, other) in ones.iter().zip(others) {
         for lane in 0..DOT_LANES {
             lanes[lane] = lanes[lane].add(one[lane].multiply(other[lane]));
         }
     }
-    let eight = std::array::from_fn(|lane| {
-        lanes[lane].add(lanes[lane + 16]).add(lanes[lane + 8].add(lanes[lane + 24]))
-    });
+    let mut eight = [T::zeroed(); 8];
+    for (lane, sum) in eight.iter_mut().enumerate() {
+        *sum = lanes[lane].add(lanes[lane + 16]).add(lanes[lane + 8].add(lanes[lane + 24]));
+    }
     // If the compiler sees that these end in one sum, it computes all of the above two lanes at a time.
     let [a, b, c, d, e, f, g, h]: [T; 8] = std::hint::black_box(eight);
     a.add(e).add(c.add(g)).add(b.add(f).add(d.add(h)))

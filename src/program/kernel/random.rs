@@ -48,7 +48,11 @@ fn fill<const WORDS: usize>(
     team.each_run(blocks.len() * WORDS, blocks, 1, |first, run, _| {
         vectorized(
             #[inline(always)]
-            || run.iter_mut().enumerate().for_each(|(index, words)| *words = block((first + index) as u64)),
+            || {
+                for (index, words) in run.iter_mut().enumerate() {
+                    *words = block((first + index) as u64);
+                }
+            },
         );
         Ok(())
     })?;

@@ -44,15 +44,26 @@ impl Frame {
         Ok(Tensor::from_storage(shape.clone(), Storage::to_overwrite(shape.byte_count())?))
     }
 
+    /// Makes one of a step's inputs its result in the same place, if nothing else needs it. Returns whether it has.
+    #[inline]
+    pub(super) fn hand_over(&mut self, step: &Step, place: usize) -> bool {
+        let input = step.inputs[place].slot;
+        let is_last_use = step.frees.binary_search(&input).is_ok()
+            && step.inputs.iter().filter(|other| other.slot == input).count() == 1;
+        let is_free =
+            is_last_use && self.slots[input].as_mut().is_some_and(|tensor| tensor.unshared_bytes().is_some());
+        if is_free {
+            // The input's slot gets the result's old memory, so that neither has to allocate next time.
+            self.slots.swap(input, step.outputs[place]);
+        }
+        is_free
+    }
+
     /// Takes memory for one of a step's results, which starts as the input in the same place. It is the input's own if
     /// nothing else needs that.
     pub(super) fn take_to_change(&mut self, body: &Body, step: &Step, place: usize) -> Result<Tensor> {
         let (input, output) = (step.inputs[place].slot, step.outputs[place]);
-        let is_last_use = step.frees.binary_search(&input).is_ok()
-            && step.inputs.iter().filter(|other| other.slot == input).count() == 1;
-        if is_last_use && self.slots[input].as_mut().is_some_and(|tensor| tensor.unshared_bytes().is_some()) {
-            // The input's slot gets the result's old memory, so that neither has to allocate next time.
-            self.slots.swap(input, output);
+        if self.hand_over(step, place) {
             return Ok(self.slots[output].take().expect("the input was there"));
         }
         let mut copy = self.take_to_overwrite(output, &body.shapes[output])?;
@@ -75,7 +86,7 @@ impl Frame {
         self.free_after(body, step);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn free_after(&mut self, body: &Body, step: &Step) {
         for &slot in &step.frees {
             if !body.is_kept[slot] {

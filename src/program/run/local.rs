@@ -24,8 +24,9 @@ pub(super) fn run(
     team: &mut Team<'_>,
 ) -> Result<()> {
     let is_in_place = compute.works_in_place();
-    // In a loop, most steps write over their one result of the last iteration. That needs no tensor to move.
-    if let (&[slot], false) = (&*step.outputs, is_in_place)
+    // In a loop, most steps write over their one result of the last iteration, or over their input. That needs no tensor to move.
+    if let [slot] = *step.outputs
+        && (!is_in_place || frame.hand_over(step, 0))
         && let (before, [Some(result), after @ ..]) = frame.slots.split_at_mut(slot)
         && let Some(output) = result.unshared_bytes()
     {

@@ -301,7 +301,11 @@ impl<'a, T: Scalar> Operand<'a, T> {
 pub(super) fn subtract_multiple<T: Scalar>(target: &mut [T], factor: T, source: &[T]) {
     vectorized(
         #[inline(always)]
-        || target.iter_mut().zip(source).for_each(|(value, &other)| *value = *value - factor * other),
+        || {
+            for (value, &other) in target.iter_mut().zip(source) {
+                *value = *value - factor * other;
+            }
+        },
     );
 }
 
@@ -340,7 +344,11 @@ pub(super) fn dot<T: Scalar>(left: &[T], right: &[T]) -> T {
 pub(super) fn divide<T: Scalar>(values: &mut [T], divisor: T) {
     vectorized(
         #[inline(always)]
-        || values.iter_mut().for_each(|value| *value = value.over(divisor)),
+        || {
+            for value in values {
+                *value = value.over(divisor);
+            }
+        },
     );
 }
 
