@@ -55,7 +55,8 @@ fn of_balanced<W: Scalar>(
     for (vectors, power) in [(&mut spectrum.left, -1), (&mut spectrum.right, 1)] {
         for index in 0..vectors.ncols() {
             let vector = vectors.col_as_slice_mut(index);
-            for ((element, &row), scale) in vector.to_vec().into_iter().zip(&order).zip(&scales) {
+            let balanced = vector.to_vec();
+            for ((element, &row), scale) in balanced.iter().zip(&order).zip(&scales) {
                 vector[row] = element * scale.powi(power);
             }
             normalize(vector);
