@@ -67,7 +67,7 @@ fn bad_inputs_are_refused_with_their_parameter() {
         (&[][..], "no tensor is named \"x\" or \"arg0\"; the file has none".to_owned()),
         (&[("arr_1", &good)], "no tensor is named \"x\" or \"arg0\"; the file has \"arr_1\"".into()),
         (&[("x", &good), ("arg0", &good)], "the file has both \"arg0\" and \"x\"; keep one".into()),
-        (&[("x", &floats)], format!("tensor \"x\" is f32[3], {shapes}")),
+        (&[("x", &floats)], format!("tensor \"x\" is f32[3], {shapes}; --cast converts its type")),
         (&[("arg0", &three_rows)], format!("tensor \"arg0\" is u32[3,3], {shapes}")),
     ] {
         folder.write_inputs(tensors);
