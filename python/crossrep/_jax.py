@@ -69,7 +69,7 @@ def export(
     jitted = function if hasattr(function, "trace") else jax.jit(function)
     args, kwargs = jax.tree.map(_example, (args, kwargs))
     lowered, module = _lower(jitted, args, kwargs)
-    binding, callbacks = Binding(lowered), HostCallbacks(lowered)
+    binding, callbacks = Binding(lowered), HostCallbacks(lowered._lowering.compile_args["host_callbacks"])
     has_regions = b"xla.sdy.GlobalToLocalShape" in module or b"xla.sdy.LocalToGlobalShape" in module
     is_for_one_device = b"xla.sdy.meshes" not in module or binding.device_count == 1
     if has_regions and b"unreduced=" not in module or is_for_one_device:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 # How far below JAX's wrappers a user's function may lie.
@@ -45,8 +45,7 @@ def _without_token(callback: Any) -> Callable[..., object]:
 class HostCallbacks:
     """`functions` has each callback, to be called with NumPy arrays. `failures` has those that only raise."""
 
-    def __init__(self, lowered: Any) -> None:
-        callbacks = lowered._lowering.compile_args["host_callbacks"]
+    def __init__(self, callbacks: Sequence[Any]) -> None:
         self.functions = [_without_token(callback) for callback in callbacks]
         found = enumerate(map(_error_messages, callbacks))
         self.failures = {index: messages for index, messages in found if messages is not None}

@@ -32,7 +32,7 @@ pub(crate) fn numpy_name(name: &str) -> Option<&'static str> {
 }
 
 #[pyclass(frozen, name = "Graph")]
-pub(crate) struct PyGraph(graph::Graph);
+pub(crate) struct PyGraph(pub(crate) graph::Graph);
 
 #[pymethods]
 impl PyGraph {
@@ -74,6 +74,12 @@ impl PyGraph {
 
 #[pyclass(frozen, name = "Client")]
 pub(crate) struct PyClient(Unforked<client::Client>);
+
+impl PyClient {
+    pub(crate) fn get(&self) -> PyResult<&client::Client> {
+        self.0.get()
+    }
+}
 
 #[pymethods]
 impl PyClient {
@@ -159,12 +165,7 @@ impl PyProgram {
         let (functions, raised) = (Arc::clone(&self.1), Arc::new(OnceLock::new()));
         let exception = Arc::clone(&raised);
         let client = client.with_callbacks(move |values| {
-            let call = |py: Python<'_>| {
-                let arrays = values.tensors.iter().map(|tensor| array(py, &tensor.clone().into()));
-                let arrays = PyTuple::new(py, arrays.collect::<PyResult<Vec<_>>>()?)?;
-                functions.get(values.tag).map(|function| function.call1(py, arrays)).transpose().map(drop)
-            };
-            let outcome = Python::try_attach(|py| call(py).map_err(|error| _ = exception.set(error)));
+            let outcome = Python::try_attach(|py| call_back(py, &functions, &values).map_err(|error| _ = exception.set(error)));
             outcome.unwrap_or(Err(())).map_err(|()| Error::new(ErrorKind::Cancelled, "a callback has failed"))
         });
         blocking(py, None, || call(&client, program))
@@ -225,6 +226,13 @@ impl PyBuffer {
         let (client, buffer) = self.0.get()?;
         array(py, &blocking(py, None, || client.download(buffer))?)
     }
+}
+
+/// Calls the function for a callback's tag with its arrays.
+pub(crate) fn call_back(py: Python<'_>, functions: &[Py<PyAny>], values: &client::CallbackValues) -> PyResult<()> {
+    let arrays = values.tensors.iter().map(|tensor| array(py, &tensor.clone().into()));
+    let arrays = PyTuple::new(py, arrays.collect::<PyResult<Vec<_>>>()?)?;
+    functions.get(values.tag).map(|function| function.call1(py, arrays)).transpose().map(drop)
 }
 
 /// Copies a value into a new NumPy array. If each device has its own tensor, they are stacked along a new first axis.

@@ -6,6 +6,7 @@ mod credentials;
 mod dlpack;
 mod errors;
 mod memory;
+mod pjrt;
 mod process;
 mod rank;
 mod rounding;
@@ -29,6 +30,8 @@ mod _native {
     use crate::client::{PyBuffer, PyClient, PyGraph, PyProgram};
     #[pymodule_export]
     use crate::dlpack::relabel;
+    #[pymodule_export]
+    use crate::pjrt::{LeasedDevices, pjrt_plugin};
     #[pymodule_export]
     use crate::rank::{PyBuilder, PyRank, PySharedMemory};
     #[pymodule_export]

@@ -58,6 +58,12 @@ impl Release {
         self.link_version >= 3
     }
 
+    /// Whether a worker runs chains, and remembers the leases of its shards. That came with link version 3.
+    #[cfg(feature = "cluster")]
+    pub(crate) fn knows_chains(&self) -> bool {
+        self.link_version >= 3
+    }
+
     pub(crate) fn can_link_with(&self, other: &Self) -> bool {
         self.link_version == other.link_version
     }

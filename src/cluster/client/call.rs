@@ -46,6 +46,8 @@ pub(super) struct RunOptions {
     pub(super) priority: i32,
     pub(super) stall_timeout: Option<Duration>,
     pub(super) callbacks: CallbackHandler,
+    /// The leased devices on which runs and buffers go.
+    pub(super) leased_devices: Option<v1::LeasedDevices>,
     /// Where to put the description of a run that has succeeded, with its timelines.
     pub(super) recording: Option<Recording>,
 }
@@ -86,6 +88,7 @@ impl ClusterConnection {
 }
 
 /// One call of a `Client`'s method, on the client's runtime. Its steps are in `execution` and `transfer`.
+#[derive(Clone)]
 pub(super) struct ClientCall {
     pub(super) connection: Arc<ClusterConnection>,
     pub(super) deadline: Option<Instant>,

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::argument::{Location, RunValue};
 use super::call::ClientCall;
-use super::leases::BufferLease;
+use super::leases::{BufferLease, ProgramLease};
 use super::prepared::PreparedProgram;
 use super::transfer::UploadId;
 use super::value::{Value, ValueLayout};
@@ -28,19 +28,46 @@ const DELAY_MAX: Duration = Duration::from_secs(4);
 
 id_type! {
     /// The same in every attempt at one run, so that the cluster runs it only once.
-    struct RequestId;
+    pub(super) struct RequestId;
 }
 
 impl ClientCall {
     /// Has the cluster keep the program, so that later runs need not send the graph.
     pub(super) async fn compile(&self, program: &PreparedProgram) -> Result<()> {
-        let request = v1::CompileRequest {
-            source: Some(compile_request::Source::Graph(program.message.clone())),
-            ..Default::default()
-        };
-        let compiled = self.programs().compile(request).await?.into_inner().program.unwrap_or_default();
-        *program.compiled.lock() = Some(self.connection.leases.program(compiled.id.parse()?));
+        *program.compiled.lock() = Some(self.send_program(program, String::new()).await?);
         Ok(())
+    }
+
+    /// Gives the cluster a copy of the program, which ends with `lease` unless that is empty.
+    pub(super) async fn send_program(&self, program: &PreparedProgram, lease: String) -> Result<ProgramLease> {
+        let source = Some(compile_request::Source::Graph(program.message.clone()));
+        let request = v1::CompileRequest { source, lease, ..Default::default() };
+        let compiled = self.programs().compile(request).await?.into_inner().program.unwrap_or_default();
+        Ok(self.connection.leases.program(compiled.id.parse()?))
+    }
+
+    /// A request with the call's options, and with no program or arguments yet.
+    pub(super) fn execute_request(&self, request_id: RequestId) -> v1::ExecuteRequest {
+        // The cluster keeps the deadline, so that its error can say what the run was waiting for.
+        let left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        v1::ExecuteRequest {
+            timeout: left.map(|left| duration::encode(left.max(Duration::from_nanos(1)))),
+            retries: self.options.retries,
+            copies: self.options.copies,
+            selector: self.options.selector.clone(),
+            wait_for_pool: self.options.waits_for_pool,
+            priority: self.options.priority,
+            stall_timeout: self.options.stall_timeout.map(duration::encode),
+            request_id: request_id.to_string(),
+            record_timelines: self.options.recording.is_some(),
+            leased_devices: self.options.leased_devices.clone(),
+            ..Default::default()
+        }
+    }
+
+    /// How many bytes of arguments may travel inside a request.
+    pub(super) fn inline_room(&self) -> usize {
+        if self.connection.coordinator.limits_call_size() { LIMITED_CALL_BYTES } else { INLINE_BYTES_MAX }
     }
 
     /// Runs the program, and brings all results into this process.
@@ -137,23 +164,12 @@ impl ClientCall {
         let knew_limit = self.connection.coordinator.limits_call_size();
         let (arguments, temporary) = self.upload_large(program, arguments).await?;
         let attempt = async || {
-            // The cluster keeps the deadline, so that its error can say what the run was waiting for.
-            let left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
             let request = v1::ExecuteRequest {
                 source: Some(program.source()),
                 arguments: arguments.iter().map(encode).collect(),
-                timeout: left.map(|left| duration::encode(left.max(Duration::from_nanos(1)))),
                 keep_results,
-                retries: self.options.retries,
-                copies: self.options.copies,
-                selector: self.options.selector.clone(),
-                wait_for_pool: self.options.waits_for_pool,
-                priority: self.options.priority,
-                stall_timeout: self.options.stall_timeout.map(duration::encode),
-                request_id: request_id.to_string(),
-                record_timelines: self.options.recording.is_some(),
                 read_callbacks: program.signature.callback_bytes.is_some(),
-                ..Default::default()
+                ..self.execute_request(request_id)
             };
             self.programs().execute(request).await
         };
@@ -206,11 +222,7 @@ impl ClientCall {
         program: &PreparedProgram,
         mut arguments: Vec<RunValue>,
     ) -> Result<(Vec<RunValue>, Vec<Arc<BufferLease>>)> {
-        let mut room = if self.connection.coordinator.limits_call_size() {
-            LIMITED_CALL_BYTES
-        } else {
-            INLINE_BYTES_MAX
-        };
+        let mut room = self.inline_room();
         // The new buffers go to the workers of the first argument that has a shard for each device.
         let mut beside = None;
         let mut places = Vec::new();
@@ -240,7 +252,7 @@ impl ClientCall {
     }
 
     /// Reads one result from the coordinator's answer.
-    fn decode(&self, result: v1::Value, layout: ValueLayout) -> Result<RunValue> {
+    pub(super) fn decode(&self, result: v1::Value, layout: ValueLayout) -> Result<RunValue> {
         match result.kind {
             Some(Kind::Buffer(id)) => {
                 Ok(Location::Resident(self.connection.leases.buffer(id.parse()?, layout)))
@@ -278,6 +290,6 @@ fn encode(argument: &RunValue) -> v1::Value {
     v1::Value { kind: Some(kind) }
 }
 
-fn unexpected_results() -> Error {
+pub(super) fn unexpected_results() -> Error {
     error!(Internal, "the coordinator's answer does not have the program's results")
 }

@@ -32,6 +32,7 @@ mod argument;
 mod call;
 mod callbacks;
 mod cluster;
+pub mod devices;
 mod execution;
 pub(crate) mod files;
 mod handles;

@@ -2,7 +2,7 @@
 
 use std::sync::mpsc::{self, RecvTimeoutError};
 
-use tokio::runtime::{Builder, Runtime};
+use tokio::runtime::{Builder, Handle, Runtime};
 
 use crate::error::{Result, error};
 use crate::system::{interrupt, limits};
@@ -20,6 +20,10 @@ impl ClientRuntime {
         Ok(Self(Some(builder.build()?)))
     }
 
+    pub(super) fn handle(&self) -> &Handle {
+        self.0.as_ref().expect("only drop takes the runtime").handle()
+    }
+
     /// Runs `work` on the runtime, and blocks until it ends or `is_interrupted` says yes. Whatever the outcome, `work`
     /// has been dropped when this returns.
     pub(super) fn wait<T: Send + 'static>(
@@ -27,7 +31,7 @@ impl ClientRuntime {
         work: impl Future<Output = Result<T>> + Send + 'static,
         is_interrupted: &dyn Fn() -> bool,
     ) -> Result<T> {
-        let runtime = self.0.as_ref().expect("only drop takes the runtime");
+        let runtime = self.handle();
         let (sender, outcome) = mpsc::channel();
         let task = runtime.spawn(work);
         let handle = task.abort_handle();

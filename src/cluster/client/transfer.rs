@@ -110,6 +110,7 @@ impl ClientCall {
             // A temporary one can be uploaded again.
             copies: if temporary_for.is_some() { 1 } else { self.options.copies },
             selector: self.options.selector.clone(),
+            leased_devices: self.options.leased_devices.clone(),
         };
         let (mut buffers, leases) = (self.buffers(), Arc::clone(&self.connection.leases));
         let create = async move {
@@ -132,6 +133,14 @@ impl ClientCall {
 
     pub(super) async fn download(&self, leases: &[Arc<BufferLease>]) -> Result<Vec<Value>> {
         self.retry_while_unavailable(|| self.download_once(leases)).await
+    }
+
+    pub(super) async fn download_shard(&self, lease: &BufferLease, shard: usize) -> Result<Tensor> {
+        let attempt = async || {
+            let transfer = self.transfers(lease, self.locate(lease).await?)?.swap_remove(shard);
+            transfer.download(lease.layout.sharded.shape.clone()).await
+        };
+        self.retry_while_unavailable(attempt).await
     }
 
     async fn download_once(&self, leases: &[Arc<BufferLease>]) -> Result<Vec<Value>> {

@@ -6,7 +6,7 @@ use prost::Message;
 
 use super::driver::PoolDriver;
 use super::offload::{LIGHT_BYTES_MAX, Offload};
-use super::state::{CompiledProgram, ProgramSource, StoredProgram};
+use super::state::{CompiledProgram, DEVICE_VALUES_MAX, ProgramSource, StoredProgram};
 use crate::cluster::budget::{Budget, Purpose};
 use crate::cluster::model::id::ProgramId;
 use crate::error::{Result, counted, require};
@@ -18,9 +18,6 @@ use crate::security::Owner;
 use crate::system::heap;
 use crate::system::id::Id;
 use crate::wire::proto::v1;
-
-/// Bounds the commands to workers, which list every argument and result of every device.
-const DEVICE_VALUES_MAX: usize = 1 << 19;
 
 /// The form in which a program has come.
 pub(super) enum ProgramForm {

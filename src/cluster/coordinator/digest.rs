@@ -3,7 +3,7 @@
 //! Workers keep it with those results, and announce it to the next coordinator, which may be of a later release. So its
 //! inputs are spelled out here, and depend on no name or layout in the code.
 
-use super::state::RunArgument;
+use super::state::{Choice, RunArgument};
 use crate::cluster::model::buffer::ReplicationPolicy;
 use crate::cluster::model::id::{RequestDigest, ResultDigest};
 use crate::security::Owner;
@@ -35,6 +35,14 @@ pub(super) fn request_digest(
             [&b"per device"[..]].into_iter().chain(tensors.iter().map(Tensor::as_bytes)).collect()
         }
         RunArgument::Buffer(id) => vec![b"buffer", bytemuck::bytes_of(&id.0)],
+        RunArgument::Chosen(choices) => {
+            let parts = choices.iter().flat_map(|choice| match choice {
+                Choice::Tensor(tensor) => [&[][..], tensor.as_bytes()],
+                Choice::Shard { buffer, shard } => [bytemuck::bytes_of(&buffer.0), bytemuck::bytes_of(shard)],
+            });
+            [&b"chosen"[..]].into_iter().chain(parts).collect()
+        }
+        RunArgument::Awaited { run, index } => vec![b"result", bytemuck::bytes_of(&run.0), bytemuck::bytes_of(index)],
     });
     RequestDigest(Id::digest([request.as_bytes(), bytemuck::bytes_of(&program)].into_iter().chain(values)))
 }

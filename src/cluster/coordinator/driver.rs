@@ -12,7 +12,7 @@ use tokio::sync::{Notify, oneshot, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::attachments::{AttachCall, Attachment, AttachmentKey, Attachments, WorkerHandle};
-use super::state::{Effect, PoolState, RunOutput, SeatLocation, Submission, WorkerRegistration};
+use super::state::{BufferWishes, Effect, PoolState, RunOutput, SeatLocation, Submission, WorkerRegistration};
 use crate::cluster::model::buffer::BufferSpec;
 use crate::cluster::model::id::{AttachmentId, BufferId, RunId, SeatId, WorkerId};
 use crate::error::{Error, ErrorKind, Quoted, Result, error};
@@ -53,6 +53,8 @@ pub(super) struct PoolDriver {
     /// Wakes the timer task when a timeout has come up that is earlier than its alarm.
     alarm_moved: Notify,
     pub(super) worker_joined: Notify,
+    /// Cancelled when the coordinator stops.
+    pub(super) stopped: CancellationToken,
 }
 
 impl PoolDriver {
@@ -67,7 +69,7 @@ impl PoolDriver {
             callbacks_came: Arc::default(),
             alarm: None,
         };
-        Self { inner: Mutex::new(inner), alarm_moved: Notify::new(), worker_joined: Notify::new() }
+        Self { inner: Mutex::new(inner), alarm_moved: Notify::new(), worker_joined: Notify::new(), stopped: CancellationToken::new() }
     }
 
     /// Calls the state machine with the time, and carries out its effects.
@@ -245,12 +247,11 @@ impl PoolDriver {
         &self,
         caller: Caller,
         spec: BufferSpec,
-        beside: Option<BufferId>,
-        temporary_for: Option<String>,
+        wishes: BufferWishes,
     ) -> Result<oneshot::Receiver<Result<v1::Buffer>>> {
         self.with_inner(|inner, now| {
             let (id, (sender, created)) = (spec.id, oneshot::channel());
-            inner.state.create_buffer(now, caller, spec, beside, temporary_for)?;
+            inner.state.create_buffer(now, caller, spec, wishes)?;
             inner.creations.insert(id, sender);
             Ok(created)
         })
@@ -314,8 +315,9 @@ impl PoolDriver {
         })
     }
 
-    /// Ends every worker's stream and every run.
+    /// Ends every worker's stream, every run and every call that holds a lease.
     pub(super) fn shut_down(&self) {
+        self.stopped.cancel();
         self.with_inner(|inner, now| {
             inner.results.clear();
             for worker in inner.attachments.end_all() {

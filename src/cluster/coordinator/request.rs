@@ -5,14 +5,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytesize::ByteSize;
+use prost::Message;
 
 use super::compile::{ProgramForm, UncompiledProgram};
 use super::digest::{request_digest, result_digest};
 use super::driver::PoolDriver;
 use super::offload::{LIGHT_BYTES_MAX, Offload};
-use super::state::{CompiledProgram, FoundProgram, RunArgument, Submission};
+use super::state::{CheckedChain, Choice, CompiledProgram, FoundProgram, LeasedDevices, RunArgument, RunProgram, Submission};
 use crate::cluster::budget::Purpose;
 use crate::cluster::model::buffer::{BufferSpec, ReplicationPolicy};
+use crate::cluster::model::chain::Chain;
 use crate::cluster::model::id::{BufferId, ProgramId, RunId};
 use crate::cluster::services::limits::STOCK_MESSAGE_BYTES_MAX;
 use crate::error::{ErrorKind, Quoted, Result, check_name, counted, error, require};
@@ -39,6 +41,8 @@ const RUN_BYTES: usize = 4 << 10;
 const DEVICE_VALUE_BYTES: usize = 192;
 /// How many copies of its inline results and timelines there are at once: as reported, as put in order, and as sent.
 const RESULT_COPIES: usize = 3;
+/// About how many times its encoded size a chain takes once it is decoded.
+const CHAIN_COPIES: usize = 4;
 
 /// Reads the ttl of a buffer or a program.
 pub(super) fn ttl(field: &str, message: Option<prost_types::Duration>) -> Result<Duration> {
@@ -72,30 +76,36 @@ async fn program_for(
     offload: &Offload,
     caller: Caller,
     request: &mut v1::ExecuteRequest,
-) -> Result<Arc<CompiledProgram>> {
+) -> Result<RunProgram> {
     let (replicas, partitions) = (request.replicas, request.partitions);
-    let form = match request
-        .source
-        .take()
-        .ok_or_else(|| error!(InvalidArgument, "set one of graph, hlo and program"))?
-    {
-        Source::Graph(graph) => ProgramForm::Graph(graph),
-        Source::Hlo(module) => ProgramForm::Hlo(module),
-        Source::Program(handle) => {
-            let program = held_program(driver, offload, caller, handle.parse()?).await?;
-            for (noun, asked, compiled) in [
-                ("replica", replicas, program.signature.replicas()),
-                ("partition", partitions, program.signature.partitions()),
-            ] {
-                let matches = asked == 0 || asked as usize == compiled;
-                require!(matches, "the program was compiled for {}, not {asked}", counted(compiled, noun));
+    let compile = async |form| {
+        let program = UncompiledProgram { owner: caller.owner, form, replicas, partitions };
+        program.compile_cached(offload, driver).await.map(RunProgram::Single)
+    };
+    let source = request.source.take();
+    let program = match source.ok_or_else(|| error!(InvalidArgument, "set one of graph, hlo and program"))? {
+        Source::Graph(graph) => return compile(ProgramForm::Graph(graph)).await,
+        Source::Hlo(module) => return compile(ProgramForm::Hlo(module)).await,
+        Source::Program(handle) => RunProgram::Single(held_program(driver, offload, caller, handle.parse()?).await?),
+        Source::Chain(message) => {
+            require!(request.named_arguments.is_empty(), "a chain takes its arguments by position");
+            let (chain, mut programs) = (Chain::try_from(&message)?, Vec::new());
+            for &id in &chain.programs {
+                programs.push(held_program(driver, offload, caller, id).await?);
             }
-            return Ok(program);
+            let (is_heavy, count) = (message.encoded_len() > LIGHT_BYTES_MAX, request.arguments.len());
+            let check = move || CheckedChain::new(message, &chain, programs, count);
+            RunProgram::Chain(Arc::new(offload.run(caller.owner, is_heavy, check).await?))
         }
     };
-    UncompiledProgram { owner: caller.owner, form, replicas, partitions }
-        .compile_cached(offload, driver)
-        .await
+    for (noun, asked, compiled) in [
+        ("replica", replicas, program.signature().replicas()),
+        ("partition", partitions, program.signature().partitions()),
+    ] {
+        let matches = asked == 0 || asked as usize == compiled;
+        require!(matches, "the program was compiled for {}, not {asked}", counted(compiled, noun));
+    }
+    Ok(program)
 }
 
 /// Checks all of a request that does not depend on the pool. `call_ends` is the deadline of a blocking call.
@@ -122,19 +132,29 @@ pub(super) async fn submission(
     let margin = |ends: Instant| (ends.saturating_duration_since(now) / 10).min(Duration::from_millis(200));
     let deadlines = [timeout.map(|timeout| now + timeout), call_ends.map(|ends| ends - margin(ends))];
 
+    // A chain says which of its results are inline even if the others are kept.
+    let (chain_bytes, inline_results) = match &request.source {
+        Some(Source::Chain(chain)) => (chain.encoded_len(), chain.results.iter().map(|it| it.is_inline).collect()),
+        _ => (0, Vec::new()),
+    };
+    let keeps_results = request.keep_results;
+    let is_kept = |index: usize| keeps_results && inline_results.get(index) != Some(&true);
     let program = program_for(driver, offload, caller, &mut request).await?;
+    let device_count = program.signature().device_count();
+    let leased = request.leased_devices.map(|it| LeasedDevices::new(&it, device_count)).transpose()?;
     let values = bind(&program, request.arguments, request.named_arguments)?;
     let inline_bytes = inline_bytes(&program, &values)?;
     let timeline_bytes = if request.record_timelines { TIMELINE_BYTES } else { 0 };
     let room = STOCK_MESSAGE_BYTES_MAX - timeline_bytes;
-    let mut destinations = destinations(&program, request.keep_results, encoding, result_ttl, room)?;
+    let mut destinations = destinations(&program, is_kept, encoding, result_ttl, room)?;
     let workers = driver.with(|state, _| state.worker_count());
     let bytes = coordinator_bytes(&program, &values, &destinations, encoding, workers);
-    let bytes = bytes.saturating_add(inline_bytes + RESULT_COPIES * timeline_bytes);
+    let chain_copies = CHAIN_COPIES + workers.min(device_count);
+    let bytes = bytes.saturating_add(inline_bytes + RESULT_COPIES * timeline_bytes + chain_copies * chain_bytes);
     require!(!request.read_callbacks || !request.request_id.is_empty(), "read_callbacks needs a request_id");
-    let callback_bytes = program.signature.callback_bytes.filter(|_| request.read_callbacks);
+    let callback_bytes = program.signature().callback_bytes.filter(|_| request.read_callbacks);
     // Each worker has one batch here, and the client is sent a copy of one.
-    let batches = 1 + workers.clamp(1, program.signature.device_count()) as u64;
+    let batches = 1 + workers.clamp(1, program.signature().device_count()) as u64;
     let batch_bytes = callback_bytes.map_or(0, |bytes| batches * (bytes + CALLBACK_BATCH_BYTES));
     let memory =
         offload.budget.reserve(caller.owner, Purpose::Run, (bytes as u64).saturating_add(batch_bytes))?;
@@ -142,16 +162,16 @@ pub(super) async fn submission(
     let has_effect = request.keep_results || destinations.iter().any(Option::is_some);
     let repeatable = (has_effect && !request.request_id.is_empty())
         .then(|| (request.request_id.clone(), replication.clone()));
-    let checked = Arc::clone(&program);
+    let checked = program.clone();
     let (arguments, digest) = offload
         .run(caller.owner, inline_bytes > LIGHT_BYTES_MAX, move || {
-            let arguments = checked.signature.parameters.iter().zip(values).map(|(parameter, value)| {
-                argument(value, &parameter.sharded, checked.signature.device_count())
+            let arguments = checked.signature().parameters.iter().zip(values).map(|(parameter, value)| {
+                argument(value, &parameter.sharded, checked.signature().device_count())
                     .map_err(|error| parameter.blame(error))
             });
             let arguments = arguments.collect::<Result<Vec<_>>>()?;
             let digest = repeatable.map(|(id, replication)| {
-                request_digest(caller.owner, &id, &replication, checked.digest, &arguments)
+                request_digest(caller.owner, &id, &replication, checked.digest(), &arguments)
             });
             Ok((arguments, digest))
         })
@@ -159,6 +179,7 @@ pub(super) async fn submission(
     for (index, destination) in destinations.iter_mut().enumerate() {
         let Some(spec) = destination else { continue };
         spec.owner = caller.owner;
+        spec.lease = leased.as_ref().map(|leased| leased.lease);
         spec.replication = replication.clone();
         spec.origin = digest.map(|digest| result_digest(digest, index));
     }
@@ -174,16 +195,17 @@ pub(super) async fn submission(
         waits_for_pool: request.wait_for_pool,
         request_id: request.request_id,
         request: digest,
-        name: if request.name.is_empty() { program.signature.name.clone() } else { request.name },
+        name: if request.name.is_empty() { program.signature().name.clone() } else { request.name },
         arguments,
         keeps_results: request.keep_results,
         destinations,
         deadline: deadlines.into_iter().flatten().min(),
         answer_by: call_ends.map(|ends| ends - margin(ends) / 2),
         trace: trace::carrier(&tracing::Span::current()),
-        timeline_bytes: timeline_bytes / program.signature.device_count(),
+        timeline_bytes: timeline_bytes / program.signature().device_count(),
         reads_callbacks: callback_bytes.is_some(),
         program,
+        leased,
     };
     driver.await_buffers(caller, &Vec::from_iter(submission.buffers())).await;
     Ok(submission)
@@ -192,13 +214,13 @@ pub(super) async fn submission(
 /// About what a run takes on the coordinator besides its inline arguments: its record, the commands to its workers, and
 /// its inline results.
 fn coordinator_bytes(
-    program: &CompiledProgram,
+    program: &RunProgram,
     arguments: &[Kind],
     destinations: &[Option<BufferSpec>],
     encoding: TensorEncoding,
     workers: usize,
 ) -> usize {
-    let signature = &program.signature;
+    let signature = program.signature();
     let devices = signature.device_count();
     let sent =
         signature.parameters.iter().zip(arguments).map(|(Parameter { sharded, .. }, value)| match value {
@@ -207,7 +229,8 @@ fn coordinator_bytes(
             }
             Kind::Replicated(_) => sharded.shape.byte_count() * devices,
             Kind::PerDevice(list) => sharded.shape.byte_count() * list.tensors.len(),
-            Kind::Buffer(_) => 0,
+            Kind::Chosen(chosen) => sharded.shape.byte_count() * inline_count(chosen),
+            Kind::Buffer(_) | Kind::RunResult(_) => 0,
         });
     let inline = signature.results.iter().zip(destinations).filter(|(_, kept)| kept.is_none());
     let returned = inline
@@ -218,19 +241,19 @@ fn coordinator_bytes(
 
 /// Puts the arguments in the order of the parameters.
 fn bind(
-    program: &CompiledProgram,
+    program: &RunProgram,
     positional: Vec<v1::Value>,
     mut named: HashMap<String, v1::Value>,
 ) -> Result<Vec<Kind>> {
-    let (count, given) = (program.signature.parameters.len(), positional.len());
+    let (count, given) = (program.signature().parameters.len(), positional.len());
     require!(given <= count, "the program takes {}, but got {given}", counted(count, "argument"));
     let mut positional = positional.into_iter();
     let values: Vec<_> =
-        program.signature.parameters.iter().map(|it| (positional.next(), named.remove(&it.name))).collect();
+        program.signature().parameters.iter().map(|it| (positional.next(), named.remove(&it.name))).collect();
     if let Some(name) = named.keys().min() {
         return Err(error!(InvalidArgument, "the program has no parameter {}", Quoted(name)));
     }
-    let bound = program.signature.parameters.iter().zip(values).map(|(parameter, value)| {
+    let bound = program.signature().parameters.iter().zip(values).map(|(parameter, value)| {
         let problem = match value {
             (Some(_), Some(_)) => "it has an argument by position and another by name",
             (by_position, by_name) => match by_position.or(by_name).and_then(|value| value.kind) {
@@ -243,15 +266,21 @@ fn bind(
     bound.collect()
 }
 
+/// How many of the choices are tensors.
+fn inline_count(chosen: &v1::ChosenShards) -> usize {
+    chosen.choices.iter().filter(|choice| choice.tensor.is_some()).count()
+}
+
 /// The bytes of the inline arguments. It goes by the shapes, so that too many are refused before any is
 /// allocated.
-fn inline_bytes(program: &CompiledProgram, values: &[Kind]) -> Result<usize> {
+fn inline_bytes(program: &RunProgram, values: &[Kind]) -> Result<usize> {
     let sizes =
-        program.signature.parameters.iter().zip(values).map(
+        program.signature().parameters.iter().zip(values).map(
             |(Parameter { sharded, .. }, value)| match value {
                 Kind::Replicated(_) => sharded.whole.byte_count(),
                 Kind::PerDevice(list) => sharded.shape.byte_count().saturating_mul(list.tensors.len()),
-                Kind::Buffer(_) => 0,
+                Kind::Chosen(chosen) => sharded.shape.byte_count().saturating_mul(inline_count(chosen)),
+                Kind::Buffer(_) | Kind::RunResult(_) => 0,
             },
         );
     let bytes = sizes.fold(0, usize::saturating_add);
@@ -268,7 +297,7 @@ fn inline_bytes(program: &CompiledProgram, values: &[Kind]) -> Result<usize> {
 
 /// Decodes one argument, and checks it against the shape of its parameter.
 fn argument(value: Kind, sharded: &ShardedShape, device_count: usize) -> Result<RunArgument> {
-    let shape = &sharded.whole;
+    let shape = if let Kind::Chosen(_) = value { &sharded.shape } else { &sharded.whole };
     let decode = |message: &v1::Tensor| {
         let given = tensor::shape_of(message)?;
         require!(given == *shape, "it takes {shape}, but got {given}");
@@ -289,28 +318,42 @@ fn argument(value: Kind, sharded: &ShardedShape, device_count: usize) -> Result<
             Ok(RunArgument::PerDevice(tensors.collect::<Result<_>>()?))
         }
         Kind::Buffer(handle) => Ok(RunArgument::Buffer(handle.parse()?)),
+        Kind::Chosen(v1::ChosenShards { choices }) => {
+            let (devices, given) = (counted(device_count, "device"), counted(choices.len(), "choice"));
+            require!(choices.len() == device_count, "the program has {devices}, but chosen has {given}");
+            let choice = |v1::chosen_shards::Choice { buffer, shard, tensor }: &_| match (tensor, &**buffer) {
+                (Some(message), "") => decode(message).map(Choice::Tensor),
+                (None, "") | (Some(_), _) => Err(error!(InvalidArgument, "set either buffer or tensor")),
+                (None, handle) => Ok(Choice::Shard { buffer: handle.parse()?, shard: *shard as usize }),
+            };
+            let choices = choices.iter().enumerate().map(|(device, message)| {
+                choice(message).map_err(|error| error.context(format_args!("device {device}")))
+            });
+            Ok(RunArgument::Chosen(choices.collect::<Result<_>>()?))
+        }
+        Kind::RunResult(v1::RunResult { run, index }) => Ok(RunArgument::Awaited { run: run.parse()?, index: index as usize }),
     }
 }
 
-/// Decides for each result whether it stays in a buffer. Unless the client asks to `keep` them, results go
+/// Decides for each result whether it stays in a buffer. Those that the client does not ask to keep go
 /// inline, in order, for as long as the response stays within `room` bytes.
 fn destinations(
-    program: &CompiledProgram,
-    keep: bool,
+    program: &RunProgram,
+    is_kept: impl Fn(usize) -> bool,
     encoding: TensorEncoding,
     ttl: Duration,
     room: usize,
 ) -> Result<Vec<Option<BufferSpec>>> {
     // Upper bounds on the rest of the response: the run, a worker's name for each device, and handles.
-    let devices = program.signature.device_count();
-    let mut room = room.saturating_sub(1024 + devices * 300 + program.signature.results.len() * 80);
-    let destination = |sharded: &ShardedShape| {
+    let devices = program.signature().device_count();
+    let mut room = room.saturating_sub(1024 + devices * 300 + program.signature().results.len() * 80);
+    let destination = |(index, sharded): (usize, &ShardedShape)| {
         let bytes = tensor::encoded_bytes_max(&sharded.shape, encoding).saturating_mul(devices);
-        if keep || bytes > room {
+        if is_kept(index) || bytes > room {
             return BufferSpec::new(BufferId::random(), sharded.clone(), devices, ttl).map(Some);
         }
         room -= bytes;
         Ok(None)
     };
-    program.signature.results.iter().map(destination).collect()
+    program.signature().results.iter().enumerate().map(destination).collect()
 }

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::id::{BufferId, ResultDigest, RunId};
+use super::id::{BufferId, LeaseId, ResultDigest, RunId};
 use super::labels::{Labels, labels};
 use crate::error::{Error, Result, error, require};
 use crate::program::codec::sharded_shape;
@@ -60,6 +60,8 @@ pub(crate) struct BufferSpec {
     pub(crate) created_unix_nanos: u64,
     /// The run that made it, if any.
     pub(crate) run: Option<RunId>,
+    /// The lease of devices that it ends with, if any.
+    pub(crate) lease: Option<LeaseId>,
 }
 
 impl BufferSpec {
@@ -87,12 +89,14 @@ impl BufferSpec {
             owner: Owner::DEFAULT,
             created_unix_nanos: 0,
             run: None,
+            lease: None,
         })
     }
 
-    /// Whether both describe the same buffer. A worker of release 0.1.0 does not keep when and by which run it was made.
+    /// Whether both describe the same buffer. A worker of release 0.1.0 does not keep its time, its run or its lease.
     pub(crate) fn matches(&self, other: &Self) -> bool {
-        *self == Self { created_unix_nanos: self.created_unix_nanos, run: self.run, ..other.clone() }
+        let Self { created_unix_nanos, run, lease, .. } = *self;
+        *self == Self { created_unix_nanos, run, lease, ..other.clone() }
     }
 
     /// Whether all devices read the same shard. This has nothing to do with the number of copies.
@@ -129,6 +133,7 @@ impl BufferSpec {
             owner: self.owner.to_string(),
             created_unix_nanos: self.created_unix_nanos,
             run: self.run.map(|run| run.to_string()).unwrap_or_default(),
+            lease: self.lease.map(|lease| lease.to_string()).unwrap_or_default(),
         }
     }
 }
@@ -156,6 +161,7 @@ impl TryFrom<pool::Holding> for Holding {
             owner: message.owner.parse()?,
             created_unix_nanos: message.created_unix_nanos,
             run: message.run.parse().ok(),
+            lease: message.lease.parse().ok(),
             ..BufferSpec::new(message.buffer.parse()?, sharded, message.device_count as usize, ttl)?
         };
         let checked = |shards: Vec<u32>| {

@@ -40,6 +40,11 @@ id_type! {
 }
 
 id_type! {
+    /// The handle of a lease of devices. Its client draws it, so that it is the same for a restarted coordinator.
+    pub(crate) struct LeaseId;
+}
+
+id_type! {
     /// One stay of a hosted rank on a worker. A rank that leaves and joins again gets a new one.
     pub(crate) struct SeatId;
 }

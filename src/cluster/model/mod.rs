@@ -7,6 +7,7 @@
 pub(crate) mod attach_log;
 pub(crate) mod buffer;
 pub(crate) mod call;
+pub(crate) mod chain;
 pub(crate) mod end_reasons;
 pub(crate) mod id;
 pub(crate) mod labels;

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use super::callbacks::CallbackQueue;
 use super::fetching::ShardHolder;
 use super::observation::Observation;
-use super::programs::LazyProgram;
+use super::run_programs::RunPrograms;
 use crate::cluster::model::buffer::Holding;
 use crate::cluster::model::id::BufferId;
 use crate::cluster::model::ledger::Resources;
@@ -34,7 +34,7 @@ pub(super) enum ArgumentSource {
 /// All that is needed to run this worker's devices.
 pub(super) struct Assignment {
     pub(super) owner: Owner,
-    pub(super) program: Arc<LazyProgram>,
+    pub(super) programs: Arc<RunPrograms>,
     /// The endpoint of every device of the run.
     pub(super) roster: Roster,
     /// The devices that run here.
@@ -57,7 +57,7 @@ pub(super) struct Assignment {
 impl Assignment {
     pub(super) fn new(
         start: pool::Start,
-        program: Arc<LazyProgram>,
+        programs: RunPrograms,
         coordinator: &Address,
         heartbeat_timeout: HeartbeatTimeout,
         callbacks: Option<Arc<CallbackQueue>>,
@@ -88,7 +88,7 @@ impl Assignment {
             start.destinations.into_iter().map(|to| to.holding.map(Holding::try_from).transpose());
         Ok(Self {
             owner: start.owner.parse()?,
-            program,
+            programs: Arc::new(programs),
             roster,
             tilings,
             arguments: arguments.collect::<Result<_>>()?,

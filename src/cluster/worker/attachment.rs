@@ -17,6 +17,7 @@ use super::fetching::Fetcher;
 use super::hosting::Hosting;
 use super::line::Line;
 use super::observation::Observation;
+use super::run_programs::RunPrograms;
 use super::speed_tests::SpeedTests;
 use super::transfer::FilledShard;
 use super::{DrainTrigger, WorkerContext, replicas};
@@ -320,14 +321,14 @@ impl Attachment {
     }
 
     fn start(&mut self, run: RunId, start: pool::Start) -> Result<()> {
-        let program = self.context.state.lock().programs.take_for_run(&start.program)?;
-        let is_heavy = program.awaits_heavy_compiling();
+        let programs = RunPrograms::new(&start, &mut self.context.state.lock().programs)?;
+        let is_heavy = programs.await_heavy_compiling();
         let span = tracing::debug_span!(parent: None, "run", %run, worker = self.welcome.name);
         spans::adopt(&span, &start.trace);
         let callbacks =
             start.passes_callbacks.then(|| CallbackQueue::new(Arc::clone(&self.are_callbacks_due)));
         let assignment =
-            Assignment::new(start, program, &self.coordinator, self.line.heartbeat_timeout, callbacks)?;
+            Assignment::new(start, programs, &self.coordinator, self.line.heartbeat_timeout, callbacks)?;
         self.context.state.lock().begin_run(
             run,
             assignment.owner,

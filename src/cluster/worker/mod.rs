@@ -14,6 +14,7 @@ mod line;
 mod observation;
 mod programs;
 mod replicas;
+mod run_programs;
 mod speed_tests;
 mod state;
 mod threads;

@@ -76,7 +76,7 @@ pub(super) async fn run(
     let (sender, mut outcomes) = mpsc::channel(sessions.len().max(1));
     for (index, session) in sessions.iter().enumerate() {
         let device = assignment.devices[index];
-        let program = Arc::clone(&assignment.program);
+        let programs = Arc::clone(&assignment.programs);
         let session = Arc::clone(session);
         let signal = Arc::clone(&signals.0[index]);
         // A parameter has one tensor for each device here, or a single one for all of them.
@@ -93,11 +93,11 @@ pub(super) async fn run(
         let span = debug_span!("replica", device);
         let work = move || {
             let span = span.entered();
-            let program = program.get()?;
+            programs.compile()?;
             let engine = &mut Engine::new(session, 0, signal);
             let mut timeline = (timeline_bytes > 0).then(|| Timeline::new(timeline_bytes));
-            let evaluate = || evaluate(program, device, arguments, engine, &supervision, timeline.as_mut());
-            let results = tensor::in_domain(owner.memory_domain(), evaluate)
+            let evaluate = |program: &_, arguments| evaluate(program, device, arguments, engine, &supervision, timeline.as_mut());
+            let results = tensor::in_domain(owner.memory_domain(), || programs.run(arguments, evaluate))
                 .inspect_err(|error| spans::mark_failed(&span, error))?;
             if let Some(timeline) = timeline {
                 observation.add_timeline(device, timeline);

@@ -8,9 +8,10 @@ use tonic_types::StatusExt;
 
 use super::*;
 
-const SERVICES: [&str; 5] = [
+const SERVICES: [&str; 6] = [
     "crossrep.v1.BufferService",
     "crossrep.v1.ClusterService",
+    "crossrep.v1.DeviceService",
     "crossrep.v1.ProgramService",
     "crossrep.v1.RankService",
     "crossrep.v1.TransferService",

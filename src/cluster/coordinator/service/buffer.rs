@@ -4,6 +4,7 @@ use tonic::{Request, Response};
 
 use super::{RpcResult, Services, page, page_token, stopping};
 use crate::cluster::coordinator::request;
+use crate::cluster::coordinator::state::{BufferWishes, LeasedDevices};
 use crate::cluster::model::buffer::{BufferSpec, ReplicationPolicy};
 use crate::cluster::model::id::BufferId;
 use crate::cluster::server::call::caller_of;
@@ -28,6 +29,7 @@ impl BufferService for Services {
             tiling,
             copies,
             selector,
+            leased_devices,
         } = request.into_inner();
         check_name("temporary_for", &temporary_for)?;
         let temporary_for = Some(temporary_for).filter(|name| !name.is_empty());
@@ -40,7 +42,9 @@ impl BufferService for Services {
         let spec = BufferSpec { replication: ReplicationPolicy::new(copies, selector)?, ..spec };
         let beside = (!beside.is_empty()).then(|| beside.parse()).transpose()?;
         self.driver.await_buffers(caller, beside.as_slice()).await;
-        let create = || self.driver.create_buffer(caller, spec.clone(), beside, temporary_for.clone());
+        let leased = leased_devices.map(|it| LeasedDevices::new(&it, spec.shard_count())).transpose()?;
+        let wishes = BufferWishes { beside, leased, temporary_for };
+        let create = || self.driver.create_buffer(caller, spec.clone(), wishes.clone());
         let created = self.driver.retry_while_workers_arrive(&[ErrorKind::ResourceExhausted], create).await?;
         let buffer = created.await.map_err(|_| stopping())??;
         Ok(Response::new(v1::CreateBufferResponse { buffer: Some(buffer) }))

@@ -2,6 +2,7 @@
 
 mod buffer;
 mod cluster;
+mod device;
 mod pool;
 mod program;
 mod rank;
@@ -21,6 +22,7 @@ use crate::cluster::budget::Budget;
 use crate::cluster::model::rpc::{ResponseStream, RpcResult};
 use crate::cluster::services::buffer_service_server::{self, BufferServiceServer};
 use crate::cluster::services::cluster_service_server::{self, ClusterServiceServer};
+use crate::cluster::services::device_service_server::{self, DeviceServiceServer};
 use crate::cluster::services::group_service_server::GroupServiceServer;
 use crate::cluster::services::pool_service_server::PoolServiceServer;
 use crate::cluster::services::program_service_server::{self, ProgramServiceServer};
@@ -31,9 +33,10 @@ use crate::wire::address::Address;
 use crate::wire::tuning::{MESSAGE_BYTES_MAX, REQUEST_BYTES_MAX};
 
 /// The services that health and reflection show.
-pub(super) const PUBLIC: [&str; 5] = [
+pub(super) const PUBLIC: [&str; 6] = [
     buffer_service_server::SERVICE_NAME,
     cluster_service_server::SERVICE_NAME,
+    device_service_server::SERVICE_NAME,
     program_service_server::SERVICE_NAME,
     rank_service_server::SERVICE_NAME,
     transfer_service_server::SERVICE_NAME,
@@ -60,6 +63,7 @@ pub(super) fn routes(driver: Arc<PoolDriver>, groups: Groups, budget: Budget, ad
     let shared = || Arc::clone(&services);
     Routes::new(ProgramServiceServer::from_arc(shared()).max_decoding_message_size(REQUEST_BYTES_MAX))
         .add_service(BufferServiceServer::from_arc(shared()))
+        .add_service(DeviceServiceServer::from_arc(shared()))
         .add_service(TransferServiceServer::from_arc(shared()))
         .add_service(RankServiceServer::from_arc(shared()))
         .add_service(ClusterServiceServer::from_arc(shared()))

@@ -68,7 +68,8 @@ impl Drop for CancelOnDrop<'_> {
 impl ProgramService for Services {
     async fn compile(&self, request: Request<v1::CompileRequest>) -> RpcResult<v1::CompileResponse> {
         let owner = caller_of(&request).owner;
-        let v1::CompileRequest { source, replicas, partitions, ttl } = request.into_inner();
+        let v1::CompileRequest { source, replicas, partitions, ttl, lease } = request.into_inner();
+        let lease = (!lease.is_empty()).then(|| lease.parse()).transpose()?;
         let ttl = request::ttl("ttl", ttl)?;
         let form = match source.ok_or_else(|| error!(InvalidArgument, "set either graph or hlo"))? {
             Source::Graph(graph) => ProgramForm::Graph(graph),
@@ -76,7 +77,7 @@ impl ProgramService for Services {
         };
         let program = UncompiledProgram { owner, form, replicas, partitions }.compile(&self.offload).await?;
         release_request();
-        self.driver.with(|state, now| state.keep_program(now, Arc::clone(&program), ttl))?;
+        self.driver.with(|state, now| state.keep_program(now, Arc::clone(&program), ttl, lease))?;
         Ok(Response::new(v1::CompileResponse { program: Some(describe(&program)) }))
     }
 
@@ -98,7 +99,7 @@ impl ProgramService for Services {
         let submission =
             request::submission(&self.driver, &self.offload, caller, request.into_inner(), call_ends).await?;
         release_request();
-        let program = Arc::clone(&submission.program);
+        let program = submission.program.clone();
         let may_be_repeated = !submission.request_id.is_empty();
         // It is made before the receiver, so that it is dropped after it.
         let mut cancel_on_drop = CancelOnDrop { driver: &self.driver, run: None, may_be_repeated, was_reset };
@@ -111,16 +112,16 @@ impl ProgramService for Services {
         // Results are passed on as the workers' bytes, unless they must be turned into lists or joined from tiles.
         let inline = outputs
             .iter()
-            .zip(&program.signature.results)
+            .zip(&program.signature().results)
             .filter(|(output, _)| matches!(output, RunOutput::Inline(_)));
         let bytes = inline.map(|(_, sharded)| sharded.shape.byte_count()).sum::<usize>()
-            * program.signature.device_count();
+            * program.signature().device_count();
         let is_copied = encoding == TensorEncoding::Lists
-            || program.signature.results.iter().any(|sharded| sharded.tiling.is_some());
+            || program.signature().results.iter().any(|sharded| sharded.tiling.is_some());
         let results = self.offload.run(caller.owner, is_copied && bytes > LIGHT_BYTES_MAX, move || {
             outputs
                 .into_iter()
-                .zip(&program.signature.results)
+                .zip(&program.signature().results)
                 .map(|(output, sharded)| value(output, sharded, encoding))
                 .collect()
         });
@@ -137,6 +138,11 @@ impl ProgramService for Services {
                 "read_callbacks is for Execute, since a run would wait for ever for a client that has gone"
             )
             .into());
+        }
+        if let Some(v1::execute_request::Source::Chain(chain)) = &execution.source
+            && chain.results.iter().any(|result| result.is_inline)
+        {
+            return Err(error!(InvalidArgument, "is_inline is for Execute, since StartRun answers before there are results").into());
         }
         let execution = v1::ExecuteRequest { keep_results: true, ..execution };
         let submission = request::submission(&self.driver, &self.offload, caller, execution, None).await?;

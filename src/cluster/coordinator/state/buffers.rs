@@ -7,7 +7,7 @@ use std::time::Instant;
 use super::buffer::BufferRecord;
 use super::timers::Timer;
 use super::workers::WorkerRecord;
-use super::{Command, Effect, PoolState, placement};
+use super::{Command, Effect, LeasedDevices, PoolState, placement};
 use crate::cluster::budget::Purpose;
 use crate::cluster::model::buffer::{BufferSpec, Holding};
 use crate::cluster::model::id::{BufferId, ResultDigest, WorkerId};
@@ -19,6 +19,17 @@ use crate::wire::proto::pool::v1 as pool;
 
 /// The limit on the shards of one owner's buffers.
 const SHARDS_MAX: usize = 1 << 18;
+
+/// What a client asks of a new buffer, besides what its spec says.
+#[derive(Clone, Default)]
+pub(crate) struct BufferWishes {
+    /// A buffer whose workers should get its shards.
+    pub(crate) beside: Option<BufferId>,
+    /// The devices whose homes should. That comes before `beside`.
+    pub(crate) leased: Option<LeasedDevices>,
+    /// If it is temporary, the client's call that it lasts for.
+    pub(crate) temporary_for: Option<String>,
+}
 
 /// All buffers, with indexes to them.
 #[derive(Default)]
@@ -119,31 +130,37 @@ impl PoolState {
         self.buffers.last_created_unix_nanos
     }
 
-    /// Asks workers to reserve a new buffer's shards, if possible where those of `beside` are.
-    /// [`Effect::BufferCreated`] follows.
+    /// Asks workers to reserve a new buffer's shards. [`Effect::BufferCreated`] follows.
     pub(crate) fn create_buffer(
         &mut self,
         now: Instant,
         caller: Caller,
         spec: BufferSpec,
-        beside: Option<BufferId>,
-        temporary_for: Option<String>,
+        BufferWishes { beside, leased, temporary_for }: BufferWishes,
     ) -> Result<()> {
         let owner = caller.owner;
-        let spec = BufferSpec { owner, created_unix_nanos: self.next_creation_time(now), ..spec };
+        leased.iter().try_for_each(|leased| self.settle_devices(owner, leased))?;
+        let lease = leased.as_ref().map(|leased| leased.lease);
+        let spec = BufferSpec { owner, lease, created_unix_nanos: self.next_creation_time(now), ..spec };
         self.check_room_for_records(owner, [&spec].into_iter())?;
         let beside = beside.map(|id| self.buffers.get(caller, id)).transpose()?;
+        let homes = self.homes(owner, leased.as_ref()).workers;
+        let wanted = |shard: usize| match (homes.get(shard), beside) {
+            (Some(home), _) => home.as_slice(),
+            (None, Some(other)) => other.holders.get(other.spec.shard_for(shard)).map_or(&[][..], Vec::as_slice),
+            (None, None) => &[],
+        };
         let needed = Resources::memory(spec.shard_bytes() * spec.shard_count() as u64);
         self.check_caps(owner, needed, Usage::all).map_err(|refusal| {
             let fits_later = self.check_caps(owner, needed, |usage| usage.lasting).is_ok();
             shortage(refusal.context("cannot make the buffer"), fits_later)
         })?;
         let room = |ledger: &Ledger| ledger.room_for(owner);
-        let shares = placement::place_shards(&self.workers, &spec, beside, room).map_err(|refusal| {
+        let shares = placement::place_shards(&self.workers, &spec, wanted, room).map_err(|refusal| {
             // The client may try again if only runs and the temporary buffers of others are in the way.
             let purposes = Vec::from_iter(&temporary_for);
             let later_room = self.buffers.room_when_quiet(owner, &purposes);
-            shortage(refusal, placement::place_shards(&self.workers, &spec, beside, later_room).is_ok())
+            shortage(refusal, placement::place_shards(&self.workers, &spec, wanted, later_room).is_ok())
         })?;
         let buffer = self.add_buffer(now, spec.clone());
         buffer.awaited = shares.keys().copied().collect();
@@ -198,6 +215,7 @@ impl PoolState {
         // An earlier coordinator's clock may have been ahead.
         self.buffers.last_created_unix_nanos =
             self.buffers.last_created_unix_nanos.max(spec.created_unix_nanos);
+        self.expect_lease(now, spec.owner, spec.lease);
         self.buffers.add_shard_count(spec.owner, spec.shard_count());
         self.buffers.listed.insert((spec.created_unix_nanos, spec.id));
         self.buffers.by_origin.extend(spec.origin.map(|origin| (origin, spec.id)));

@@ -87,6 +87,7 @@ impl PoolState {
         match (run.placed, &run.shortfall) {
             (None, Some(shortfall)) if run.is_parked => format!("the pool to grow: {shortfall}"),
             (None, Some(shortfall)) => format!("room: {shortfall}"),
+            (None, None) if let Some(run) = run.submission.awaited_runs().next() => format!("the results of run {run}"),
             (None, None) => "its turn in the queue".to_owned(),
             (Some(_), _) if run.failure.is_some() => format!("{} to stop", run.silent_labels()),
             (Some(_), _) if run.uncopied.is_some() => "the copies of its results".to_owned(),
@@ -316,8 +317,8 @@ fn outline(now: Instant, run: &ActiveRun, state: RunState) -> v1::Run {
         id: run.submission.id.to_string(),
         name: run.submission.name.clone(),
         state: state.into(),
-        replicas: run.submission.program.signature.replicas() as u32,
-        partitions: run.submission.program.signature.partitions() as u32,
+        replicas: run.submission.program.signature().replicas() as u32,
+        partitions: run.submission.program.signature().partitions() as u32,
         placements,
         retries: run.retried,
         owner: run.owner().to_string(),

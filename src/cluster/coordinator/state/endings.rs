@@ -41,7 +41,7 @@ impl ActiveRun {
 
     /// The bytes of each inline result, on one device.
     fn inline_sizes(&self) -> impl Iterator<Item = usize> {
-        let results = self.submission.program.signature.results.iter().zip(&self.submission.destinations);
+        let results = self.submission.program.signature().results.iter().zip(&self.submission.destinations);
         results.filter(|(_, kept)| kept.is_none()).map(|(sharded, _)| sharded.shape.byte_count())
     }
 
@@ -53,7 +53,7 @@ impl ActiveRun {
         let output = |destination: &Option<_>| match destination {
             Some(BufferSpec { id, .. }) => RunOutput::Buffer(*id),
             None => {
-                let mut devices = vec![Bytes::new(); self.submission.program.signature.device_count()];
+                let mut devices = vec![Bytes::new(); self.submission.program.signature().device_count()];
                 for part in self.parts.values() {
                     let reported = part.reported.iter().flatten().skip(position).step_by(count);
                     for (&device, bytes) in part.devices.iter().zip(reported) {
@@ -386,6 +386,10 @@ impl PoolState {
             self.unpin_buffer(now, buffer);
         }
         let mut description = self.describe_finished(now, &run, outcome.as_ref().err());
+        for awaited in run.submission.awaited_runs() {
+            self.runs.dependents.entry(awaited).and_modify(|dependents| _ = dependents.remove(&id));
+        }
+        self.pass_results(now, id, &description);
         self.runs.add_finished(&self.settings.budget, &run, description.clone());
         if outcome.is_ok() {
             description.timelines = run.parts.into_values().flat_map(|part| part.timelines).collect();

@@ -1,4 +1,4 @@
-//! The coordinator's decisions about workers, buffers, programs, runs and hosted ranks.
+//! The coordinator's decisions about workers, buffers, programs, runs, leases and hosted ranks.
 //!
 //! [`PoolState`] is a state machine with no I/O, clock or randomness: the time and new ids are arguments.
 //! After any call that changes it, take its effects with [`PoolState::poll_effect`]. Call
@@ -8,14 +8,17 @@
 //! `placement` (given workers), `runs` (started) and `endings` (finished or retried).
 
 mod admission;
+mod arguments;
 mod buffer;
 mod buffers;
 mod callbacks;
 mod copies;
+mod dependents;
 mod describe;
 mod draining;
 mod endings;
 mod failures;
+mod leases;
 mod messages;
 mod owners;
 mod placement;
@@ -23,6 +26,7 @@ mod presence;
 mod programs;
 mod queue;
 mod recalls;
+mod run_program;
 mod run_table;
 mod runs;
 mod seats;
@@ -46,7 +50,11 @@ use bytes::Bytes;
 pub(crate) use self::owners::Cap;
 pub(crate) use self::owners::Caps;
 pub(super) use self::programs::{CompiledProgram, FoundProgram, ProgramSource, StoredProgram};
-pub(super) use self::runs::{RunArgument, Submission};
+pub(super) use self::arguments::{Choice, RunArgument};
+pub(super) use self::leases::{LeaseRequest, LeasedDevices};
+pub(super) use self::run_program::{CheckedChain, DEVICE_VALUES_MAX, RunProgram};
+pub(super) use self::runs::Submission;
+pub(super) use self::buffers::BufferWishes;
 pub(super) use self::seats::{NewSeat, RankRequest, SeatLocation};
 use self::timers::{Timer, Timers};
 pub(super) use self::workers::{REGROUP_TIME, WorkerRegistration};
@@ -156,6 +164,7 @@ pub(super) struct PoolState {
     programs: programs::ProgramTable,
     recalls: VecDeque<recalls::Recall>,
     runs: run_table::RunTable,
+    leases: BTreeMap<leases::LeaseKey, leases::LeaseRecord>,
     seats: seats::SeatTable,
     speeds: speeds::SpeedTable,
     timers: Timers,
@@ -178,6 +187,7 @@ impl PoolState {
             programs: Default::default(),
             recalls: VecDeque::new(),
             runs: Default::default(),
+            leases: BTreeMap::new(),
             seats: Default::default(),
             speeds: Default::default(),
             timers: Timers::default(),
@@ -230,6 +240,7 @@ impl PoolState {
                     self.schedule(now);
                 }
                 Timer::Buffer(buffer) => self.expire_buffer(now, buffer),
+                Timer::Lease((owner, lease)) => self.end_lease(now, owner, lease),
                 Timer::Program(program) => self.drop_program(program),
             }
         }

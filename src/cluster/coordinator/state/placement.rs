@@ -11,6 +11,7 @@ use std::sync::Arc;
 use bytesize::ByteSize;
 
 use super::buffer::BufferRecord;
+use super::leases::Homes;
 use super::workers::WorkerRecord;
 use crate::cluster::model::buffer::BufferSpec;
 use crate::cluster::model::id::{ProgramId, WorkerId};
@@ -22,8 +23,11 @@ use crate::security::Owner;
 /// What a run needs.
 pub(super) struct Demand<'a> {
     pub(super) owner: Owner,
-    /// Its program, and what the graph of that claims on a worker that has yet to load it.
-    pub(super) program: (ProgramId, u64),
+    /// Its programs, each with what its graph claims on a worker that has yet to load it.
+    pub(super) programs: Vec<(ProgramId, u64)>,
+    /// Whether it needs workers that know of chains and leases.
+    pub(super) needs_chains: bool,
+    pub(super) homes: Homes,
     pub(super) device_count: usize,
     /// Whether its workers must have one kind of CPU, so that equal inputs give equal bits.
     pub(super) depends_on_cpu: bool,
@@ -34,6 +38,8 @@ pub(super) struct Demand<'a> {
     /// The buffers that it reads. A worker needs memory for a copy of each shard that it reads and does not
     /// hold.
     pub(super) buffers: Vec<&'a BufferRecord>,
+    /// For each device, the single shards that it reads besides. Empty if no device reads any.
+    pub(super) chosen: Vec<Vec<(&'a BufferRecord, usize)>>,
     /// The labels that its workers must have.
     pub(super) selector: Arc<Labels>,
     /// The run's place in the order of submission.
@@ -42,6 +48,15 @@ pub(super) struct Demand<'a> {
     pub(super) needs_only_healthy: bool,
     /// The workers on which it has failed. Empty if it does not fit without them.
     pub(super) avoided: Vec<WorkerId>,
+}
+
+/// The workers that a device may be given to.
+#[derive(Clone, Copy, PartialEq)]
+enum WorkerChoice {
+    Home,
+    /// Those that hold all its shards.
+    Holder,
+    Any,
 }
 
 /// One worker's part of a run.
@@ -88,7 +103,7 @@ pub(super) fn note_on_releases<'a>(records: impl Iterator<Item = &'a WorkerRecor
 
 /// Describes workers for an error, such as `the pool of 3 workers` or `the pool of 1 worker with
 /// "zone=east"`.
-fn pool_of(count: usize, selector: &Labels) -> String {
+pub(super) fn pool_of(count: usize, selector: &Labels) -> String {
     let labels = listed(selector.iter().map(|(key, value)| format!("{key}={value}")));
     let with = if labels.is_empty() { labels } else { format!(" with {}", Quoted(&labels)) };
     format!("the pool of {}{with}", counted(count, "worker"))
@@ -98,7 +113,12 @@ impl Demand<'_> {
     /// What it takes if all its devices are on one worker that holds its shards.
     pub(super) fn least(&self) -> Resources {
         let bytes = self.bytes_per_device.saturating_mul(self.device_count as u64);
-        Resources { slots: self.device_count, bytes } + Resources::memory(self.bytes_per_worker)
+        Resources { slots: self.slots_for(self.device_count), bytes } + Resources::memory(self.bytes_per_worker)
+    }
+
+    /// The slots that so many of its devices take on one worker.
+    fn slots_for(&self, devices: usize) -> usize {
+        devices.div_ceil(self.homes.devices_per_slot)
     }
 
     pub(super) fn room_when_idle(&self) -> impl Fn(&Ledger) -> Resources + use<> {
@@ -108,6 +128,9 @@ impl Demand<'_> {
 
     fn may_use(&self, worker: &WorkerId, record: &WorkerRecord) -> bool {
         if !record.suits(self.owner, &self.selector) || self.avoided.contains(worker) {
+            return false;
+        }
+        if self.needs_chains && !record.release.knows_chains() {
             return false;
         }
         if self.needs_only_healthy {
@@ -120,9 +143,10 @@ impl Demand<'_> {
     /// others.
     fn lacking(&self, worker: WorkerId, device: usize, replicated: bool) -> u64 {
         let buffers = self.buffers.iter().filter(|buffer| buffer.spec.is_replicated() == replicated);
-        let lacked =
-            buffers.filter(|buffer| !buffer.holders[buffer.spec.shard_for(device)].contains(&worker));
-        lacked.fold(0, |bytes, buffer| bytes.saturating_add(buffer.spec.shard_bytes()))
+        let whole = buffers.map(|&buffer| (buffer, buffer.spec.shard_for(device)));
+        let chosen = self.chosen.get(device).filter(|_| !replicated).into_iter().flatten().copied();
+        let lacked = whole.chain(chosen).filter(|(buffer, shard)| !buffer.holders[*shard].contains(&worker));
+        lacked.fold(0, |bytes, (buffer, _)| bytes.saturating_add(buffer.spec.shard_bytes()))
     }
 
     /// What all its workers must have in common: the link version, and perhaps the kind of CPU.
@@ -170,36 +194,39 @@ impl Demand<'_> {
         bytes
     }
 
-    /// Gives each device in turn to the worker that has to fetch the least for it, and then to the least loaded.
+    /// Gives each device in turn to its home, or else to the worker that has to fetch the least for it, and then to the least
+    /// loaded.
     fn place_among(
         &self,
         workers: &[(&WorkerId, &WorkerRecord)],
         room: impl Fn(&Ledger) -> Resources,
     ) -> Option<BTreeMap<WorkerId, RunShare>> {
         let rooms = Vec::from_iter(workers.iter().map(|(_, record)| room(&record.ledger)));
-        if rooms.iter().map(|room| room.slots).sum::<usize>() < self.device_count {
+        if rooms.iter().map(|room| room.slots).sum::<usize>() < self.slots_for(self.device_count) {
             return None;
         }
         // Replicated data is copied to a worker once, however many devices it gets.
         let copied: Vec<u64> = workers.iter().map(|&(&worker, _)| self.lacking(worker, 0, true)).collect();
         let mut shares: Vec<RunShare> = workers.iter().map(|_| RunShare::default()).collect();
 
-        // Returns whether the device has found a worker. With `may_fetch` unset, it must be one that holds its shards.
-        let mut assign = |device: usize, may_fetch: bool| {
+        // Returns whether the device has found a worker.
+        let mut assign = |device: usize, choice: WorkerChoice| {
+            let home = self.homes.workers.get(device).copied().flatten();
             let candidates = workers.iter().enumerate().filter_map(|(index, &(&worker, record))| {
+                if choice == WorkerChoice::Home && home != Some(worker) {
+                    return None;
+                }
                 let share = &shares[index];
                 let fetched = self.lacking(worker, device, false);
-                let mut claim = share.claim
-                    + Resources { slots: 1, bytes: self.bytes_per_device }
-                    + Resources::memory(fetched);
+                let mut claim = share.claim + Resources::memory(self.bytes_per_device) + Resources::memory(fetched);
+                claim.slots = self.slots_for(share.devices.len() + 1);
                 if share.devices.is_empty() {
                     claim =
                         claim + Resources::memory(self.bytes_per_worker) + Resources::memory(copied[index]);
                 }
-                let (program, graph_bytes) = self.program;
-                let graph =
-                    Resources::memory(if record.programs.has_loaded(program) { 0 } else { graph_bytes });
-                let is_possible = rooms[index].covers(claim + graph) && (fetched == 0 || may_fetch);
+                let unloaded = self.programs.iter().filter(|(program, _)| !record.programs.has_loaded(*program));
+                let graphs = Resources::memory(unloaded.map(|&(_, bytes)| bytes).sum());
+                let is_possible = rooms[index].covers(claim + graphs) && (fetched == 0 || choice != WorkerChoice::Holder);
                 let cost = (fetched, copied[index], loading(record, share.claim));
                 is_possible.then_some((cost, index, claim))
             });
@@ -208,12 +235,14 @@ impl Demand<'_> {
             shares[index].claim = claim;
             true
         };
-        // A device that cannot be with its own shards goes last, so that it takes no place from one that can.
-        let unplaced = Vec::from_iter((0..self.device_count).filter(|&device| !assign(device, false)));
-        for device in unplaced {
-            if !assign(device, true) {
-                return None;
-            }
+        // A device that cannot be at home or with its own shards goes later, so that it takes no place from one that can.
+        let mut unplaced = Vec::from_iter(0..self.device_count);
+        if !self.homes.workers.is_empty() {
+            unplaced.retain(|&device| !assign(device, WorkerChoice::Home));
+        }
+        unplaced.retain(|&device| !assign(device, WorkerChoice::Holder));
+        if !unplaced.into_iter().all(|device| assign(device, WorkerChoice::Any)) {
+            return None;
         }
 
         let mut placement = BTreeMap::new();
@@ -235,7 +264,7 @@ impl Demand<'_> {
         let usable =
             || workers.iter().filter(|(worker, it)| self.may_use(worker, it)).map(|(_, record)| record);
         let rooms = || usable().map(|record| room(&record.ledger));
-        let needed = counted(self.device_count, "slot");
+        let needed = counted(self.slots_for(self.device_count), "slot");
         let pool = pool_of(usable().count(), &self.selector);
         let releases = note_on_releases(usable());
 
@@ -246,7 +275,7 @@ impl Demand<'_> {
                 .map(|record| room(&record.ledger).slots)
                 .sum()
         };
-        if self.kinds(workers).all(|kind| slots_of(kind) < self.device_count) {
+        if self.kinds(workers).all(|kind| slots_of(kind) < self.slots_for(self.device_count)) {
             let cpus = BTreeSet::from_iter(usable().map(|record| self.kind_of(record).1));
             let cpus = if cpus.len() < 2 {
                 String::new()
@@ -258,9 +287,11 @@ impl Demand<'_> {
             };
             return format!("it needs {needed}, and {pool} has {slots} available{releases}{cpus}");
         }
-        let inline = self.bytes_per_device.saturating_add(self.bytes_per_worker + self.program.1);
+        let graphs: u64 = self.programs.iter().map(|&(_, bytes)| bytes).sum();
+        let inline = self.bytes_per_device.saturating_add(self.bytes_per_worker + graphs);
+        let chosen = self.chosen.first().into_iter().flatten().map(|(buffer, _)| buffer);
         let shards =
-            self.buffers.iter().fold(0, |bytes, buffer| buffer.spec.shard_bytes().saturating_add(bytes));
+            self.buffers.iter().chain(chosen).fold(0, |bytes, buffer| buffer.spec.shard_bytes().saturating_add(bytes));
         let fetched = if shards == 0 {
             String::new()
         } else {
@@ -285,23 +316,22 @@ fn may_hold(record: &WorkerRecord, spec: &BufferSpec) -> bool {
     record.drain.is_none() && record.suits(spec.owner, &spec.replication.selector)
 }
 
-/// Chooses the worker for each shard of a new buffer, and returns each worker's shards. A shard goes where
-/// the same device's shard of `beside` is, if it can.
-pub(super) fn place_shards(
+/// Chooses the worker for each shard of a new buffer, and returns each worker's shards. A shard goes to one of the
+/// workers that are `wanted` for it, if it can.
+pub(super) fn place_shards<'a>(
     workers: &BTreeMap<WorkerId, WorkerRecord>,
     spec: &BufferSpec,
-    beside: Option<&BufferRecord>,
+    wanted: impl Fn(usize) -> &'a [WorkerId],
     room: impl Fn(&Ledger) -> Resources,
 ) -> Result<BTreeMap<WorkerId, Vec<usize>>> {
     let mut shares: BTreeMap<WorkerId, Vec<usize>> = BTreeMap::new();
     let workers = || workers.iter().filter(|(_, record)| may_hold(record, spec));
     for shard in 0..spec.shard_count() {
-        let wanted = beside.and_then(|other| other.holders.get(other.spec.shard_for(shard)));
         let candidates = workers().filter_map(|(&worker, record)| {
             let count = shares.get(&worker).map_or(0, Vec::len);
             // Devices will follow their shards, so shards spread in proportion to slots.
             let crowding = ((count as u64) << 32) / record.ledger.capacity().slots.max(1) as u64;
-            let is_wanted = wanted.is_some_and(|holders| holders.contains(&worker));
+            let is_wanted = wanted(shard).contains(&worker);
             let needed =
                 spec.shard_bytes() * (count as u64 + 1) + record.ledger.next_record_bytes(spec.owner);
             let has_room = room(&record.ledger).bytes >= needed;

@@ -16,8 +16,8 @@ use super::timers::Timer;
 use super::workers::WorkerRecord;
 use super::{Command, Effect, PoolState};
 use crate::cluster::budget::Reservation;
-use crate::cluster::model::id::{ProgramId, WorkerId};
-use crate::cluster::model::ledger::{Resources, UNCLAIMED_BYTES_PER_SLOT};
+use crate::cluster::model::id::{LeaseId, ProgramId, WorkerId};
+use crate::cluster::model::ledger::Resources;
 use crate::error::{Error, Result, error};
 use crate::program::compile::ProgramSignature;
 use crate::security::{Caller, Owner};
@@ -67,6 +67,8 @@ pub(crate) struct StoredProgram {
     pub(crate) owner: Owner,
     pub(crate) source: ProgramSource,
     pub(crate) ttl: Duration,
+    /// The lease of devices that it ends with, if any.
+    pub(crate) lease: Option<LeaseId>,
 }
 
 impl TryFrom<pool::KeptProgram> for StoredProgram {
@@ -81,28 +83,19 @@ impl TryFrom<pool::KeptProgram> for StoredProgram {
             owner: message.owner.parse()?,
             source,
             ttl: duration::decode("ttl", message.ttl)?.unwrap_or_default(),
+            lease: message.lease.parse().ok(),
         })
     }
 }
 
 impl CompiledProgram {
-    /// What a run claims on each of its workers, to compile the program there and to hold it.
-    pub(super) fn compile_claim(&self) -> u64 {
-        self.compile_bytes.saturating_sub(UNCLAIMED_BYTES_PER_SLOT)
-    }
-
-    /// What a run claims for the links of each device.
-    pub(super) fn link_claim(&self) -> u64 {
-        self.signature.link_bytes.saturating_sub(UNCLAIMED_BYTES_PER_SLOT)
-    }
-
     fn kept(&self, ttl: Duration) -> StoredProgram {
         let source = ProgramSource {
             replicas: Some(self.signature.replicas()),
             partitions: Some(self.signature.partitions()),
             graph: self.source.graph.clone(),
         };
-        StoredProgram { id: self.id, owner: self.owner, source, ttl }
+        StoredProgram { id: self.id, owner: self.owner, source, ttl, lease: None }
     }
 }
 
@@ -151,12 +144,14 @@ impl PoolState {
         now: Instant,
         program: Arc<CompiledProgram>,
         ttl: Duration,
+        lease: Option<LeaseId>,
     ) -> Result<()> {
+        lease.map(|lease| self.lease(program.owner, lease)).transpose()?;
         let (id, copies) = (program.id, KEEPERS.min(self.workers.len()));
         let kept_bytes = Resources::memory((copies * program.source.graph.len()) as u64);
         self.check_caps(program.owner, kept_bytes, |usage| usage.lasting)
             .map_err(|refusal| refusal.context("the workers cannot keep the program"))?;
-        self.add_handle(now, program.kept(ttl), Some(program))?;
+        self.add_handle(now, StoredProgram { lease, ..program.kept(ttl) }, Some(program))?;
         self.store_program(id);
         Ok(())
     }
@@ -177,6 +172,7 @@ impl PoolState {
         let reserve = || self.settings.budget.readmit(kept.owner, kept.source.graph.len() as u64);
         let source_memory = verified.is_none().then(reserve).transpose()?;
         *count += 1;
+        self.expect_lease(now, kept.owner, kept.lease);
         self.timers.set(Timer::Program(kept.id), now + kept.ttl);
         self.programs.entries.insert(
             kept.id,
@@ -206,7 +202,8 @@ impl PoolState {
         for worker in chosen {
             self.workers.entry(worker).and_modify(|record| record.programs.keep(&mut record.ledger, kept));
             let (ttl, owner) = (Some(duration::encode(kept.ttl)), kept.owner.to_string());
-            let message = pool::KeptProgram { load: Some(kept.load()), ttl, owner };
+            let lease = kept.lease.map(|lease| lease.to_string()).unwrap_or_default();
+            let message = pool::KeptProgram { load: Some(kept.load()), ttl, owner, lease };
             self.effects.push_back(Effect::Send { worker, command: Command::Keep(message) });
         }
     }
@@ -366,6 +363,13 @@ impl PoolState {
         }
     }
 
+    pub(super) fn drop_programs_of_lease(&mut self, owner: Owner, lease: LeaseId) {
+        let all = self.programs.entries.values().map(|entry| &entry.kept);
+        for id in Vec::from_iter(all.filter(|it| it.owner == owner && it.lease == Some(lease)).map(|it| it.id)) {
+            self.drop_program(id);
+        }
+    }
+
     /// Drops a program, and tells the workers that have it to forget it.
     pub(super) fn drop_program(&mut self, id: ProgramId) {
         let Some(ProgramEntry { kept, verified, keepers, .. }) = self.programs.entries.remove(&id) else {
@@ -383,28 +387,35 @@ impl PoolState {
         }
     }
 
-    /// Sends `start`, after the program if the worker lacks it.
-    pub(super) fn start_on(&mut self, worker: WorkerId, program: &CompiledProgram, start: pool::Start) {
+    /// Sends `start`, after those of its programs that the worker lacks.
+    pub(super) fn start_on(&mut self, worker: WorkerId, used: &[Arc<CompiledProgram>], start: pool::Start) {
         let Some(WorkerRecord { programs, ledger, release, .. }) = self.workers.get_mut(&worker) else {
             return;
         };
-        let stored = program.kept(Duration::ZERO);
-        if programs.note_run(ledger, &stored) {
-            // A worker of release 0.1.0 can only forget a program altogether.
-            let unloaded = if release.knows_owners() { programs.unload_excess(ledger) } else { Vec::new() };
-            let unloaded_programs = Vec::from_iter(unloaded.iter().map(ProgramId::to_string));
+        programs.begin_run();
+        let mut loads = Vec::new();
+        for program in used {
+            let stored = program.kept(Duration::ZERO);
+            if programs.note_use(ledger, &stored) {
+                loads.push(pool::Load { compiled_bytes: program.compile_bytes, ..stored.load() });
+            }
+        }
+        // A worker of release 0.1.0 can only forget a program altogether.
+        if !loads.is_empty() && release.knows_owners() {
+            let unloaded_programs = Vec::from_iter(programs.unload_excess(ledger).iter().map(ProgramId::to_string));
             if !unloaded_programs.is_empty() {
                 self.send(worker, Command::Forget(pool::Forget { unloaded_programs, ..Default::default() }));
             }
-            self.send(
-                worker,
-                Command::Load(pool::Load { compiled_bytes: program.compile_bytes, ..stored.load() }),
-            );
+        }
+        for load in loads {
+            self.send(worker, Command::Load(load));
         }
         self.send(worker, Command::Start(start));
-        // It may have been released while the run was queued.
-        if !self.programs.entries.contains_key(&program.id) {
-            self.forget_program(worker, program.id);
+        // One may have been released while the run was queued.
+        for program in used {
+            if !self.programs.entries.contains_key(&program.id) {
+                self.forget_program(worker, program.id);
+            }
         }
     }
 

@@ -5,14 +5,14 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use super::PoolState;
+use super::{Choice, PoolState, RunArgument, RunProgram};
 use super::placement::{Demand, RunShare};
 use super::run_table::FinishedRun;
-use super::runs::{ActiveRun, RunArgument, Submission};
+use super::runs::{ActiveRun, Submission};
 use super::timers::Timer;
 use crate::cluster::model::id::{BufferId, RequestDigest, RunId, WorkerId};
 use crate::cluster::model::ledger::{Claimant, Ledger, Resources, Usage, in_whole_mebibytes};
-use crate::error::{Culprit, Error, Quoted, Result, counted, error, listed, require};
+use crate::error::{Culprit, Error, Quoted, Result, counted, error, listed};
 use crate::program::compile::Parameter;
 use crate::security::Caller;
 
@@ -35,9 +35,11 @@ pub(super) enum NextStep {
 
 impl PoolState {
     /// Queues a run, and starts it if it fits. Unless it is refused, [`Effect::RunFinished`](super::Effect) follows.
-    pub(crate) fn submit(&mut self, now: Instant, submission: Submission) -> Result<()> {
+    pub(crate) fn submit(&mut self, now: Instant, mut submission: Submission) -> Result<()> {
         let owner = submission.caller.owner;
-        self.check_buffers(&submission)?;
+        submission.leased.iter().try_for_each(|leased| self.settle_devices(owner, leased))?;
+        self.take_finished_results(now, &mut submission)?;
+        self.check_arguments(&submission)?;
         self.check_room_for_records(owner, submission.kept())?;
         if self.runs.of(owner).waiting >= QUEUED_MAX {
             return Err(error!(
@@ -48,9 +50,10 @@ impl PoolState {
         let casualties = self.runs.casualties_of(owner, &submission.request_id);
         let run = ActiveRun { casualties, ..ActiveRun::new(now, self.runs.submitted + 1, submission) };
         // A repeated request whose results are still kept needs no room, so it cannot be refused for lack of any.
+        let awaited = Vec::from_iter(run.submission.awaited_runs());
         let next_step = match self.earlier_results(&run) {
-            Some(_) => None,
-            None => Some(self.next_step_of(&run)?),
+            None if awaited.is_empty() => Some(self.next_step_of(&run)?),
+            _ => None,
         };
 
         let id = run.submission.id;
@@ -65,7 +68,12 @@ impl PoolState {
         }
         let is_next = self.runs.are_queues_empty() && !self.is_regrouping();
         self.runs.insert(run);
-        self.runs.enqueue(id);
+        if awaited.is_empty() {
+            self.runs.enqueue(id);
+        }
+        for run in awaited {
+            self.runs.dependents.entry(run).or_default().insert(id);
+        }
         match (earlier, next_step) {
             (None, Some(NextStep::Start(shares))) if is_next => self.start(now, id, shares),
             (Some(earlier), _) => {
@@ -95,7 +103,8 @@ impl PoolState {
         let is_alike = |earlier: &&Submission| {
             earlier.request_id == repeat.request_id
                 && earlier.caller.owner == repeat.caller.owner
-                && (earlier.request, earlier.program.digest) == (repeat.request, repeat.program.digest)
+                && (earlier.request, earlier.program.digest()) == (repeat.request, repeat.program.digest())
+                && earlier.leased == repeat.leased
                 && (earlier.keeps_results, earlier.timeline_bytes)
                     == (repeat.keeps_results, repeat.timeline_bytes)
                 && earlier.reads_callbacks == repeat.reads_callbacks
@@ -131,47 +140,27 @@ impl PoolState {
         run.submission.destinations.iter().map(|spec| self.buffers.earlier_result(spec.as_ref()?)).collect()
     }
 
-    /// Checks that each buffer among the arguments exists, and suits its parameter.
-    fn check_buffers(&self, submission: &Submission) -> Result<()> {
-        let devices = submission.program.signature.device_count();
-        for (parameter, argument) in submission.program.signature.parameters.iter().zip(&submission.arguments)
-        {
-            let &RunArgument::Buffer(id) = argument else { continue };
-            let check = || {
-                let spec = &self.buffers.get(submission.caller, id)?.spec;
-                require!(
-                    parameter.sharded.accepts(&spec.sharded),
-                    "it takes {}, but buffer {id} holds {}",
-                    parameter.sharded.whole,
-                    spec.sharded
-                );
-                require!(
-                    spec.is_replicated() || spec.device_count == devices,
-                    "the program has {}, but buffer {id} has shards for {}",
-                    counted(devices, "device"),
-                    spec.device_count
-                );
-                Ok(())
-            };
-            check().map_err(|error| parameter.blame(error))?;
-        }
-        Ok(())
-    }
-
-    /// Works out what a run needs, and which workers it should avoid. Fails if a shard that it reads is lost.
+    /// Works out what a run needs, and which workers it should avoid. Fails if a shard or a result that it reads is lost.
     pub(super) fn demand(
         &self,
-        ActiveRun { submission, number, suspects, .. }: &ActiveRun,
+        ActiveRun { submission, number, suspects, missing_result, .. }: &ActiveRun,
     ) -> Result<Demand<'_>> {
-        let signature = &submission.program.signature;
+        if let Some(cause) = missing_result {
+            return Err(cause.clone());
+        }
+        let signature = submission.program.signature();
         let result_bytes = signature
             .results
             .iter()
             .fold(0, |sum, sharded| (sharded.shape.byte_count() as u64).saturating_add(sum));
         let program = &submission.program;
+        let graphs = program.programs().iter().map(|it| (it.id, in_whole_mebibytes(it.source.graph.len() as u64)));
         let mut demand = Demand {
             owner: submission.caller.owner,
-            program: (program.id, in_whole_mebibytes(program.source.graph.len() as u64)),
+            programs: graphs.filter(|&(_, bytes)| bytes > 0).collect(),
+            needs_chains: submission.leased.is_some() || matches!(program, RunProgram::Chain(_)),
+            homes: self.homes(submission.caller.owner, submission.leased.as_ref()),
+            chosen: Vec::new(),
             device_count: signature.device_count(),
             depends_on_cpu: signature.depends_on_cpu,
             bytes_per_device: signature.peak_bytes.max(result_bytes).saturating_add(program.link_claim()),
@@ -199,6 +188,19 @@ impl PoolState {
                     }
                     demand.buffers.push(buffer);
                 }
+                RunArgument::Chosen(choices) => {
+                    if choices.iter().any(|choice| matches!(choice, Choice::Tensor(_))) {
+                        demand.bytes_per_device = demand.bytes_per_device.saturating_add(bytes);
+                    }
+                    demand.chosen.resize_with(choices.len(), Vec::new);
+                    for (choice, shards) in choices.iter().zip(&mut demand.chosen) {
+                        let Some((id, shard)) = choice.shard() else { continue };
+                        let buffer = &self.buffers.by_id[&id];
+                        buffer.check_shard(shard)?;
+                        shards.push((buffer, shard));
+                    }
+                }
+                RunArgument::Awaited { run, .. } => return Err(error!(Internal, "run {run} has not finished")),
             }
         }
         // Avoid the unhealthy workers and the suspects if that leaves enough. Failing that, avoid only the suspects.

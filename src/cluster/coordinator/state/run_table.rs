@@ -1,7 +1,7 @@
 //! The runs that the coordinator knows: the active ones, and for each owner its queue and its latest finished runs.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use prost::Message;
 
@@ -61,6 +61,8 @@ pub(super) struct OwnerRuns {
 pub(super) struct RunTable {
     pub(super) active: BTreeMap<RunId, ActiveRun>,
     pub(super) by_owner: BTreeMap<Owner, OwnerRuns>,
+    /// For an active run, those that were submitted to take its results.
+    pub(super) dependents: BTreeMap<RunId, BTreeSet<RunId>>,
     /// The number of the latest run.
     pub(super) submitted: u64,
     /// The start number of the latest run to be placed.
@@ -92,7 +94,7 @@ impl RunTable {
     /// Queues an active run. It keeps its number, and so its place before later ones.
     pub(super) fn enqueue(&mut self, id: RunId) {
         let run = &self.active[&id];
-        let (place, device_count) = (run.queue_place(), run.submission.program.signature.device_count());
+        let (place, device_count) = (run.queue_place(), run.submission.program.signature().device_count());
         self.of(run.owner()).queue.insert(place, QueuedRun { id, device_count });
     }
 

@@ -9,29 +9,18 @@ use bytes::Bytes;
 
 use super::placement::RunShare;
 use super::run_table::QueuePlace;
-use super::{CompiledProgram, Effect, PoolState};
+use super::{Effect, LeasedDevices, PoolState, RunArgument, RunProgram};
 use crate::cluster::budget::Reservation;
 use crate::cluster::model::buffer::BufferSpec;
 use crate::cluster::model::id::{BufferId, RequestDigest, RunId, WorkerId};
 use crate::cluster::model::labels::Labels;
 use crate::cluster::model::ledger::Claimant;
 use crate::error::Error;
-use crate::program::graph::ShardedShape;
 use crate::security::{Caller, Owner};
 use crate::system::id::Id;
-use crate::tensor::Tensor;
 use crate::wire::proto::pool::v1 as pool;
 use crate::wire::proto::v1;
 use crate::wire::trace::Carrier;
-
-/// One argument of a run. Inline tensors have been checked against the parameter's shape.
-#[derive(PartialEq)]
-pub(crate) enum RunArgument {
-    /// The same tensor for every device.
-    Replicated(Tensor),
-    PerDevice(Vec<Tensor>),
-    Buffer(BufferId),
-}
 
 /// A checked request to run a program.
 pub(crate) struct Submission {
@@ -44,7 +33,9 @@ pub(crate) struct Submission {
     /// What the run's devices present to each other when they open links.
     pub(crate) secret: Id,
     pub(crate) name: String,
-    pub(crate) program: Arc<CompiledProgram>,
+    pub(crate) program: RunProgram,
+    /// Set if it runs on the devices of a lease.
+    pub(crate) leased: Option<LeasedDevices>,
     /// One for each parameter.
     pub(crate) arguments: Vec<RunArgument>,
     /// For each result, the buffer that will keep it, or none if it goes back inline.
@@ -76,11 +67,9 @@ pub(crate) struct Submission {
 }
 
 impl Submission {
-    /// The buffers among its arguments.
+    /// The buffers among its arguments. One may come several times.
     pub(crate) fn buffers(&self) -> impl Iterator<Item = BufferId> {
-        self.arguments
-            .iter()
-            .filter_map(|argument| if let RunArgument::Buffer(id) = argument { Some(*id) } else { None })
+        self.arguments.iter().flat_map(RunArgument::buffers)
     }
 
     /// The results that stay in the pool.
@@ -142,6 +131,8 @@ pub(super) struct ActiveRun {
     pub(super) suspects: Vec<WorkerId>,
     /// The workers that were lost under any attempt, or under an earlier try of its request.
     pub(super) casualties: Vec<Casualty>,
+    /// Why it cannot get a result of another run that it takes.
+    pub(super) missing_result: Option<Error>,
     /// Why the last attempt failed.
     pub(super) earlier_failure: Option<Error>,
     /// When this attempt was given to workers, if it has been.
@@ -184,7 +175,7 @@ impl PoolState {
         }
         let endpoints: Vec<_> = shares.keys().map(|worker| self.workers[worker].endpoint.clone()).collect();
         let speed = self.speed_between(&endpoints).map(pool::LinkSpeed::from);
-        let mut device_endpoints = vec![0; submission.program.signature.device_count()];
+        let mut device_endpoints = vec![0; submission.program.signature().device_count()];
         for (index, share) in shares.values().enumerate() {
             for &device in &share.devices {
                 device_endpoints[device] = index as u32;
@@ -194,18 +185,23 @@ impl PoolState {
             let record = self.workers.get_mut(worker).expect("placement chooses among the workers");
             record.ledger.claim(Claimant::Run(id), owner, share.claim);
         }
+        let (program, chain) = match &submission.program {
+            RunProgram::Single(program) => (program.id.to_string(), None),
+            RunProgram::Chain(chain) => (String::new(), Some(&chain.message)),
+        };
         for (worker, RunShare { devices, claim }) in shares {
             let destination = |spec: &Option<BufferSpec>| pool::Destination {
                 holding: spec.as_ref().map(|spec| spec.holding(devices.iter().copied())),
             };
             let start = pool::Start {
                 run: id.to_string(),
-                program: submission.program.id.to_string(),
+                program: program.clone(),
+                chain: chain.cloned(),
                 secret: submission.secret.to_string(),
                 endpoints: endpoints.clone(),
                 device_endpoints: device_endpoints.clone(),
                 devices: devices.iter().map(|&device| device as u32).collect(),
-                arguments: (submission.arguments.iter().zip(&submission.program.signature.parameters))
+                arguments: (submission.arguments.iter().zip(&submission.program.signature().parameters))
                     .map(|(argument, parameter)| {
                         self.sources(argument, &parameter.sharded, worker, &devices, &mut run.sources)
                     })
@@ -219,7 +215,7 @@ impl PoolState {
                 owner: owner.to_string(),
             };
             self.send_allowances(worker);
-            self.start_on(worker, &submission.program, start);
+            self.start_on(worker, submission.program.programs(), start);
             let worker_name = self.workers[&worker].name.clone();
             run.parts.insert(worker, RunPart { worker_name, devices, ..RunPart::default() });
         }
@@ -231,45 +227,6 @@ impl PoolState {
         self.runs.insert(run);
         self.effects.push_back(Effect::RunChanged { run: id });
     }
-
-    /// Says where the `devices` on `worker` get an argument. The workers that they fetch from are added to
-    /// `holders`.
-    fn sources(
-        &self,
-        argument: &RunArgument,
-        wanted: &ShardedShape,
-        worker: WorkerId,
-        devices: &[usize],
-        holders: &mut BTreeSet<WorkerId>,
-    ) -> pool::Argument {
-        use pool::source::Kind;
-        let kinds: Vec<Kind> = match argument {
-            RunArgument::Replicated(tensor) => vec![Kind::Tensor(tensor.into())],
-            RunArgument::PerDevice(tensors) => {
-                devices.iter().map(|&device| Kind::Tensor((&tensors[device]).into())).collect()
-            }
-            RunArgument::Buffer(id) => {
-                let buffer = &self.buffers.by_id[id];
-                let source = |&shard: &usize| {
-                    let is_here = buffer.holders[shard].contains(&worker);
-                    let holder = (!is_here).then(|| buffer.source_of(shard, &self.workers));
-                    holders.extend(holder);
-                    let holder = holder.map(|holder| self.workers[&holder].as_holder());
-                    Kind::Shard(pool::ShardSource { buffer: id.to_string(), shard: shard as u32, holder })
-                };
-                if buffer.spec.is_replicated() { &[0] } else { devices }.iter().map(source).collect()
-            }
-        };
-        let given = if let RunArgument::Buffer(id) = argument {
-            &self.buffers.by_id[id].spec.sharded
-        } else {
-            wanted
-        };
-        pool::Argument {
-            sources: kinds.into_iter().map(|kind| pool::Source { kind: Some(kind) }).collect(),
-            tiling: given.cuts().map(Into::into),
-        }
-    }
 }
 
 impl ActiveRun {
@@ -280,6 +237,7 @@ impl ActiveRun {
             queued: now,
             retried: 0,
             suspects: Vec::new(),
+            missing_result: None,
             earlier_failure: None,
             casualties: Vec::new(),
             placed: None,

@@ -1,5 +1,6 @@
 //! The state machine's deadlines.
 
+use super::leases::LeaseKey;
 use crate::cluster::model::id::{BufferId, ProgramId, RunId, WorkerId};
 use crate::system::id::Id;
 use std::collections::{BTreeMap, BTreeSet};
@@ -32,12 +33,14 @@ pub(super) enum Timer {
     Worker(WorkerId),
     /// A run's deadline, or the end of the wait for a stopping run's reports.
     Run(RunId),
-    /// The end of a run's pause before it is queued again.
+    /// The end of a run's pause before it is queued again, or of its wait for other runs' results.
     Retry(RunId),
     /// A buffer has not been used for its ttl.
     Buffer(BufferId),
     /// A program has not been used for its ttl.
     Program(ProgramId),
+    /// No call has held a lease for too long.
+    Lease(LeaseKey),
 }
 
 /// The timers that are set, in the order of their deadlines.

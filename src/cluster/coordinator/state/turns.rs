@@ -28,7 +28,7 @@ pub(super) const PASSER_LENDING_AGE: Duration = Duration::from_secs(5);
 /// How often a waiting head looks for slots to borrow.
 const LENDING_INTERVAL: Duration = Duration::from_millis(100);
 /// A worker never has more than this many devices and ranks for each of its slots.
-const USERS_PER_SLOT_MAX: usize = 4;
+pub(super) const USERS_PER_SLOT_MAX: usize = 4;
 /// How many of an owner's runs behind its head may fail to fit, before the rest are left for the next time.
 const MISFITS_MAX: usize = 16;
 /// A run is *light* if it needs at most this part of the pool's memory.

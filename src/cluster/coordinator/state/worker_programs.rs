@@ -7,7 +7,7 @@ use crate::cluster::model::id::ProgramId;
 use crate::cluster::model::ledger::{Ledger, in_whole_mebibytes};
 use crate::security::Owner;
 
-/// The graphs that a worker has loaded may take this part of its memory, besides the latest.
+/// The graphs that a worker has loaded may take this part of its memory, besides those of the latest run.
 const LOADED_DIVISOR: u64 = 16;
 /// Those that it keeps for the next coordinator may take this part.
 const KEPT_DIVISOR: u64 = 4;
@@ -57,10 +57,14 @@ impl WorkerPrograms {
         )
     }
 
-    /// Records a run of a program. Returns whether the worker must first load it.
-    pub(super) fn note_run(&mut self, ledger: &mut Ledger, program: &StoredProgram) -> bool {
-        let is_new = !self.has_loaded(program.id);
+    /// The programs that are used from now on belong to the next run.
+    pub(super) fn begin_run(&mut self) {
         self.uses += 1;
+    }
+
+    /// Records that the latest run uses a program. Returns whether the worker must first load it.
+    pub(super) fn note_use(&mut self, ledger: &mut Ledger, program: &StoredProgram) -> bool {
+        let is_new = !self.has_loaded(program.id);
         self.loaded.entry(program.id).or_insert_with(|| HeldGraph::claim(ledger, program)).last_use =
             self.uses;
         is_new
