@@ -3,48 +3,18 @@
 import functools
 import os
 import pathlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from multiprocessing import util
-from typing import Any, Protocol
+from typing import Any
 
 from . import _arrays, _native, _stablehlo
 from ._buffer import Buffer
 from ._constants import Argument, Constants
+from ._convention import Convention, Flat
 from ._credentials import Credentials
 from ._errors import InvalidArgumentError
 
 _MODULE_BYTES_MAX = 64 << 20
-
-
-class Convention(Protocol):
-    """How the arguments and results that a user writes map to a program's flat lists of parameters and results."""
-
-    def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
-        """A value for each parameter that is not a constant."""
-
-    def nest_arguments(self, values: Sequence[Any]) -> Any: ...
-
-    def nest_results(self, values: Sequence[Any]) -> Any: ...
-
-
-class _Flat:
-    """Arguments by position or by their parameters' names, and a list of results."""
-
-    def __init__(self, names: list[str]) -> None:
-        self.names = names
-
-    def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
-        named = self.names[len(args) :]
-        if len(args) > len(self.names) or kwargs.keys() != set(named):
-            given = f"{len(args)} by position and {list(kwargs)} by name"
-            raise InvalidArgumentError(f"the program takes {self.names}, but got {given}")
-        return [*args, *(kwargs[name] for name in named)]
-
-    def nest_arguments(self, values: Sequence[Any]) -> Any:
-        return tuple(values)
-
-    def nest_results(self, values: Sequence[Any]) -> Any:
-        return list(values)
 
 
 class Program:
@@ -56,12 +26,12 @@ class Program:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs it, and returns NumPy arrays."""
         results = self._constants.call(self._native.run, self._arguments(args, kwargs))
-        return self._convention.nest_results(results)
+        return self._convention.nest_results(results, (args, kwargs))
 
     def resident(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs it, and leaves each result on the workers as a `Buffer`."""
         results = self._constants.call(self._native.run_resident, self._arguments(args, kwargs))
-        return self._convention.nest_results([Buffer(result) for result in results])
+        return self._convention.nest_results([Buffer(result) for result in results], (args, kwargs))
 
     def upload(self, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Returns a call's arguments as `Buffer`s, in order. Each worker receives only its share."""
@@ -71,7 +41,7 @@ class Program:
             )
             for number, argument in enumerate(self._arguments(args, kwargs), start=len(self._constants))
         ]
-        return tuple(self._convention.nest_arguments(buffers))
+        return tuple(self._convention.nest_arguments(buffers, (args, kwargs)))
 
     def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Argument]:
         values = self._convention.flatten(args, kwargs)
@@ -128,10 +98,17 @@ class Client:
             raise InvalidArgumentError("compile takes a JAX function; load takes a graph or an HLO module")
         from . import _jax
 
-        graph, convention, callbacks = _jax.export(function, args, kwargs)
+        stateful = None
+        if type(function).__module__.startswith("flax.nnx"):
+            from ._nnx import StatefulFunction
+
+            stateful = StatefulFunction(function, args, kwargs)
+            function, args, kwargs = stateful.pure, stateful.examples, {}
+        graph, binding, callbacks = _jax.export(function, args, kwargs)
         program = self._native.compile(graph, callbacks)
-        convention.check_parameters([description for _, description in program.parameters()])
-        return Program(program, convention, Constants(program, convention.constants, self._may_retry))
+        binding.check_parameters([description for _, description in program.parameters()])
+        constants = Constants(program, binding.constants, self._may_retry)
+        return Program(program, stateful.convention(binding) if stateful else binding, constants)
 
     def load(
         self,
@@ -162,5 +139,5 @@ class Client:
                 function, args, kwargs = _stablehlo.exported_call(data)
                 return self.compile(function, *args, **kwargs)
         program = self._native.compile(graph.with_counts(replicas, partitions), [])
-        convention = _Flat([name for name, _ in program.parameters()])
+        convention = Flat([name for name, _ in program.parameters()])
         return Program(program, convention, Constants(program, [], self._may_retry))

@@ -1,63 +1,54 @@
 """Exports a JAX function as a program on whole arrays."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+import inspect
+from collections.abc import Callable
+from typing import Any
 
 import jax
-import numpy as np
 from jax._src import config as jax_config
+from jax._src.lib import xla_client
 from jax.interpreters import mlir
 
-from . import _native
+from . import _jax_lowering, _jax_partition, _native, _stablehlo
 from ._buffer import Buffer
-from ._errors import InvalidArgumentError
-from ._jax_binding import Binding, mismatch
+from ._jax_binding import Binding
 from ._jax_callbacks import HostCallbacks
+from ._jax_shardings import UNCUT, Cuts, cuts_of, shardings_of
 
-# A mesh, and for each dimension the axes that cut it.
-Cuts: TypeAlias = tuple[list[int], list[list[int]]]
-UNCUT: Cuts = ([], [])
 # The largest module that may keep its constants inside it. That is half of the limit on a module's size.
 _EMBEDDED_BYTES_MAX = 32 << 20
 
 
-def _cuts(sharding: jax.sharding.Sharding, shape: tuple[int, ...], devices: Sequence[Any]) -> Cuts:
-    """Describes a sharding as a mesh of `devices` in row-major order, and the mesh axes that cut each dimension."""
-    places = sharding.devices_indices_map(shape)
-    origins = np.array([[part.start or 0 for part in places[device]] for device in devices], dtype=np.int64)
-    mesh: list[int] = []
-    steps: list[Any] = []
-    # Each turn finds the innermost axis that is left: the longest run of devices whose tiles are evenly spaced.
-    while len(origins) > 1:
-        step = origins[1] - origins[0]
-        for size in (size for size in range(len(origins), 1, -1) if len(origins) % size == 0):
-            rows = origins.reshape(len(origins) // size, size, len(shape))
-            if (np.diff(rows, axis=1) == step).all() and np.count_nonzero(step) <= 1 and (step >= 0).all():
-                break
-        else:
-            raise InvalidArgumentError(f"{sharding} does not cut its array along the axes of a mesh")
-        origins, mesh, steps = rows[:, 0], [size, *mesh], [step, *steps]
-    axes = sorted(range(len(mesh)), key=lambda axis: -steps[axis].sum())
-    return mesh, [[axis for axis in axes if steps[axis][dimension]] for dimension in range(len(shape))]
+def _jitted(function: Any) -> Any:
+    if hasattr(function, "trace"):
+        return function
+    # A function from `pmap` keeps the numbers of its static arguments to itself.
+    found = getattr(function, "lower", None)
+    for name in ("infer_params", "static_broadcasted_tuple"):
+        found = inspect.getclosurevars(found).nonlocals.get(name) if inspect.isfunction(found) else None
+    return jax.jit(function, static_argnums=found)
 
 
-def _example(leaf: Any) -> Any:
-    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if isinstance(leaf, Buffer) else leaf
+def _lower(jitted: Any, arguments: Any, shardings: dict[int, Any]) -> tuple[Any, bytes]:
+    """Gives the lowered function and its StableHLO. `shardings` has those of buffers, by their ids."""
 
-
-def _lower(jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bytes]:
-    """Gives the lowered function and its module."""
+    def example(leaf: Any) -> Any:
+        if not isinstance(leaf, Buffer):
+            return leaf
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=shardings.get(id(leaf)))
 
     def lower(**options: Any) -> tuple[Any, bytes]:
-        lowered = jitted.trace(*args, **kwargs).lower(lowering_platforms=("cpu",), **options)
-        return lowered, lowered.compiler_ir("hlo").as_serialized_hlo_module_proto()
+        args, kwargs = jax.tree.map(example, arguments)
+        with _jax_lowering.for_crossrep():
+            lowered = jitted.trace(*args, **kwargs).lower(lowering_platforms=("cpu",), **options)
+        return lowered, mlir.module_to_bytecode(lowered.compiler_ir())
 
-    lowered, module = lower()
+    lowered, code = lower()
     # JAX 0.10 puts closed-over arrays of any size into the module. A private setting makes them parameters, as
     # later versions do by default. It is experimental there, so it is used only where the module needs it.
     hoisting = getattr(jax_config, "use_simplified_jaxpr_constants", None)
-    if len(module) <= _EMBEDDED_BYTES_MAX or hoisting is None:
-        return lowered, module
+    if len(code) <= _EMBEDDED_BYTES_MAX or hoisting is None:
+        return lowered, code
     with hoisting(True):
         return lower(_private_parameters=mlir.LoweringParameters(hoist_constants_as_args=True))
 
@@ -66,34 +57,51 @@ def export(
     function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[_native.Graph, Binding, list[Callable[..., object]]]:
     """Gives the program, how to pass its arguments, and the function for each of its callbacks."""
-    jitted = function if hasattr(function, "trace") else jax.jit(function)
-    args, kwargs = jax.tree.map(_example, (args, kwargs))
-    lowered, module = _lower(jitted, args, kwargs)
-    binding, callbacks = Binding(lowered), HostCallbacks(lowered._lowering.compile_args["host_callbacks"])
-    has_regions = b"xla.sdy.GlobalToLocalShape" in module or b"xla.sdy.LocalToGlobalShape" in module
-    is_for_one_device = b"xla.sdy.meshes" not in module or binding.device_count == 1
-    if has_regions and b"unreduced=" not in module or is_for_one_device:
-        cuts = [UNCUT] * len(binding.parameters), [UNCUT] * len(binding.results)
-        graph = _native.Graph.from_hlo_proto(module, callbacks.failures).on_whole_arrays(*cuts)
+    jitted = _jitted(function)
+    lowered, code = _lower(jitted, (args, kwargs), {})
+    binding = Binding(lowered)
+    buffers = [leaf for leaf in jax.tree.leaves((args, kwargs)) if isinstance(leaf, Buffer)]
+    # As in JAX, a function with no shardings of its own runs where its arguments are.
+    if binding.device_count == 1 and (shardings := shardings_of(buffers)):
+        lowered, code = _lower(jitted, (args, kwargs), shardings)
+        binding = Binding(lowered)
+    if binding.device_count == 1:
+        module = _stablehlo.to_hlo(code)
+        parameters, results = [UNCUT] * len(binding.parameters), [UNCUT] * len(binding.results)
     else:
-        graph = _partitioned(lowered.compile(), binding, callbacks)
-    return graph, binding, callbacks.functions
+        module, parameters, results = _partitioned(code, binding)
+    callbacks = HostCallbacks(binding.host_callbacks)
+    graph = _native.Graph.from_hlo_proto(module, callbacks.failures).with_counts(1, binding.device_count)
+    return graph.on_whole_arrays(parameters, results), binding, callbacks.functions
 
 
-def _partitioned(compiled: Any, binding: Binding, callbacks: HostCallbacks) -> _native.Graph:
-    """Takes the module after XLA has partitioned it, since only XLA can tell which collectives the shardings need."""
-    executable = compiled.runtime_executable()
-    devices = executable.local_devices()
-    shardings = binding.argument_tree.flatten_up_to(compiled.input_shardings)
-    kept = [place for place, sharding in enumerate(shardings) if sharding is not None]
-    if kept != binding.kept:
-        raise mismatch(f"it keeps the arguments {binding.kept} when it lowers, but {kept} when it compiles")
-    # `input_shardings` leaves out the constants.
-    of_constants = compiled._executable._in_shardings[: len(binding.constants)]
-    inputs = zip([*of_constants, *(shardings[place] for place in kept)], binding.parameters, strict=True)
-    outputs = zip(jax.tree.leaves(compiled.output_shardings), binding.results, strict=True)
-    parameters = [_cuts(sharding, parameter.shape, devices) for sharding, parameter in inputs]
-    results = [_cuts(sharding, result.shape, devices) for sharding, result in outputs]
-    module = executable.hlo_modules()[0].as_serialized_hlo_module_proto()
-    graph = _native.Graph.from_hlo_proto(module, callbacks.failures)
-    return graph.with_counts(1, len(devices)).on_whole_arrays(parameters, results)
+def _partitioned(code: bytes, binding: Binding) -> tuple[bytes, list[Cuts], list[Cuts]]:
+    """Gives each device's module, and how XLA has cut its parameters and its results."""
+    options = xla_client.CompileOptions()
+    options.num_partitions = binding.device_count
+    building = options.executable_build_options
+    building.use_spmd_partitioning = True
+    building.use_shardy_partitioner = jax.config.values.get("jax_use_shardy_partitioner", True)
+    building.allow_spmd_sharding_propagation_to_parameters = [True]
+    building.allow_spmd_sharding_propagation_to_output = [True]
+    module = _jax_partition.partition(code, options)
+
+    computation = xla_client.XlaComputation(module)
+    parsed, shape = computation.get_hlo_module(), computation.program_shape()
+    outputs, result = parsed.spmd_output_sharding, shape.result_shape()
+    devices = _jax_partition.compiler_for(binding.device_count).devices()
+
+    def cuts(shardings: Any, shapes: Any, arrays: Any) -> list[Cuts]:
+        # The token of an ordered effect has a sharding too.
+        of_arrays = [sharding for sharding, shape in zip(shardings, shapes) if not shape.is_token()]
+        return [
+            cuts_of(jax._src.sharding_impls.GSPMDSharding(devices, sharding), array.shape, devices)
+            for sharding, array in zip(of_arrays, arrays, strict=True)
+        ]
+
+    inputs = parsed.spmd_parameters_shardings or []
+    parameters = cuts(inputs, shape.parameter_shapes(), binding.parameters_in_module)
+    if not result.is_tuple():
+        return module, parameters, cuts([outputs], [result], binding.results_in_module)
+    of_each = outputs.tuple_shardings if outputs else []
+    return module, parameters, cuts(of_each, result.tuple_shapes(), binding.results_in_module)

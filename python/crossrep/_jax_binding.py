@@ -1,7 +1,8 @@
 """Which value each parameter of a JAX function's module takes, and which result is which.
 
 The module's parameters are the arrays that the function closes over, if JAX has hoisted them, and then the
-leaves of its arguments, less those that it does not use. JAX says so only through private attributes, so all
+leaves of its arguments, less those that it does not use, and then the Refs that it closes over. Its results end
+with the new value of each Ref. JAX says so only through private attributes, so all
 that they say is checked, against each other and against the module.
 """
 
@@ -14,6 +15,7 @@ import numpy as np
 from . import _arrays
 from ._arrays import Array
 from ._buffer import Buffer
+from ._convention import Call
 from ._errors import InvalidArgumentError
 
 
@@ -79,6 +81,8 @@ def _as_typed(value: Any, like: Any) -> Any:
 
 def _as_module_takes(leaf: Any, dtype: Any) -> Array:
     """Converts an argument to the array that the module's parameter takes."""
+    if isinstance(leaf, jax.Ref):
+        leaf = leaf[...]
     if _is_key(leaf):
         _check_key(leaf.dtype, dtype)
         return np.asarray(jax.random.key_data(leaf))
@@ -102,15 +106,15 @@ class Binding:
             # These three count the constants first, and the first two also count the unused arguments.
             all_inputs, kept_inputs = facts["all_args_info"].in_avals, sorted(facts["kept_var_idx"])
             parameters, results = facts["global_in_avals"], facts["global_out_avals"]
-            has_refs = facts["mut"] is not None
+            mutation = facts["mut"]
+            self._closed_refs = list(mutation.in_mut) if mutation else []
+            # For each result, the number of the parameter whose Ref it is the new value of.
+            self._updates = list(mutation.out_mut) if mutation else [None] * len(results)
+            self.host_callbacks = facts["host_callbacks"]
             self.device_count: int = facts["num_devices"]
             names = facts["all_args_info"].debug_info.arg_names or ()
         except (AttributeError, KeyError) as cause:
             raise mismatch(f"its private interface has changed ({cause!r})") from cause
-        if has_refs:
-            raise InvalidArgumentError(
-                "a program cannot change a Ref outside it; take its value as an argument, and return the new one"
-            )
         # An effect's token takes no place among a program's parameters and results, nor among these.
         self.parameters = [_type_of(parameter) for parameter in parameters]
         self.results = [_type_of(result) for result in results]
@@ -120,19 +124,20 @@ class Binding:
         self._names = list(names[len(names) - len(self._arguments) :])
         if len(names) < len(self._arguments) or not all(self._names):
             self._names = _paths(lowered.args_info)
-        self._result_tree = jax.tree.structure(lowered.out_info)
-        self._results_in_module = [_type_in_module(result) for result in self.results]
+        self._result_tree = lowered.out_tree
+        self.results_in_module = [_type_in_module(result) for result in self.results]
 
         count = len(constants)
         inputs = [_type_of(value) for value in all_inputs]
         _check_same("argument", inputs[count:], [_type_of(argument) for argument in self._arguments])
         if kept_inputs[:count] != list(range(count)) or any(place >= len(inputs) for place in kept_inputs):
             raise mismatch(f"it keeps {kept_inputs} of {len(inputs)} inputs, of which {count} are constants")
-        _check_same("input", self.parameters, [inputs[place] for place in kept_inputs])
+        refs = [_type_of(ref) for ref in self._closed_refs]
+        _check_same("input", self.parameters, [*(inputs[place] for place in kept_inputs), *refs])
         # The places of the leaves that the module takes, among all leaves of the arguments.
         self.kept = [place - count for place in kept_inputs[count:]]
 
-        self._arguments_in_module = [_type_in_module(parameter) for parameter in self.parameters[count:]]
+        self.parameters_in_module = [_type_in_module(parameter) for parameter in self.parameters]
 
         self.constants = []
         for constant, parameter in zip(constants, self.parameters):
@@ -141,20 +146,20 @@ class Binding:
             self.constants.append(
                 _arrays.readable(array if isinstance(constant, jax.Array) else array.copy())
             )
-        expected = [_type_in_module(parameter) for parameter in self.parameters[:count]]
+        expected = self.parameters_in_module[:count]
         _check_same("constant", [_type_of(constant) for constant in self.constants], expected)
 
     def check_parameters(self, descriptions: Sequence[tuple[str, Sequence[int]]]) -> None:
         """Takes the element type and the dimensions of each of the program's parameters."""
         found = [_ArrayType(_arrays.dtype_of(name), tuple(shape)) for name, shape in descriptions]
-        _check_same("parameter", found, [_type_in_module(parameter) for parameter in self.parameters])
+        _check_same("parameter", found, self.parameters_in_module)
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
         leaves, tree = jax.tree.flatten((args, kwargs))
         if self.argument_tree != tree:
             raise InvalidArgumentError(self._other_nesting(tree, _paths((args, kwargs))))
         values = []
-        for place, expected in zip(self.kept, self._arguments_in_module):
+        for place, expected in zip(self.kept, self.parameters_in_module[len(self.constants) :]):
             leaf, dtype = leaves[place], self._arguments[place].dtype
             try:
                 value = (
@@ -172,7 +177,7 @@ class Binding:
             except InvalidArgumentError as error:
                 raise InvalidArgumentError(f"argument {self._names[place]}: {error}") from None
             values.append(value)
-        return values
+        return [*values, *(_as_module_takes(ref, ref.dtype) for ref in self._closed_refs)]
 
     def _other_nesting(self, tree: Any, paths: list[str]) -> str:
         """Says how a call's arguments differ from the function's, starting with the first leaf that does."""
@@ -182,14 +187,23 @@ class Binding:
         faults += [f"{path} is unexpected: " for path in paths if path not in known]
         return f"{''.join(faults[:1])}the program takes {self.argument_tree}, without static arguments, but got {tree}"
 
-    def nest_arguments(self, values: Sequence[Any]) -> Any:
-        """Nests uploaded arguments. One that the program does not use was not uploaded, so its type stands in."""
-        leaves = dict(enumerate(self._arguments))
-        for place, value in zip(self.kept, values, strict=True):
-            leaves[place] = _as_typed(value, leaves[place])
+    def nest_arguments(self, values: Sequence[Any], call: Call) -> Any:
+        """Nests uploaded arguments. For one that the program does not use, its type stands in. A Ref stays as it is."""
+        leaves, given = dict(enumerate(self._arguments)), jax.tree.leaves(call)
+        for place, value in zip(self.kept, values):
+            leaves[place] = given[place] if isinstance(given[place], jax.Ref) else _as_typed(value, leaves[place])
         args, kwargs = jax.tree.unflatten(self.argument_tree, leaves.values())
         return (*args, *kwargs.values())
 
-    def nest_results(self, values: Sequence[Any]) -> Any:
-        _check_same("result", [_type_of(value) for value in values], self._results_in_module)
-        return jax.tree.unflatten(self._result_tree, map(_as_typed, values, self.results))
+    def nest_results(self, values: Sequence[Any], call: Call) -> Any:
+        """Also gives each Ref its new value."""
+        _check_same("result", [_type_of(value) for value in values], self.results_in_module)
+        returned = []
+        for value, result, parameter in zip(values, self.results, self._updates):
+            if parameter is None:
+                returned.append(_as_typed(value, result))
+            else:
+                given = jax.tree.leaves(call)
+                inputs = [*self.constants, *(given[place] for place in self.kept), *self._closed_refs]
+                inputs[parameter][...] = _as_typed(np.asarray(value), result)
+        return jax.tree.unflatten(self._result_tree, returned)

@@ -18,6 +18,8 @@ HOOKS = (
     "jax.extend.xla:clear_hlo_module_transformation",
     "jax._src.lib:xla_client.make_cpu_client",
     "jax._src.lib:xla_client.CompileOptions.ParseFromString",
+    "jax._src.lib:xla_client.XlaComputation.get_hlo_module",
+    "jax._src.sharding_impls:GSPMDSharding",
     "jax._src.interpreters.mlir:make_ir_context",
 )
 # XLA's names for the passes that partition, and for those among which the hook runs.
@@ -30,7 +32,8 @@ class _Taken(Exception):
 
 
 @functools.lru_cache(maxsize=4)
-def _compiler(device_count: int) -> Any:
+def compiler_for(device_count: int) -> Any:
+    """A client of XLA's with so many devices, on which nothing ever runs."""
     from jax._src.lib import xla_client
 
     return xla_client.make_cpu_client(num_devices=device_count)
@@ -44,7 +47,7 @@ def partition(code: bytes, options: Any) -> bytes:
     from jax.extend import xla
 
     shape = (options.num_replicas, options.num_partitions)
-    compiler = _compiler(shape[0] * shape[1])
+    compiler = compiler_for(shape[0] * shape[1])
     options.device_assignment = xla_client.DeviceAssignment.create(np.arange(shape[0] * shape[1]).reshape(shape))
     options.env_option_overrides = [("xla_enable_hlo_passes_only", _PASSES)]
     # The hook sees what other threads compile too, and knows this module by a mark in its name.

@@ -222,6 +222,12 @@ impl PyBuffer {
         Ok(describe(self.0.get()?.1.shape()))
     }
 
+    /// The number of its devices and its cuts, if it is one array that is spread over devices.
+    fn tiling(&self) -> PyResult<Option<(usize, Cuts)>> {
+        let tiling = self.0.get()?.1.tiling().map(|(count, tiling)| (count, tiling.axes()));
+        Ok(tiling.map(|(count, (mesh, axes))| (count, (mesh.into(), axes.into()))))
+    }
+
     fn download<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let (client, buffer) = self.0.get()?;
         array(py, &blocking(py, None, || client.download(buffer))?)

@@ -108,14 +108,8 @@ def test_a_large_constant_is_uploaded_once_and_again_after_its_worker_is_lost(se
 
 @pytest.mark.oldest
 def test_what_cannot_be_bound_is_refused(client):
-    counter = jax.new_ref(jnp.zeros(()))
-
-    def count(x):
-        counter[...] += x
-
     draw = client.compile(jax.random.bits, jax.random.key(0))
     for call, cause in [
-        (lambda: client.compile(count, 1.0), "cannot change a Ref"),
         (lambda: client.compile(lambda: jax.lax.create_token()), "only arrays"),
         (lambda: draw(jax.random.key(0, impl="rbg")), "but got a key<rbg>"),
     ]:
@@ -143,4 +137,4 @@ def test_facts_that_do_not_add_up_are_refused():
     with pytest.raises(crossrep.InvalidArgumentError, match="the number of parameters is 0"):
         binding.check_parameters([])
     with pytest.raises(crossrep.InvalidArgumentError, match=r"result 0 is float32\[1024\]"):
-        binding.nest_results([X[0]])
+        binding.nest_results([X[0]], ((), {}))

@@ -17,6 +17,8 @@ _HOOKS = (
     "jax._src.xla_bridge:register_plugin",
     "jax._src.xla_bridge:_nonexperimental_plugins",
     "jax._src.compiler:backend_compile_and_load",
+    "jax._src.source_info_util:register_exclusion",
+    "jax._src.traceback_util:register_exclusion",
     "jax._src.dispatch:runtime_tokens.clear",
     "jax._src.interpreters.mlir:lower_jaxpr_to_module",
     "jax._src.lib.mlir.dialects:hlo.get_current_version",
@@ -118,9 +120,12 @@ def register() -> None:
     """Must run before JAX makes its backends."""
     _jax_hooks.require("its platform", _HOOKS)
     import jax
-    from jax._src import xla_bridge
+    from jax._src import source_info_util, traceback_util, xla_bridge
     from jax._src.lib.mlir.dialects import hlo
 
+    # Otherwise JAX would take this file's wrappers for the user's code, when it says where an op comes from.
+    source_info_util.register_exclusion(__file__)
+    traceback_util.register_exclusion(__file__)
     version = [int(number) for number in hlo.get_current_version().split(".")]
     xla_bridge._nonexperimental_plugins.add(NAME)
     xla_bridge.register_plugin(NAME, c_api=_native.pjrt_plugin(_lease, _convert, version))

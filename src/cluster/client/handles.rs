@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::ClientState;
 use super::leases::BufferLease;
 use super::prepared::PreparedProgram;
-use crate::program::graph::ShardedShape;
+use crate::program::graph::{ShardedShape, Tiling};
 use crate::tensor::Shape;
 
 /// A graph that a cluster has verified and keeps, from [`Client::compile`](super::Client::compile). It is
@@ -69,6 +69,11 @@ impl Buffer {
     pub fn shape(&self) -> &Shape {
         let ShardedShape { whole, .. } = &self.lease.layout.sharded;
         whole
+    }
+
+    /// The number of its devices and how it is cut over them, if it is one whole array that is spread over devices.
+    pub fn tiling(&self) -> Option<(usize, &Tiling)> {
+        self.lease.layout.device_count.zip(self.lease.layout.sharded.tiling.as_ref())
     }
 }
 

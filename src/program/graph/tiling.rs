@@ -42,6 +42,11 @@ impl Tiling {
         Ok(Self { mesh: if dimensions.is_empty() { Vec::new() } else { mesh.to_vec() }, dimensions })
     }
 
+    /// The size of each axis of the mesh, and for each dimension the axes that cut it. Both are empty if nothing is cut.
+    pub fn axes(&self) -> (&[usize], &[Vec<usize>]) {
+        (&self.mesh, &self.dimensions)
+    }
+
     /// Whether every device holds the whole array.
     pub(crate) fn is_replicated(&self) -> bool {
         self.dimensions.is_empty()

@@ -136,7 +136,8 @@ impl PoolState {
 
     /// The buffers in which an earlier try of the request has left all its results.
     pub(super) fn earlier_results(&self, run: &ActiveRun) -> Option<Vec<BufferId>> {
-        run.submission.request?;
+        // A run with no results leaves no trace, and has yet to pass its callbacks or to fail.
+        run.submission.request.filter(|_| !run.submission.destinations.is_empty())?;
         run.submission.destinations.iter().map(|spec| self.buffers.earlier_result(spec.as_ref()?)).collect()
     }
 
