@@ -1,7 +1,8 @@
 //! Times the gRPC service against what it is built from: bare gRPC, and embedded ranks.
 //!
 //! `cargo bench --bench service` does that, and then times what TLS costs. `-- tls` times only the latter, and
-//! `-- control` times the control plane instead. With `-- --quick` a run is small and short, and only shows that it works.
+//! `-- control` times the control plane instead, and `-- round-trip` prints only the seconds of an empty call.
+//! With `-- --quick` a run is small and short, and only shows that it works.
 //! The cases take turns in each round, and a time is the median over rounds of the mean over a batch.
 
 mod cipher;
@@ -59,10 +60,30 @@ fn main() -> Result<()> {
         true => Scale { rounds: 1, small_calls: 10, large_calls: 1, large_bytes: 5 << 20 },
         false => Scale { rounds: 9, small_calls: 500, large_calls: 4, large_bytes: 64 << 20 },
     };
+    if has_flag("round-trip") {
+        return print_round_trip(&scale);
+    }
     if !has_flag("tls") {
         compare_with_parts(&scale)?;
     }
     tls::compare_with_plain(&scale)
+}
+
+/// The mean time of an empty unary call to a bare server.
+fn empty_call(bare: &Client, scale: &Scale) -> Result<Duration> {
+    let mut empty = RankServiceClient::new(bare.channel.clone());
+    bare.mean(scale.small_calls, async || {
+        Ok(empty.leave_group(proto::LeaveGroupRequest::default()).await.map(drop)?)
+    })
+}
+
+fn print_round_trip(scale: &Scale) -> Result<()> {
+    let mut echo = echo::start()?;
+    let bare = Client::connect(&echo.wait_for("listening on ")?)?;
+    let mut times = (0..scale.rounds).map(|_| empty_call(&bare, scale)).collect::<Result<Vec<_>>>()?;
+    times.sort();
+    println!("{}", times[times.len() / 2].as_secs_f64());
+    Ok(())
 }
 
 fn compare_with_parts(scale: &Scale) -> Result<()> {
@@ -75,16 +96,11 @@ fn compare_with_parts(scale: &Scale) -> Result<()> {
     let echoes = [first.wait_for("listening on ")?, second.wait_for("listening on ")?];
 
     let (bare, client) = (Client::connect(&echoes[0])?, Client::connect(&server)?);
-    let mut empty = RankServiceClient::new(bare.channel.clone());
     let mut small = client.runtime.block_on(Small::new(client.channel.clone()))?;
     compare(
         scale,
         &mut [
-            ("an empty unary call to a bare server", &mut || {
-                let call =
-                    async || Ok(empty.leave_group(proto::LeaveGroupRequest::default()).await.map(drop)?);
-                bare.mean(scale.small_calls, call)
-            }),
+            ("an empty unary call to a bare server", &mut || empty_call(&bare, scale)),
             ("a compiled all-reduce of f32[4] on two workers", &mut || {
                 client.mean(scale.small_calls, async || small.run().await)
             }),

@@ -47,8 +47,16 @@ impl PyGraph {
     }
 
     #[staticmethod]
-    fn from_hlo_proto(py: Python<'_>, bytes: &[u8], failures: HashMap<usize, Vec<String>>) -> PyResult<Self> {
-        blocking(py, None, || graph::Graph::from_hlo_proto_with_failures(bytes, failures).map(Self))
+    #[pyo3(signature = (bytes, failures, can_answer = false))]
+    fn from_hlo_proto(
+        py: Python<'_>,
+        bytes: &[u8],
+        failures: HashMap<usize, Vec<String>>,
+        can_answer: bool,
+    ) -> PyResult<Self> {
+        blocking(py, None, || {
+            graph::Graph::from_hlo_proto_with_callbacks(bytes, failures, can_answer).map(Self)
+        })
     }
 
     fn with_counts(&self, replicas: Option<usize>, partitions: Option<usize>) -> Self {
@@ -165,7 +173,9 @@ impl PyProgram {
         let (functions, raised) = (Arc::clone(&self.1), Arc::new(OnceLock::new()));
         let exception = Arc::clone(&raised);
         let client = client.with_callbacks(move |values| {
-            let outcome = Python::try_attach(|py| call_back(py, &functions, &values).map_err(|error| _ = exception.set(error)));
+            let outcome = Python::try_attach(|py| {
+                call_back(py, &functions, &values).map(drop).map_err(|error| _ = exception.set(error))
+            });
             outcome.unwrap_or(Err(())).map_err(|()| Error::new(ErrorKind::Cancelled, "a callback has failed"))
         });
         blocking(py, None, || call(&client, program))
@@ -234,11 +244,22 @@ impl PyBuffer {
     }
 }
 
-/// Calls the function for a callback's tag with its arrays.
-pub(crate) fn call_back(py: Python<'_>, functions: &[Py<PyAny>], values: &client::CallbackValues) -> PyResult<()> {
+/// Calls the function for a callback's tag with its arrays, and returns its results.
+pub(crate) fn call_back(
+    py: Python<'_>,
+    functions: &[Py<PyAny>],
+    values: &client::CallbackValues,
+) -> PyResult<Vec<Tensor>> {
+    let Some(function) = functions.get(values.tag) else { return Ok(Vec::new()) };
     let arrays = values.tensors.iter().map(|tensor| array(py, &tensor.clone().into()));
     let arrays = PyTuple::new(py, arrays.collect::<PyResult<Vec<_>>>()?)?;
-    functions.get(values.tag).map(|function| function.call1(py, arrays)).transpose().map(drop)
+    let tensor = |result: PyResult<Bound<'_, PyAny>>| {
+        let dense = py.import("crossrep._arrays")?.call_method1("readable", (result?,))?;
+        ArrayMemory::of(&dense)
+            .and_then(|it| Tensor::from_bytes(it.shape.clone(), it.bytes()))
+            .map_err(exception)
+    };
+    function.bind(py).call1(arrays)?.try_iter()?.map(tensor).collect()
 }
 
 /// Copies a value into a new NumPy array. If each device has its own tensor, they are stacked along a new first axis.

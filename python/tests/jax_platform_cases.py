@@ -9,6 +9,7 @@ import jax_calls
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import io_callback
 from jax.sharding import Mesh
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -122,6 +123,22 @@ def test_prints_come_once_and_in_order(capsys):
     assert capsys.readouterr().out.split() == ["0", "2", "4", "6", "8", "2016.0"]
 
 
+def test_a_callback_can_give_results():
+    def flip(x):
+        return jax.pure_callback(lambda x: (np.asarray(x).T[::-1].T, np.int32(7)), (x, jnp.int32(0)), x)
+
+    rows = jax.device_put(X, on_grid("a", "b"))
+    for given in [X, rows]:
+        flipped, seven = jax.jit(lambda x: flip(x + 1))(given)
+        assert_array_equal(flipped * seven, 7 * (X[:, ::-1] + 1))
+    each = jax.shard_map(lambda x: flip(x)[0], mesh=GRID, in_specs=jax.P("a", "b"), out_specs=jax.P("a", "b"), check_vma=False)
+    assert_array_equal(jax.jit(each)(rows), X[:, [3, 2, 1, 0, 7, 6, 5, 4]])
+
+    numbers = iter(np.arange(100, dtype=np.int32))
+    add_next = lambda _, total: 2 * total + io_callback(lambda: next(numbers), total, ordered=True)  # noqa: E731
+    assert lax.fori_loop(0, 4, add_next, jnp.int32(0)) == 0 * 8 + 1 * 4 + 2 * 2 + 3
+
+
 def test_a_failure_reaches_only_what_depends_on_it():
     equinox = pytest.importorskip("equinox")
     count = jax.jit(lambda x: equinox.error_if(x, x[0] == 40, "it has reached forty") + 1)
@@ -133,13 +150,11 @@ def test_a_failure_reaches_only_what_depends_on_it():
     for failed in [steps[41], steps[60]]:
         with pytest.raises(jax.errors.JaxRuntimeError, match=r"crossrep: .*it has reached forty"):
             np.asarray(failed)
-    with pytest.raises(jax.errors.JaxRuntimeError):
-        jax.effects_barrier()
 
 
 def test_what_cannot_run_is_refused_in_crossreps_words():
-    with pytest.raises(jax.errors.JaxRuntimeError, match=r"jax_platform_cases.py:\d+\nWorkers have no Python"):
-        jax.jit(lambda x: jax.pure_callback(np.sin, x, x))(X)
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r'custom call "my_kernel".*jax_platform_cases.py:\d+'):
+        jax.ffi.ffi_call("my_kernel", jax.ShapeDtypeStruct(X.shape, X.dtype))(X)
     with pytest.raises(jax.errors.JaxRuntimeError, match="RESOURCE_EXHAUSTED: crossrep: .*would not fit"):
         jnp.arange(1 << 30, dtype=jnp.uint32)[:, None].repeat(64, 1).block_until_ready()
 

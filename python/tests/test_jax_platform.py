@@ -39,7 +39,7 @@ class Pool:
     def buffer_bytes(self):
         """What each worker holds, by its name."""
         workers = self.status()["workers"]
-        return {worker["name"]: int(worker["memoryUse"].get("bufferBytes", 0)) for worker in workers}
+        return {worker["name"]: int(worker["memory_use"].get("buffer_bytes", 0)) for worker in workers}
 
     def settings(self, **more):
         return {"JAX_PLATFORMS": "crossrep", "CROSSREP_SERVER": self.url} | more
@@ -238,4 +238,4 @@ def test_dispatch_does_not_wait_and_ctrl_c_ends_every_wait(pool):
             script.child.send_signal(signal.SIGINT)
             script.expect(f"interrupted {number}")
         script.finish()
-    wait_for(lambda: not any(int(worker.get("slotsUsed", 0)) for worker in pool.status()["workers"]))
+    wait_for(lambda: not any(int(worker["slots_used"]) for worker in pool.status()["workers"]))

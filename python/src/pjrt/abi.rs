@@ -254,7 +254,13 @@ pub(super) struct NamedValue {
 
 impl NamedValue {
     fn new(name: &'static str, kind: c_int, value: usize, count: usize) -> Self {
-        Self { header: Header { size: size_of::<Self>(), extensions: 0 }, name: name.into(), kind, value, count }
+        Self {
+            header: Header { size: size_of::<Self>(), extensions: 0 },
+            name: name.into(),
+            kind,
+            value,
+            count,
+        }
     }
 
     pub(super) fn integers(name: &'static str, values: &'static [i64]) -> Self {

@@ -62,7 +62,8 @@ struct Layout {
 
 impl Layout {
     fn check(layout: Option<&Ref<Self>>) -> Result<(), Failure> {
-        let is_row_major = layout.is_none_or(|it| it.minor_to_major.is_sorted_by(|minor, major| minor > major));
+        let is_row_major =
+            layout.is_none_or(|it| it.minor_to_major.is_sorted_by(|minor, major| minor > major));
         if is_row_major { Ok(()) } else { Err(Failure::unimplemented("layouts other than row-major")) }
     }
 }

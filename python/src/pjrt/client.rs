@@ -20,7 +20,9 @@ pub(super) struct Client {
 impl Client {
     pub(super) fn device(&self, id: i64) -> CrossrepResult<&'static Device> {
         let found = usize::try_from(id).ok().and_then(|number| self.devices.get(number));
-        found.copied().ok_or_else(|| invalid(format_args!("there is no device {id} among {}", self.devices.len())))
+        found
+            .copied()
+            .ok_or_else(|| invalid(format_args!("there is no device {id} among {}", self.devices.len())))
     }
 }
 

@@ -101,7 +101,13 @@ impl Executable {
         Ok(launch)
     }
 
-    fn output(&self, shape: &Arc<BufferShape>, device: usize, array: &DeviceArray, done: &Event) -> Box<Buffer> {
+    fn output(
+        &self,
+        shape: &Arc<BufferShape>,
+        device: usize,
+        array: &DeviceArray,
+        done: &Event,
+    ) -> Box<Buffer> {
         Box::new(Buffer {
             shape: Arc::clone(shape),
             device: self.devices[device],

@@ -26,12 +26,13 @@ pub(super) fn token_shape() -> Shape {
 }
 
 pub(super) fn shape(type_number: c_int, dimensions: &[i64]) -> Result<Shape> {
-    let name = usize::try_from(type_number).ok().and_then(|number| TYPE_NAMES.get(number)).unwrap_or(&"this type");
+    let name =
+        usize::try_from(type_number).ok().and_then(|number| TYPE_NAMES.get(number)).unwrap_or(&"this type");
     if *name == "token" {
         return Ok(token_shape());
     }
-    let element_type =
-        ElementType::from_name(name).ok_or_else(|| invalid(format_args!("arrays of {name} are not supported")))?;
+    let element_type = ElementType::from_name(name)
+        .ok_or_else(|| invalid(format_args!("arrays of {name} are not supported")))?;
     let dimensions = dimensions.iter().map(|&size| usize::try_from(size).map_err(invalid));
     Shape::new(element_type, &dimensions.collect::<Result<Vec<_>>>()?)
 }

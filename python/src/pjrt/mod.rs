@@ -85,7 +85,10 @@ struct Lease {
 impl Lease {
     fn devices(&self) -> Result<&Devices> {
         self.devices.as_ref().filter(|_| self.generation == fork_generation()).ok_or_else(|| {
-            Error::new(ErrorKind::FailedPrecondition, "JAX's devices belong to the process that forked this one")
+            Error::new(
+                ErrorKind::FailedPrecondition,
+                "JAX's devices belong to the process that forked this one",
+            )
         })
     }
 }

@@ -21,7 +21,8 @@ pub(super) struct Module {
 impl Module {
     /// The numbers of the parameters that a call may consume.
     pub(super) fn donated(&self) -> Vec<usize> {
-        let aliased = self.input_output_alias.iter().flat_map(|all| &all.entries).map(|it| it.parameter_number);
+        let aliased =
+            self.input_output_alias.iter().flat_map(|all| &all.entries).map(|it| it.parameter_number);
         let donors = self.buffer_donor.iter().flat_map(|all| &all.entries).map(|it| it.parameter_number);
         aliased.chain(donors).map(|number| number as usize).collect()
     }
@@ -75,7 +76,8 @@ impl ProgramShape {
             Some(result) if result.element_type == TUPLE => &result.tuple_shapes,
             single => single.as_slice(),
         };
-        [&self.parameters, results].map(|shapes| (0..shapes.len()).filter(|&it| shapes[it].element_type == TOKEN).collect())
+        [&self.parameters, results]
+            .map(|shapes| (0..shapes.len()).filter(|&it| shapes[it].element_type == TOKEN).collect())
     }
 }
 
@@ -98,7 +100,9 @@ impl Assignment {
     pub(super) fn device_ids(&self) -> impl Iterator<Item = i64> {
         let partitions = &self.computation_devices;
         let replicas = 0..partitions.first().map_or(0, |first| first.replica_device_ids.len());
-        replicas.flat_map(move |replica| partitions.iter().filter_map(move |it| it.replica_device_ids.get(replica).copied()))
+        replicas.flat_map(move |replica| {
+            partitions.iter().filter_map(move |it| it.replica_device_ids.get(replica).copied())
+        })
     }
 }
 

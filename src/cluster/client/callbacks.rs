@@ -41,21 +41,26 @@ impl fmt::Display for CallbackValues {
 impl TryFrom<v1::CallbackValues> for CallbackValues {
     type Error = Error;
 
-    fn try_from(v1::CallbackValues { device, label, tag, tensors }: v1::CallbackValues) -> Result<Self> {
+    fn try_from(v1::CallbackValues { device, label, tag, tensors, .. }: v1::CallbackValues) -> Result<Self> {
         let tensors = tensors.iter().map(Tensor::try_from).collect::<Result<_>>()?;
         Ok(Self { device: device as usize, label, tag: tag as usize, tensors })
     }
 }
 
-/// What a client does with each callback. An error ends the run.
+/// What a client does with each callback. It returns the answer, which only some await. An error ends the run.
 #[derive(Clone)]
-pub(super) struct CallbackHandler(pub(super) Arc<dyn Fn(CallbackValues) -> Result<()> + Send + Sync>);
+pub(super) struct CallbackHandler(
+    pub(super) Arc<dyn Fn(CallbackValues) -> Result<Vec<Tensor>> + Send + Sync>,
+);
 
 impl Default for CallbackHandler {
     fn default() -> Self {
         use std::io::Write;
         // A closed standard error is no reason to end a run.
-        Self(Arc::new(|values| writeln!(std::io::stderr(), "{values}").or(Ok(()))))
+        Self(Arc::new(|values| {
+            drop(writeln!(std::io::stderr(), "{values}"));
+            Ok(Vec::new())
+        }))
     }
 }
 
@@ -89,10 +94,10 @@ impl ClientCall {
     async fn read_callbacks(
         &self,
         request_id: String,
-        handling: &mut JoinSet<Result<()>>,
+        handling: &mut JoinSet<Result<Vec<v1::CallbackAnswer>>>,
         stop: &CancellationToken,
     ) -> Error {
-        let mut request = v1::ReadCallbacksRequest { request_id, token: String::new() };
+        let mut request = v1::ReadCallbacksRequest { request_id, ..Default::default() };
         loop {
             let batch = match self.programs().read_callbacks(request.clone()).await.map_err(Error::from) {
                 Ok(response) => response.into_inner(),
@@ -108,10 +113,17 @@ impl ClientCall {
             };
             let CallbackHandler(handle) = self.options.callbacks.clone();
             let stop = stop.clone();
-            let mut wanted = batch.callbacks.into_iter().take_while(move |_| !stop.is_cancelled());
-            handling.spawn_blocking(move || wanted.try_for_each(|values| handle(values.try_into()?)));
+            handling.spawn_blocking(move || {
+                let mut answers = Vec::new();
+                for values in batch.callbacks.into_iter().take_while(|_| !stop.is_cancelled()) {
+                    let (device, awaits_answer) = (values.device, values.awaits_answer);
+                    let tensors = handle(values.try_into()?)?.iter().map(Into::into).collect();
+                    answers.extend(awaits_answer.then_some(v1::CallbackAnswer { device, tensors }));
+                }
+                Ok(answers)
+            });
             match handling.join_next().await.expect("a task was just added") {
-                Ok(Ok(())) => request.token = batch.token,
+                Ok(Ok(answers)) => (request.token, request.answers) = (batch.token, answers),
                 Ok(Err(error)) => return error,
                 Err(cause) => return error!(Internal, "a callback's handler failed: {cause}"),
             }

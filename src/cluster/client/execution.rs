@@ -39,7 +39,11 @@ impl ClientCall {
     }
 
     /// Gives the cluster a copy of the program, which ends with `lease` unless that is empty.
-    pub(super) async fn send_program(&self, program: &PreparedProgram, lease: String) -> Result<ProgramLease> {
+    pub(super) async fn send_program(
+        &self,
+        program: &PreparedProgram,
+        lease: String,
+    ) -> Result<ProgramLease> {
         let source = Some(compile_request::Source::Graph(program.message.clone()));
         let request = v1::CompileRequest { source, lease, ..Default::default() };
         let compiled = self.programs().compile(request).await?.into_inner().program.unwrap_or_default();

@@ -186,7 +186,8 @@ impl Client {
         &self,
         handle: impl Fn(CallbackValues) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
-        self.with_options(|options| options.callbacks = CallbackHandler(Arc::new(handle)))
+        let handler = CallbackHandler(Arc::new(move |values| handle(values).map(|()| Vec::new())));
+        self.with_options(|options| options.callbacks = handler)
     }
 
     /// A clone that records the timelines of its first run.

@@ -42,7 +42,9 @@ pub(super) fn request_digest(
             });
             [&b"chosen"[..]].into_iter().chain(parts).collect()
         }
-        RunArgument::Awaited { run, index } => vec![b"result", bytemuck::bytes_of(&run.0), bytemuck::bytes_of(index)],
+        RunArgument::Awaited { run, index } => {
+            vec![b"result", bytemuck::bytes_of(&run.0), bytemuck::bytes_of(index)]
+        }
     });
     RequestDigest(Id::digest([request.as_bytes(), bytemuck::bytes_of(&program)].into_iter().chain(values)))
 }

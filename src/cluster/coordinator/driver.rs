@@ -12,7 +12,9 @@ use tokio::sync::{Notify, oneshot, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::attachments::{AttachCall, Attachment, AttachmentKey, Attachments, WorkerHandle};
-use super::state::{BufferWishes, Effect, PoolState, RunOutput, SeatLocation, Submission, WorkerRegistration};
+use super::state::{
+    BufferWishes, Effect, PoolState, RunOutput, SeatLocation, Submission, WorkerRegistration,
+};
 use crate::cluster::model::buffer::BufferSpec;
 use crate::cluster::model::id::{AttachmentId, BufferId, RunId, SeatId, WorkerId};
 use crate::error::{Error, ErrorKind, Quoted, Result, error};
@@ -69,7 +71,12 @@ impl PoolDriver {
             callbacks_came: Arc::default(),
             alarm: None,
         };
-        Self { inner: Mutex::new(inner), alarm_moved: Notify::new(), worker_joined: Notify::new(), stopped: CancellationToken::new() }
+        Self {
+            inner: Mutex::new(inner),
+            alarm_moved: Notify::new(),
+            worker_joined: Notify::new(),
+            stopped: CancellationToken::new(),
+        }
     }
 
     /// Calls the state machine with the time, and carries out its effects.

@@ -11,7 +11,9 @@ use super::compile::{ProgramForm, UncompiledProgram};
 use super::digest::{request_digest, result_digest};
 use super::driver::PoolDriver;
 use super::offload::{LIGHT_BYTES_MAX, Offload};
-use super::state::{CheckedChain, Choice, CompiledProgram, FoundProgram, LeasedDevices, RunArgument, RunProgram, Submission};
+use super::state::{
+    CheckedChain, Choice, CompiledProgram, FoundProgram, LeasedDevices, RunArgument, RunProgram, Submission,
+};
 use crate::cluster::budget::Purpose;
 use crate::cluster::model::buffer::{BufferSpec, ReplicationPolicy};
 use crate::cluster::model::chain::Chain;
@@ -86,7 +88,9 @@ async fn program_for(
     let program = match source.ok_or_else(|| error!(InvalidArgument, "set one of graph, hlo and program"))? {
         Source::Graph(graph) => return compile(ProgramForm::Graph(graph)).await,
         Source::Hlo(module) => return compile(ProgramForm::Hlo(module)).await,
-        Source::Program(handle) => RunProgram::Single(held_program(driver, offload, caller, handle.parse()?).await?),
+        Source::Program(handle) => {
+            RunProgram::Single(held_program(driver, offload, caller, handle.parse()?).await?)
+        }
         Source::Chain(message) => {
             require!(request.named_arguments.is_empty(), "a chain takes its arguments by position");
             let (chain, mut programs) = (Chain::try_from(&message)?, Vec::new());
@@ -134,7 +138,9 @@ pub(super) async fn submission(
 
     // A chain says which of its results are inline even if the others are kept.
     let (chain_bytes, inline_results) = match &request.source {
-        Some(Source::Chain(chain)) => (chain.encoded_len(), chain.results.iter().map(|it| it.is_inline).collect()),
+        Some(Source::Chain(chain)) => {
+            (chain.encoded_len(), chain.results.iter().map(|it| it.is_inline).collect())
+        }
         _ => (0, Vec::new()),
     };
     let keeps_results = request.keep_results;
@@ -150,7 +156,8 @@ pub(super) async fn submission(
     let workers = driver.with(|state, _| state.worker_count());
     let bytes = coordinator_bytes(&program, &values, &destinations, encoding, workers);
     let chain_copies = CHAIN_COPIES + workers.min(device_count);
-    let bytes = bytes.saturating_add(inline_bytes + RESULT_COPIES * timeline_bytes + chain_copies * chain_bytes);
+    let bytes =
+        bytes.saturating_add(inline_bytes + RESULT_COPIES * timeline_bytes + chain_copies * chain_bytes);
     require!(!request.read_callbacks || !request.request_id.is_empty(), "read_callbacks needs a request_id");
     let callback_bytes = program.signature().callback_bytes.filter(|_| request.read_callbacks);
     // Each worker has one batch here, and the client is sent a copy of one.
@@ -274,15 +281,14 @@ fn inline_count(chosen: &v1::ChosenShards) -> usize {
 /// The bytes of the inline arguments. It goes by the shapes, so that too many are refused before any is
 /// allocated.
 fn inline_bytes(program: &RunProgram, values: &[Kind]) -> Result<usize> {
-    let sizes =
-        program.signature().parameters.iter().zip(values).map(
-            |(Parameter { sharded, .. }, value)| match value {
-                Kind::Replicated(_) => sharded.whole.byte_count(),
-                Kind::PerDevice(list) => sharded.shape.byte_count().saturating_mul(list.tensors.len()),
-                Kind::Chosen(chosen) => sharded.shape.byte_count().saturating_mul(inline_count(chosen)),
-                Kind::Buffer(_) | Kind::RunResult(_) => 0,
-            },
-        );
+    let sizes = program.signature().parameters.iter().zip(values).map(
+        |(Parameter { sharded, .. }, value)| match value {
+            Kind::Replicated(_) => sharded.whole.byte_count(),
+            Kind::PerDevice(list) => sharded.shape.byte_count().saturating_mul(list.tensors.len()),
+            Kind::Chosen(chosen) => sharded.shape.byte_count().saturating_mul(inline_count(chosen)),
+            Kind::Buffer(_) | Kind::RunResult(_) => 0,
+        },
+    );
     let bytes = sizes.fold(0, usize::saturating_add);
     if bytes > STOCK_MESSAGE_BYTES_MAX {
         return Err(error!(
@@ -331,7 +337,9 @@ fn argument(value: Kind, sharded: &ShardedShape, device_count: usize) -> Result<
             });
             Ok(RunArgument::Chosen(choices.collect::<Result<_>>()?))
         }
-        Kind::RunResult(v1::RunResult { run, index }) => Ok(RunArgument::Awaited { run: run.parse()?, index: index as usize }),
+        Kind::RunResult(v1::RunResult { run, index }) => {
+            Ok(RunArgument::Awaited { run: run.parse()?, index: index as usize })
+        }
     }
 }
 

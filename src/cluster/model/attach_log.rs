@@ -243,7 +243,12 @@ mod tests {
         let graph = Bytes::from(vec![7; 3 * PIECE_BYTES + 1]);
         let load =
             pool::Load { program: "p".into(), graph: graph.clone(), replicas: 2, ..Default::default() };
-        let kept = pool::KeptProgram { load: Some(load.clone()), owner: "a".into(), ttl: None };
+        let kept = pool::KeptProgram {
+            lease: String::new(),
+            load: Some(load.clone()),
+            owner: "a".into(),
+            ttl: None,
+        };
         for kind in [Load(load), Keep(kept)] {
             let message = pool::AttachResponse { kind: Some(kind), delivery: None };
             assert_eq!(message.clone().into_parts()[1].as_ptr(), graph.as_ptr());

@@ -312,7 +312,9 @@ impl Attachment {
             }
             Command::Abort(abort) => self.abort(abort.run.parse()?, abort.failure.unwrap_or_default().into()),
             Command::CallbacksRead(read) => {
-                _ = self.callbacks.get(&read.run.parse()?).inspect(|queue| queue.note_read())
+                if let Some(queue) = self.callbacks.get(&read.run.parse()?) {
+                    queue.note_read(read.answers);
+                }
             }
             Command::Host(host) => self.hosting.host(host, &self.welcome.name)?,
             Command::Dismiss(dismiss) => self.hosting.dismiss(dismiss.seat.parse()?, dismiss.is_drained),

@@ -96,7 +96,9 @@ pub(super) async fn run(
             programs.compile()?;
             let engine = &mut Engine::new(session, 0, signal);
             let mut timeline = (timeline_bytes > 0).then(|| Timeline::new(timeline_bytes));
-            let evaluate = |program: &_, arguments| evaluate(program, device, arguments, engine, &supervision, timeline.as_mut());
+            let evaluate = |program: &_, arguments| {
+                evaluate(program, device, arguments, engine, &supervision, timeline.as_mut())
+            };
             let results = tensor::in_domain(owner.memory_domain(), || programs.run(arguments, evaluate))
                 .inspect_err(|error| spans::mark_failed(&span, error))?;
             if let Some(timeline) = timeline {

@@ -71,7 +71,11 @@ impl RunPrograms {
 
 fn pick(values: &[Option<DeviceArgument>], numbers: &[usize]) -> Result<Vec<DeviceArgument>> {
     let value = |&number: &usize| {
-        values.get(number).cloned().flatten().ok_or_else(|| error!(Internal, "the chain has no value {number}"))
+        values
+            .get(number)
+            .cloned()
+            .flatten()
+            .ok_or_else(|| error!(Internal, "the chain has no value {number}"))
     };
     numbers.iter().map(value).collect()
 }

@@ -211,7 +211,7 @@ messages! {
     RaggedDot { dot ragged_dimension group_dimension; }
     TriangularSolve { right_side lower unit_diagonal transposition; }
     Scan { dimension carry_count reverse computation; }
-    Callback { label tag from_every_device; }
+    Callback { label tag from_every_device has_answer; }
 }
 
 /// Writes the conversion of an op in both directions. Most ops and their fields have the same names on both sides, so

@@ -196,4 +196,6 @@ pub(crate) struct Callback {
     pub(crate) tag: usize,
     /// If not set, only device 0 passes its values.
     pub(crate) from_every_device: bool,
+    /// Whether it waits for the client's answer, which has the node's shape.
+    pub(crate) has_answer: bool,
 }

@@ -51,8 +51,10 @@ pub(crate) struct DeviceArgument {
     pub(crate) tiling: Option<Tiling>,
 }
 
-/// Passes a callback's arrays on to the client. It may wait for room, until the signal stops it.
-pub(crate) type PassToClient = Box<dyn Fn(&Callback, Vec<Tensor>, &Signal) -> Result<()> + Send + Sync>;
+/// Passes a callback's arrays on to the client, and returns its answer, which must have these shapes. It may wait, until the
+/// signal stops it.
+pub(crate) type PassToClient =
+    Box<dyn Fn(&Callback, Vec<Tensor>, &[&Shape], &Signal) -> Result<Vec<Tensor>> + Send + Sync>;
 
 /// What a device shares with the worker that runs it.
 #[derive(Default)]
@@ -265,12 +267,22 @@ impl<'env> Evaluator<'_, 'env, '_> {
                 vec![self.join(tiling, exchange, frame.shaped_inputs(step).remove(0), number)?]
             }
             Action::Callback(callback) => {
-                let pass = self
+                let shapes = Vec::from_iter(step.outputs.iter().map(|&slot| &body.shapes[slot]));
+                match self
                     .supervision
                     .pass_to_client
                     .as_ref()
-                    .filter(|_| callback.from_every_device || device == 0);
-                return pass.map_or(Ok(()), |pass| pass(callback, frame.shaped_inputs(step), self.signal));
+                    .filter(|_| callback.from_every_device || device == 0)
+                {
+                    Some(pass) => pass(callback, frame.shaped_inputs(step), &shapes, self.signal)?,
+                    None if callback.has_answer => {
+                        return Err(error!(
+                            FailedPrecondition,
+                            "it needs an answer, but the run's client does not read callbacks"
+                        ));
+                    }
+                    None => Vec::new(),
+                }
             }
             Action::Fail(messages) => {
                 let index: i64 = bytemuck::pod_read_unaligned(frame.get(step.inputs[0].slot).as_bytes());

@@ -163,13 +163,13 @@ fn a_long_factorisation_stops_with_its_run() {
         let program = Program::compile(&graph, None, None).unwrap();
         let mut engine = engines(&Wiring::InProcess.nodes(1)).remove(0);
         let signal = Arc::clone(engine.signal());
-        let stop_soon = Box::new(move |_: &_, _, _: &_| {
+        let stop_soon = Box::new(move |_: &_, _, _: &[&Shape], _: &_| {
             let signal = Arc::clone(&signal);
             std::thread::spawn(move || {
                 std::thread::sleep(std::time::Duration::from_millis(300));
                 signal.abort(error!(Cancelled, "stopped"));
             });
-            Ok(())
+            Ok(Vec::new())
         });
         let supervision = Supervision { pass_to_client: Some(stop_soon), ..Supervision::default() };
         let error = evaluate(&program, 0, Vec::new(), &mut engine, &supervision, None).unwrap_err();

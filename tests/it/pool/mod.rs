@@ -1,6 +1,7 @@
 //! The coordinator and its workers, through stock gRPC clients.
 
 mod buffers;
+mod chains;
 mod commands;
 mod endings;
 mod large;

@@ -55,7 +55,8 @@ impl<'a> Plan<'a> {
                 });
             }
         }
-        let outside_clones = |array: &DeviceArray| array.clone_count() - own_clones.get(&array.key()).unwrap_or(&0);
+        let outside_clones =
+            |array: &DeviceArray| array.clone_count() - own_clones.get(&array.key()).unwrap_or(&0);
 
         let mut programs = Vec::<&DeviceProgram>::new();
         let mut chain_step = |step: &'a Step| {
@@ -78,7 +79,10 @@ impl<'a> Plan<'a> {
                 Place::Pool(resident) => resident.worker != lease.worker_of(device),
                 _ => array.shape().byte_count() > ALWAYS_CARRIED_BYTES_MAX,
             };
-            moves_arguments && array.device() == device && outside_clones(array) > 0 && array.with_place(is_elsewhere)
+            moves_arguments
+                && array.device() == device
+                && outside_clones(array) > 0
+                && array.with_place(is_elsewhere)
         };
         let mut results = Vec::new();
         for (number, &arrays) in arguments.iter().enumerate() {
@@ -103,7 +107,10 @@ impl<'a> Plan<'a> {
             match room.checked_sub(tensor.as_bytes().len()) {
                 Some(left) => room = left,
                 None => uploads.push(async move {
-                    lease.upload(array.device(), tensor).await.map(|shard| array.set_place(Place::Pool(shard)))
+                    lease
+                        .upload(array.device(), tensor)
+                        .await
+                        .map(|shard| array.set_place(Place::Pool(shard)))
                 }),
             }
         }
@@ -111,7 +118,12 @@ impl<'a> Plan<'a> {
     }
 
     /// Makes one request. Returns the answer, and how long that took.
-    async fn execute(&self, lease: &DeviceLease, call: &ClientCall, id: RequestId) -> Result<(v1::ExecuteResponse, Duration)> {
+    async fn execute(
+        &self,
+        lease: &DeviceLease,
+        call: &ClientCall,
+        id: RequestId,
+    ) -> Result<(v1::ExecuteResponse, Duration)> {
         let knew_limit = call.connection.coordinator.limits_call_size();
         self.upload_surplus(lease, call.inline_room()).await?;
         let handles = Vec::from_iter(self.programs.iter().map(|program| lease.handle_of(program)));
@@ -125,10 +137,14 @@ impl<'a> Plan<'a> {
             value,
             is_inline: arrays[0].shape().byte_count() <= RETURNED_BYTES_MAX,
         };
-        let chain =
-            v1::Chain { steps: self.steps.iter().map(step).collect(), results: self.results.iter().map(result).collect() };
+        let chain = v1::Chain {
+            steps: self.steps.iter().map(step).collect(),
+            results: self.results.iter().map(result).collect(),
+        };
         // These keep the buffers, even if the arrays move meanwhile.
-        let places = Vec::from_iter(self.arguments.iter().map(|arrays| Vec::from_iter(arrays.iter().map(DeviceArray::place))));
+        let places = Vec::from_iter(
+            self.arguments.iter().map(|arrays| Vec::from_iter(arrays.iter().map(DeviceArray::place))),
+        );
         let request = v1::ExecuteRequest {
             source: Some(v1::execute_request::Source::Chain(chain)),
             arguments: places.iter().map(|places| chosen(places)).collect::<Result<_>>()?,
@@ -140,7 +156,9 @@ impl<'a> Plan<'a> {
         match call.repeat_while_cut_short(async || call.programs().execute(request.clone()).await).await {
             Ok(response) => Ok((response.into_inner(), started.elapsed())),
             // The next try takes less along.
-            Err(error) if is_too_large_for_proxy(&error) && !knew_limit => Err(error!(Unavailable, "{error}")),
+            Err(error) if is_too_large_for_proxy(&error) && !knew_limit => {
+                Err(error!(Unavailable, "{error}"))
+            }
             Err(error) => {
                 // A program may have expired, or have been lost in a restart.
                 if error.kind() == ErrorKind::NotFound {
@@ -153,19 +171,30 @@ impl<'a> Plan<'a> {
         }
     }
 
-    fn place_results(&self, lease: &DeviceLease, call: &ClientCall, devices: &[usize], results: Vec<v1::Value>) -> Result<()> {
+    fn place_results(
+        &self,
+        lease: &DeviceLease,
+        call: &ClientCall,
+        devices: &[usize],
+        results: Vec<v1::Value>,
+    ) -> Result<()> {
         if results.len() != self.results.len() {
             return Err(unexpected_results());
         }
         for (value, (_, arrays)) in results.into_iter().zip(&self.results) {
-            let layout = ValueLayout { sharded: arrays[0].shape().clone().into(), device_count: Some(arrays.len()) };
+            let layout =
+                ValueLayout { sharded: arrays[0].shape().clone().into(), device_count: Some(arrays.len()) };
             let location = call.decode(value, layout)?;
             for (shard, (array, &device)) in arrays.iter().zip(devices).enumerate() {
                 array.set_place(match &location {
-                    Location::Local(value) => Place::Client(value.tensors().get(shard).ok_or_else(unexpected_results)?.clone()),
-                    Location::Resident(buffer) => {
-                        Place::Pool(ResidentShard { buffer: Arc::clone(buffer), shard, worker: lease.worker_of(device) })
+                    Location::Local(value) => {
+                        Place::Client(value.tensors().get(shard).ok_or_else(unexpected_results)?.clone())
                     }
+                    Location::Resident(buffer) => Place::Pool(ResidentShard {
+                        buffer: Arc::clone(buffer),
+                        shard,
+                        worker: lease.worker_of(device),
+                    }),
                 });
             }
         }
@@ -176,10 +205,14 @@ impl<'a> Plan<'a> {
 /// The argument that gives each device the array in its place.
 fn chosen(places: &[Place]) -> Result<v1::Value> {
     let choice = |place: &Place| match place {
-        Place::Client(tensor) => Ok(v1::chosen_shards::Choice { tensor: Some(tensor.into()), ..Default::default() }),
-        Place::Pool(ResidentShard { buffer, shard, .. }) => {
-            Ok(v1::chosen_shards::Choice { buffer: buffer.id.to_string(), shard: *shard as u32, tensor: None })
+        Place::Client(tensor) => {
+            Ok(v1::chosen_shards::Choice { tensor: Some(tensor.into()), ..Default::default() })
         }
+        Place::Pool(ResidentShard { buffer, shard, .. }) => Ok(v1::chosen_shards::Choice {
+            buffer: buffer.id.to_string(),
+            shard: *shard as u32,
+            tensor: None,
+        }),
         Place::Failed(error) => Err(error.clone()),
         Place::Coming => Err(error!(Internal, "a batch has started before its arguments were ready")),
     };
@@ -196,8 +229,13 @@ pub(super) async fn run(lease: &DeviceLease, steps: &[Step], moves_arguments: bo
     let (mut call, id) = (lease.call_on(&first.devices), RequestId::random());
     call.options.callbacks = first.program.callbacks.clone();
     let run = lease.persist("the run", || plan.execute(lease, &call, id));
-    let outcome = if first.program.has_callbacks() { call.with_callbacks(id.to_string(), run).await } else { run.await };
-    let (v1::ExecuteResponse { results, run }, elapsed) = outcome.map_err(|error| first.program.state.prepared.locate(error))?;
+    let outcome = if first.program.has_callbacks() {
+        call.with_callbacks(id.to_string(), run).await
+    } else {
+        run.await
+    };
+    let (v1::ExecuteResponse { results, run }, elapsed) =
+        outcome.map_err(|error| first.program.state.prepared.locate(error))?;
 
     let run = run.unwrap_or_default();
     for placement in &run.placements {
@@ -206,7 +244,8 @@ pub(super) async fn run(lease: &DeviceLease, steps: &[Step], moves_arguments: bo
         }
     }
     plan.place_results(lease, &call, &first.devices, results)?;
-    let [queued, ran] = [run.queued_for, run.ran_for].map(|time| time.and_then(|it| it.try_into().ok()).unwrap_or_default());
+    let [queued, ran] =
+        [run.queued_for, run.ran_for].map(|time| time.and_then(|it| it.try_into().ok()).unwrap_or_default());
     let ran: Duration = elapsed.min(ran);
     plan.programs.iter().for_each(|program| program.set_estimate(ran / steps.len() as u32));
     Ok((elapsed - ran).saturating_sub(queued))

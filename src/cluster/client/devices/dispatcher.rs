@@ -44,7 +44,10 @@ fn released() -> Error {
 /// Whether some steps of a batch that failed in this way may succeed alone. Otherwise the pool is in trouble, and each
 /// would wait as long again.
 fn may_be_due_to_one_step(error: &Error) -> bool {
-    !matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Timeout | ErrorKind::Cancelled | ErrorKind::PeerLost)
+    !matches!(
+        error.kind(),
+        ErrorKind::Unavailable | ErrorKind::Timeout | ErrorKind::Cancelled | ErrorKind::PeerLost
+    )
 }
 
 impl Dispatcher {
@@ -101,7 +104,11 @@ impl Dispatcher {
         let mut endings = Vec::new();
         match outcome {
             // Alone, each step needs less memory, and only those that depend on a faulty one fail with it.
-            Err(error) if has_doomed_step || steps.len() > 1 && may_be_due_to_one_step(&error) || lacks_memory(&error) => {
+            Err(error)
+                if has_doomed_step
+                    || steps.len() > 1 && may_be_due_to_one_step(&error)
+                    || lacks_memory(&error) =>
+            {
                 for step in steps {
                     let alone = batch::run(&self.lease, std::slice::from_ref(&step), false);
                     let outcome = self.unless_closed(alone).await;
@@ -109,7 +116,9 @@ impl Dispatcher {
                     done.settle(outcome);
                 }
             }
-            outcome => endings.extend(steps.into_iter().map(|step| end_step(step, outcome.clone().map(drop)))),
+            outcome => {
+                endings.extend(steps.into_iter().map(|step| end_step(step, outcome.clone().map(drop))))
+            }
         }
         // The next batch starts first, since listeners take time.
         let mut backlog = self.backlog.lock();
@@ -121,11 +130,7 @@ impl Dispatcher {
         }
     }
 
-    pub(super) fn upload(
-        self: &Arc<Self>,
-        device: usize,
-        tensor: Tensor,
-    ) -> Result<DeviceArray> {
+    pub(super) fn upload(self: &Arc<Self>, device: usize, tensor: Tensor) -> Result<DeviceArray> {
         let bytes = tensor.as_bytes().len();
         let is_full = |backlog: &Backlog| backlog.uploading_bytes >= UPLOADING_BYTES_MAX;
         self.wait_for_room(is_full)?.uploading_bytes += bytes;

@@ -69,7 +69,10 @@ impl DeviceLease {
         };
         let mut answers = match self.service().lease_devices(request).await {
             Err(status) if status.code() == tonic::Code::Unimplemented => {
-                return Err(error!(FailedPrecondition, "this coordinator leases no devices; it needs release 0.2.0"));
+                return Err(error!(
+                    FailedPrecondition,
+                    "this coordinator leases no devices; it needs release 0.2.0"
+                ));
             }
             answers => answers?.into_inner(),
         };

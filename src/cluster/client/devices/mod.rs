@@ -179,7 +179,12 @@ impl Devices {
         Ok(copiers[shape].clone())
     }
 
-    fn enqueue(&self, program: &DeviceProgram, devices: &[usize], arguments: Vec<Vec<DeviceArray>>) -> Result<Launch> {
+    fn enqueue(
+        &self,
+        program: &DeviceProgram,
+        devices: &[usize],
+        arguments: Vec<Vec<DeviceArray>>,
+    ) -> Result<Launch> {
         let step = Step::new(program.clone(), devices, arguments);
         let launch = Launch { results: step.results.clone(), done: step.done.clone() };
         self.dispatcher.launch(step).map(|()| launch)

@@ -12,7 +12,7 @@ use crate::cluster::client::prepared::PreparedProgram;
 use crate::error::{Result, require};
 use crate::program::compile::ProgramSignature;
 use crate::program::graph::Graph;
-use crate::tensor::Shape;
+use crate::tensor::{Shape, Tensor};
 
 /// How long a program is taken to run until it has been timed.
 const FIRST_ESTIMATE: Duration = Duration::from_millis(1);
@@ -37,16 +37,27 @@ impl DeviceProgram {
         let prepared = PreparedProgram::new(graph)?;
         let ProgramSignature { parameters, results, .. } = &prepared.signature;
         require!(
-            parameters.iter().map(|parameter| &parameter.sharded).chain(results).all(|it| it.tiling.is_none()),
+            parameters
+                .iter()
+                .map(|parameter| &parameter.sharded)
+                .chain(results)
+                .all(|it| it.tiling.is_none()),
             "a program for leased devices takes and gives each device's own arrays, and not whole ones"
         );
         let estimate = AtomicU64::new(FIRST_ESTIMATE.as_nanos() as u64);
-        Ok(Self { state: Arc::new(ProgramState { prepared, handle: Default::default(), estimate }), callbacks })
+        Ok(Self {
+            state: Arc::new(ProgramState { prepared, handle: Default::default(), estimate }),
+            callbacks,
+        })
     }
 
     /// The same program with a handler of its own, as in [`Client::with_callbacks`](crate::client::Client::with_callbacks).
+    /// It returns the answer, for the callbacks that have one.
     #[must_use]
-    pub fn with_callbacks(self, handle: impl Fn(CallbackValues) -> Result<()> + Send + Sync + 'static) -> Self {
+    pub fn with_callbacks(
+        self,
+        handle: impl Fn(CallbackValues) -> Result<Vec<Tensor>> + Send + Sync + 'static,
+    ) -> Self {
         Self { callbacks: CallbackHandler(Arc::new(handle)), ..self }
     }
 

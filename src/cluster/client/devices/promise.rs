@@ -68,7 +68,10 @@ impl<T: Clone> Promise<T> {
     }
 
     /// A promise of what `convert` makes of this one's value. That runs as a listener does.
-    pub fn map<U: Clone + Send + 'static>(&self, convert: impl FnOnce(T) -> U + Send + 'static) -> Promise<U> {
+    pub fn map<U: Clone + Send + 'static>(
+        &self,
+        convert: impl FnOnce(T) -> U + Send + 'static,
+    ) -> Promise<U> {
         let converted = Promise::open();
         let own = converted.clone();
         self.on_outcome(move |outcome| own.settle(outcome.map(convert)));

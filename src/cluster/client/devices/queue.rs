@@ -49,7 +49,8 @@ impl Step {
 
     /// The error of an argument that will never exist.
     pub(super) fn failed_argument(&self) -> Option<Error> {
-        let failure = |place: &Place| if let Place::Failed(error) = place { Some(error.clone()) } else { None };
+        let failure =
+            |place: &Place| if let Place::Failed(error) = place { Some(error.clone()) } else { None };
         self.arguments.iter().flatten().find_map(|array| array.with_place(failure))
     }
 
@@ -76,9 +77,10 @@ impl Gathering {
     /// Whether each argument is on hand or has failed, or is a whole result of this batch.
     fn has_arguments_of(&self, step: &Step) -> bool {
         step.arguments.iter().all(|arrays| match self.results.get(&arrays[0].key()) {
-            Some(&(earlier, result)) => {
-                self.steps[earlier].results[result].iter().map(DeviceArray::key).eq(arrays.iter().map(DeviceArray::key))
-            }
+            Some(&(earlier, result)) => self.steps[earlier].results[result]
+                .iter()
+                .map(DeviceArray::key)
+                .eq(arrays.iter().map(DeviceArray::key)),
             None => arrays.iter().all(|array| array.with_place(|place| !matches!(place, Place::Coming))),
         })
     }
@@ -96,7 +98,8 @@ impl Gathering {
 
     fn add(&mut self, step: Step) {
         for array in step.arguments.iter().flatten() {
-            if array.with_place(|place| matches!(place, Place::Client(_))) && self.carried.insert(array.key()) {
+            if array.with_place(|place| matches!(place, Place::Client(_))) && self.carried.insert(array.key())
+            {
                 self.carried_bytes += array.shape().byte_count();
             }
         }

@@ -64,7 +64,11 @@ impl TryFrom<v1::LeaseDevicesRequest> for LeaseRequest {
         let device_count = if device_count == 0 { homes.len() } else { device_count as usize };
         let devices = counted(device_count, "device");
         require!(device_count <= DEVICES_MAX, "the lease has {devices}; the limit is {DEVICES_MAX}");
-        require!([0, device_count].contains(&homes.len()), "the lease has {devices}, but homes has {}", homes.len());
+        require!(
+            [0, device_count].contains(&homes.len()),
+            "the lease has {devices}, but homes has {}",
+            homes.len()
+        );
         homes.iter().try_for_each(|name| check_name("the name of a home", name))?;
         Ok(Self { id: lease.parse()?, device_count, selector: labels("the selector", selector)?, homes })
     }
@@ -74,7 +78,10 @@ impl TryFrom<v1::LeaseDevicesRequest> for LeaseRequest {
 impl DeviceService for Services {
     type LeaseDevicesStream = ResponseStream<v1::LeaseDevicesResponse>;
 
-    async fn lease_devices(&self, request: Request<v1::LeaseDevicesRequest>) -> RpcResult<Self::LeaseDevicesStream> {
+    async fn lease_devices(
+        &self,
+        request: Request<v1::LeaseDevicesRequest>,
+    ) -> RpcResult<Self::LeaseDevicesStream> {
         let owner = caller_of(&request).owner;
         let connection = request.extensions().get::<ConnectionInfo>();
         let was_reset = connection.map(|it| Arc::clone(&it.was_reset)).unwrap_or_default();
@@ -88,7 +95,10 @@ impl DeviceService for Services {
         Ok(Response::new(answers.boxed()))
     }
 
-    async fn release_devices(&self, request: Request<v1::ReleaseDevicesRequest>) -> RpcResult<v1::ReleaseDevicesResponse> {
+    async fn release_devices(
+        &self,
+        request: Request<v1::ReleaseDevicesRequest>,
+    ) -> RpcResult<v1::ReleaseDevicesResponse> {
         let (owner, lease) = (caller_of(&request).owner, request.get_ref().lease.parse()?);
         self.driver.with(|state, now| state.end_lease(now, owner, lease));
         Ok(Response::new(v1::ReleaseDevicesResponse {}))

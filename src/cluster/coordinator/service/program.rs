@@ -142,7 +142,11 @@ impl ProgramService for Services {
         if let Some(v1::execute_request::Source::Chain(chain)) = &execution.source
             && chain.results.iter().any(|result| result.is_inline)
         {
-            return Err(error!(InvalidArgument, "is_inline is for Execute, since StartRun answers before there are results").into());
+            return Err(error!(
+                InvalidArgument,
+                "is_inline is for Execute, since StartRun answers before there are results"
+            )
+            .into());
         }
         let execution = v1::ExecuteRequest { keep_results: true, ..execution };
         let submission = request::submission(&self.driver, &self.offload, caller, execution, None).await?;

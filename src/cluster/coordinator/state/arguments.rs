@@ -23,7 +23,10 @@ pub(crate) enum RunArgument {
     /// One choice for each device.
     Chosen(Vec<Choice>),
     /// A resident result of another run. It becomes a `Buffer` once that has succeeded.
-    Awaited { run: RunId, index: usize },
+    Awaited {
+        run: RunId,
+        index: usize,
+    },
 }
 
 /// What one device gets for an argument.
@@ -49,8 +52,19 @@ impl RunArgument {
 }
 
 /// Fails unless a parameter of this shape, in a program for so many devices, can take the whole buffer.
-fn check_whole(spec: &BufferSpec, wanted: &ShardedShape, devices: usize, name: impl Fn() -> String) -> Result<()> {
-    require!(wanted.accepts(&spec.sharded), "it takes {}, but {} holds {}", wanted.whole, name(), spec.sharded);
+fn check_whole(
+    spec: &BufferSpec,
+    wanted: &ShardedShape,
+    devices: usize,
+    name: impl Fn() -> String,
+) -> Result<()> {
+    require!(
+        wanted.accepts(&spec.sharded),
+        "it takes {}, but {} holds {}",
+        wanted.whole,
+        name(),
+        spec.sharded
+    );
     require!(
         spec.is_replicated() || spec.device_count == devices,
         "the program has {}, but {} has shards for {}",
@@ -86,16 +100,27 @@ impl PoolState {
             }
             RunArgument::Awaited { run, index } => {
                 let spec = self.runs.active[&run].submission.kept().nth(index);
-                let spec = spec.ok_or_else(|| error!(InvalidArgument, "run {run} keeps no result {index}"))?;
+                let spec =
+                    spec.ok_or_else(|| error!(InvalidArgument, "run {run} keeps no result {index}"))?;
                 check_whole(spec, wanted, devices, || format!("result {index} of run {run}"))
             }
-            RunArgument::Chosen(ref choices) => choices.iter().filter_map(Choice::shard).try_for_each(|(id, shard)| {
-                let spec = &self.buffers.get(caller, id)?.spec;
-                let (count, shape) = (spec.shard_count(), &spec.sharded.shape);
-                require!(shard < count, "buffer {id} has {}, so it has no shard {shard}", counted(count, "shard"));
-                require!(*shape == wanted.shape, "it takes {}, but the shards of buffer {id} are {shape}", wanted.shape);
-                Ok(())
-            }),
+            RunArgument::Chosen(ref choices) => {
+                choices.iter().filter_map(Choice::shard).try_for_each(|(id, shard)| {
+                    let spec = &self.buffers.get(caller, id)?.spec;
+                    let (count, shape) = (spec.shard_count(), &spec.sharded.shape);
+                    require!(
+                        shard < count,
+                        "buffer {id} has {}, so it has no shard {shard}",
+                        counted(count, "shard")
+                    );
+                    require!(
+                        *shape == wanted.shape,
+                        "it takes {}, but the shards of buffer {id} are {shape}",
+                        wanted.shape
+                    );
+                    Ok(())
+                })
+            }
         }
     }
 
@@ -128,10 +153,12 @@ impl PoolState {
                 let shards = if buffer.spec.is_replicated() { &[0] } else { devices };
                 shards.iter().map(|&shard| source(buffer, shard)).collect()
             }
-            RunArgument::Chosen(choices) => Vec::from_iter(devices.iter().map(|&device| match &choices[device] {
-                Choice::Tensor(tensor) => Kind::Tensor(tensor.into()),
-                Choice::Shard { buffer, shard } => source(&self.buffers.by_id[buffer], *shard),
-            })),
+            RunArgument::Chosen(choices) => {
+                Vec::from_iter(devices.iter().map(|&device| match &choices[device] {
+                    Choice::Tensor(tensor) => Kind::Tensor(tensor.into()),
+                    Choice::Shard { buffer, shard } => source(&self.buffers.by_id[buffer], *shard),
+                }))
+            }
             RunArgument::Awaited { .. } => unreachable!("a run is placed only once it has its arguments"),
         };
         pool::Argument {

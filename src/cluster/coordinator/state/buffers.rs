@@ -147,7 +147,9 @@ impl PoolState {
         let homes = self.homes(owner, leased.as_ref()).workers;
         let wanted = |shard: usize| match (homes.get(shard), beside) {
             (Some(home), _) => home.as_slice(),
-            (None, Some(other)) => other.holders.get(other.spec.shard_for(shard)).map_or(&[][..], Vec::as_slice),
+            (None, Some(other)) => {
+                other.holders.get(other.spec.shard_for(shard)).map_or(&[][..], Vec::as_slice)
+            }
             (None, None) => &[],
         };
         let needed = Resources::memory(spec.shard_bytes() * spec.shard_count() as u64);

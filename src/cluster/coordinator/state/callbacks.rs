@@ -22,7 +22,7 @@ impl PoolState {
         self.effects.push_back(Effect::CallbacksCame);
     }
 
-    /// Drops the batch with the request's token, and returns the oldest that is left.
+    /// Drops the batch with the request's token, passes on the answers to it, and returns the oldest that is left.
     pub(crate) fn read_callbacks(
         &mut self,
         caller: Caller,
@@ -38,8 +38,10 @@ impl PoolState {
             if let Some((worker, _)) = run.callbacks.pop_front_if(|(_, batch)| batch.token == request.token)
                 && self.workers.contains_key(&worker)
             {
-                let command =
-                    Command::CallbacksRead(pool::CallbacksRead { run: run.submission.id.to_string() });
+                let command = Command::CallbacksRead(pool::CallbacksRead {
+                    run: run.submission.id.to_string(),
+                    answers: request.answers.clone(),
+                });
                 self.effects.push_back(Effect::Send { worker, command });
             }
             run.callbacks.front().map(|(_, batch)| batch.clone())

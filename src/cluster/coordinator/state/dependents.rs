@@ -27,7 +27,8 @@ const HAS_FAILED: &str = ", whose result it takes, has failed: ";
 impl Submission {
     /// The runs whose results it still waits for. One may come several times.
     pub(super) fn awaited_runs(&self) -> impl Iterator<Item = RunId> {
-        let run = |argument: &_| if let &RunArgument::Awaited { run, .. } = argument { Some(run) } else { None };
+        let run =
+            |argument: &_| if let &RunArgument::Awaited { run, .. } = argument { Some(run) } else { None };
         self.arguments.iter().filter_map(run)
     }
 }
@@ -37,7 +38,9 @@ impl PoolState {
     /// runs, which its caller may see.
     pub(super) fn take_finished_results(&self, now: Instant, submission: &mut Submission) -> Result<()> {
         let caller = submission.caller;
-        for (parameter, argument) in submission.program.signature().parameters.iter().zip(&mut submission.arguments) {
+        for (parameter, argument) in
+            submission.program.signature().parameters.iter().zip(&mut submission.arguments)
+        {
             let RunArgument::Awaited { run, index } = *argument else { continue };
             if self.runs.active.get(&run).is_none_or(|active| !caller.sees(active.owner())) {
                 let buffer = self.describe_run(now, caller, run).and_then(|it| result_buffer(&it, index));

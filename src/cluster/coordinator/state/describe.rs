@@ -87,7 +87,9 @@ impl PoolState {
         match (run.placed, &run.shortfall) {
             (None, Some(shortfall)) if run.is_parked => format!("the pool to grow: {shortfall}"),
             (None, Some(shortfall)) => format!("room: {shortfall}"),
-            (None, None) if let Some(run) = run.submission.awaited_runs().next() => format!("the results of run {run}"),
+            (None, None) if let Some(run) = run.submission.awaited_runs().next() => {
+                format!("the results of run {run}")
+            }
             (None, None) => "its turn in the queue".to_owned(),
             (Some(_), _) if run.failure.is_some() => format!("{} to stop", run.silent_labels()),
             (Some(_), _) if run.uncopied.is_some() => "the copies of its results".to_owned(),

@@ -91,7 +91,11 @@ impl Default for Homes {
 
 impl PoolState {
     /// The workers that may be homes.
-    fn possible_homes(&self, owner: Owner, selector: &Labels) -> impl Iterator<Item = (&WorkerId, &WorkerRecord)> {
+    fn possible_homes(
+        &self,
+        owner: Owner,
+        selector: &Labels,
+    ) -> impl Iterator<Item = (&WorkerId, &WorkerRecord)> {
         let is_possible = move |record: &WorkerRecord| {
             record.is_healthy() && record.release.knows_chains() && record.suits(owner, selector)
         };
@@ -124,9 +128,13 @@ impl PoolState {
 
     fn new_lease(&self, owner: Owner, request: &LeaseRequest) -> Result<LeaseRecord> {
         if self.leases.keys().filter(|key| key.0 == owner).count() >= LEASES_MAX {
-            return Err(error!(FailedPrecondition, "owner {owner} has {LEASES_MAX} leases, which is the limit"));
+            return Err(error!(
+                FailedPrecondition,
+                "owner {owner} has {LEASES_MAX} leases, which is the limit"
+            ));
         }
-        let mut homes = Vec::from_iter(request.homes.iter().map(|name| Home { worker: None, name: name.clone() }));
+        let mut homes =
+            Vec::from_iter(request.homes.iter().map(|name| Home { worker: None, name: name.clone() }));
         if homes.is_empty() {
             let workers = self.possible_homes(owner, &request.selector).count();
             let count = if request.device_count == 0 { workers.max(1) } else { request.device_count };
@@ -153,7 +161,10 @@ impl PoolState {
         lease.calls = lease.calls.saturating_sub(1);
         if lease.calls == 0 {
             let silence = self.settings.heartbeat_timeout.silence_max();
-            self.timers.set(Timer::Lease((owner, id)), now + if was_reset { silence.max(ABSENCE_MAX) } else { silence });
+            self.timers.set(
+                Timer::Lease((owner, id)),
+                now + if was_reset { silence.max(ABSENCE_MAX) } else { silence },
+            );
         }
     }
 
@@ -185,7 +196,10 @@ impl PoolState {
 
     pub(super) fn lease(&self, owner: Owner, id: LeaseId) -> Result<&LeaseRecord> {
         self.leases.get(&(owner, id)).ok_or_else(|| {
-            error!(NotFound, "lease {id} is unknown; it may have ended, or the coordinator may have restarted")
+            error!(
+                NotFound,
+                "lease {id} is unknown; it may have ended, or the coordinator may have restarted"
+            )
         })
     }
 
@@ -193,7 +207,8 @@ impl PoolState {
     pub(crate) fn describe_lease(&mut self, owner: Owner, id: LeaseId) -> Result<v1::LeaseDevicesResponse> {
         self.choose_homes(owner, id)?;
         let is_settled = self.warm_up_ends().is_none();
-        let name = |home: &Home| if home.worker.is_none() && is_settled { String::new() } else { home.name.clone() };
+        let name =
+            |home: &Home| if home.worker.is_none() && is_settled { String::new() } else { home.name.clone() };
         Ok(v1::LeaseDevicesResponse { homes: self.lease(owner, id)?.homes.iter().map(name).collect() })
     }
 
@@ -201,7 +216,11 @@ impl PoolState {
     pub(super) fn settle_devices(&mut self, owner: Owner, leased: &LeasedDevices) -> Result<()> {
         let count = self.lease(owner, leased.lease)?.homes.len();
         if let Some(device) = leased.devices.iter().find(|&&device| device >= count) {
-            return Err(error!(InvalidArgument, "the lease has {}, so it has no device {device}", counted(count, "device")));
+            return Err(error!(
+                InvalidArgument,
+                "the lease has {}, so it has no device {device}",
+                counted(count, "device")
+            ));
         }
         self.choose_homes(owner, leased.lease)
     }
@@ -243,7 +262,8 @@ impl PoolState {
         let mut homes = lease.homes.clone();
         for device in homeless {
             let cost = |(worker, record): &(&&WorkerId, &&WorkerRecord)| {
-                let [own, all] = [&own_counts, &all_counts].map(|counts| counts.get(worker).copied().unwrap_or(0));
+                let [own, all] =
+                    [&own_counts, &all_counts].map(|counts| counts.get(worker).copied().unwrap_or(0));
                 let crowding = ((all as u64) << 32) / record.ledger.capacity().slots as u64;
                 (record.name != homes[device].name, record.is_away, own, crowding, record.name.clone())
             };

@@ -113,7 +113,8 @@ impl Demand<'_> {
     /// What it takes if all its devices are on one worker that holds its shards.
     pub(super) fn least(&self) -> Resources {
         let bytes = self.bytes_per_device.saturating_mul(self.device_count as u64);
-        Resources { slots: self.slots_for(self.device_count), bytes } + Resources::memory(self.bytes_per_worker)
+        Resources { slots: self.slots_for(self.device_count), bytes }
+            + Resources::memory(self.bytes_per_worker)
     }
 
     /// The slots that so many of its devices take on one worker.
@@ -218,15 +219,18 @@ impl Demand<'_> {
                 }
                 let share = &shares[index];
                 let fetched = self.lacking(worker, device, false);
-                let mut claim = share.claim + Resources::memory(self.bytes_per_device) + Resources::memory(fetched);
+                let mut claim =
+                    share.claim + Resources::memory(self.bytes_per_device) + Resources::memory(fetched);
                 claim.slots = self.slots_for(share.devices.len() + 1);
                 if share.devices.is_empty() {
                     claim =
                         claim + Resources::memory(self.bytes_per_worker) + Resources::memory(copied[index]);
                 }
-                let unloaded = self.programs.iter().filter(|(program, _)| !record.programs.has_loaded(*program));
+                let unloaded =
+                    self.programs.iter().filter(|(program, _)| !record.programs.has_loaded(*program));
                 let graphs = Resources::memory(unloaded.map(|&(_, bytes)| bytes).sum());
-                let is_possible = rooms[index].covers(claim + graphs) && (fetched == 0 || choice != WorkerChoice::Holder);
+                let is_possible =
+                    rooms[index].covers(claim + graphs) && (fetched == 0 || choice != WorkerChoice::Holder);
                 let cost = (fetched, copied[index], loading(record, share.claim));
                 is_possible.then_some((cost, index, claim))
             });
@@ -290,8 +294,11 @@ impl Demand<'_> {
         let graphs: u64 = self.programs.iter().map(|&(_, bytes)| bytes).sum();
         let inline = self.bytes_per_device.saturating_add(self.bytes_per_worker + graphs);
         let chosen = self.chosen.first().into_iter().flatten().map(|(buffer, _)| buffer);
-        let shards =
-            self.buffers.iter().chain(chosen).fold(0, |bytes, buffer| buffer.spec.shard_bytes().saturating_add(bytes));
+        let shards = self
+            .buffers
+            .iter()
+            .chain(chosen)
+            .fold(0, |bytes, buffer| buffer.spec.shard_bytes().saturating_add(bytes));
         let fetched = if shards == 0 {
             String::new()
         } else {

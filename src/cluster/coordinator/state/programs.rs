@@ -365,7 +365,9 @@ impl PoolState {
 
     pub(super) fn drop_programs_of_lease(&mut self, owner: Owner, lease: LeaseId) {
         let all = self.programs.entries.values().map(|entry| &entry.kept);
-        for id in Vec::from_iter(all.filter(|it| it.owner == owner && it.lease == Some(lease)).map(|it| it.id)) {
+        for id in
+            Vec::from_iter(all.filter(|it| it.owner == owner && it.lease == Some(lease)).map(|it| it.id))
+        {
             self.drop_program(id);
         }
     }
@@ -402,7 +404,8 @@ impl PoolState {
         }
         // A worker of release 0.1.0 can only forget a program altogether.
         if !loads.is_empty() && release.knows_owners() {
-            let unloaded_programs = Vec::from_iter(programs.unload_excess(ledger).iter().map(ProgramId::to_string));
+            let unloaded_programs =
+                Vec::from_iter(programs.unload_excess(ledger).iter().map(ProgramId::to_string));
             if !unloaded_programs.is_empty() {
                 self.send(worker, Command::Forget(pool::Forget { unloaded_programs, ..Default::default() }));
             }

@@ -5,11 +5,11 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use super::{Choice, PoolState, RunArgument, RunProgram};
 use super::placement::{Demand, RunShare};
 use super::run_table::FinishedRun;
 use super::runs::{ActiveRun, Submission};
 use super::timers::Timer;
+use super::{Choice, PoolState, RunArgument, RunProgram};
 use crate::cluster::model::id::{BufferId, RequestDigest, RunId, WorkerId};
 use crate::cluster::model::ledger::{Claimant, Ledger, Resources, Usage, in_whole_mebibytes};
 use crate::error::{Culprit, Error, Quoted, Result, counted, error, listed};
@@ -155,7 +155,8 @@ impl PoolState {
             .iter()
             .fold(0, |sum, sharded| (sharded.shape.byte_count() as u64).saturating_add(sum));
         let program = &submission.program;
-        let graphs = program.programs().iter().map(|it| (it.id, in_whole_mebibytes(it.source.graph.len() as u64)));
+        let graphs =
+            program.programs().iter().map(|it| (it.id, in_whole_mebibytes(it.source.graph.len() as u64)));
         let mut demand = Demand {
             owner: submission.caller.owner,
             programs: graphs.filter(|&(_, bytes)| bytes > 0).collect(),
@@ -201,7 +202,9 @@ impl PoolState {
                         shards.push((buffer, shard));
                     }
                 }
-                RunArgument::Awaited { run, .. } => return Err(error!(Internal, "run {run} has not finished")),
+                RunArgument::Awaited { run, .. } => {
+                    return Err(error!(Internal, "run {run} has not finished"));
+                }
             }
         }
         // Avoid the unhealthy workers and the suspects if that leaves enough. Failing that, avoid only the suspects.

@@ -92,7 +92,11 @@ impl CheckedChain {
         let result = |&value: &usize| {
             let count = shapes.len();
             let &sharded = shapes.get(value).ok_or_else(|| {
-                error!(InvalidArgument, "a result is value {value}, but the chain has {}", counted(count, "value"))
+                error!(
+                    InvalidArgument,
+                    "a result is value {value}, but the chain has {}",
+                    counted(count, "value")
+                )
             })?;
             let is_whole_argument = value < argument_count && sharded.tiling.is_some();
             require!(!is_whole_argument, "argument {value} has a tiling, so it cannot be a result");
@@ -145,7 +149,9 @@ fn value_shapes<'a>(
                 Some(found) => format!("it takes {}, but value {value} is {found}", parameter.sharded),
                 None => format!("value {value} comes from no earlier step"),
             };
-            return Err(parameter.blame(error!(InvalidArgument, "{problem}")).context(format_args!("step {index}")));
+            return Err(parameter
+                .blame(error!(InvalidArgument, "{problem}"))
+                .context(format_args!("step {index}")));
         }
         results.extend(&signature.results);
         require!(results.len() <= CHAIN_VALUES_MAX, "the chain's steps give over {CHAIN_VALUES_MAX} values");

@@ -160,7 +160,7 @@ impl<'g> GraphVerifier<'g> {
                 emitter.householder_multiply([x(0), x(1), x(2)], right_side, adjoint)
             }
 
-            Op::Callback(callback) => return pass_to_client(callback, &values, emitter),
+            Op::Callback(callback) => return pass_to_client(callback, &values, node.shape.as_ref(), emitter),
             Op::Fail { messages } => return fail(messages, x(0), node.shape.as_ref(), emitter),
 
             Op::Collective { collective, groups, mode } => {
@@ -192,7 +192,12 @@ impl<'g> GraphVerifier<'g> {
     }
 }
 
-fn pass_to_client(callback: &Callback, values: &[NodeValue], emitter: &mut Emitter) -> Result<NodeValue> {
+fn pass_to_client(
+    callback: &Callback,
+    values: &[NodeValue],
+    shape: Option<&ValueShape>,
+    emitter: &mut Emitter,
+) -> Result<NodeValue> {
     check_name("a callback's label", &callback.label)?;
     let arrays = NodeValue::tuple(values.to_vec())?.arrays();
     let bytes = ByteSize(arrays.iter().map(|array| array.shape.byte_count() as u64).sum());
@@ -201,7 +206,15 @@ fn pass_to_client(callback: &Callback, values: &[NodeValue], emitter: &mut Emitt
         bytes <= limit,
         "it passes {bytes} to the client, which is over the limit of {limit}; return large arrays as results"
     );
-    emitter.step_on_values(Action::Callback(callback.clone()), &arrays, &ValueShape::Tuple(Vec::new()))
+    let nothing = ValueShape::Tuple(Vec::new());
+    let answer =
+        if callback.has_answer { shape.filter(|_| callback.from_every_device) } else { Some(&nothing) };
+    let answer = answer
+        .ok_or_else(|| error!(InvalidArgument, "has_answer needs the node's shape, and from_every_device"))?;
+    let bytes =
+        ByteSize(answer.arrays().iter().map(|shape| shape.byte_count() as u64).fold(0, u64::saturating_add));
+    require!(bytes <= limit, "it takes {bytes} from the client, which is over the limit of {limit}");
+    emitter.step_on_values(Action::Callback(callback.clone()), &arrays, answer)
 }
 
 /// The node never has a value, so it may claim any shape.

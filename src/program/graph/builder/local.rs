@@ -280,7 +280,12 @@ impl Builder {
     /// it has a handler of its own. It gives an empty tuple, and runs whether or not the root needs it.
     pub fn callback<'n>(&self, label: impl Into<String>, values: impl AsRef<[Node<'n>]>) -> Node<'_> {
         self.push(
-            Op::Callback(Callback { label: label.into(), tag: 0, from_every_device: true }),
+            Op::Callback(Callback {
+                label: label.into(),
+                tag: 0,
+                from_every_device: true,
+                has_answer: false,
+            }),
             values.as_ref(),
         )
     }

@@ -51,7 +51,7 @@ fn check_structure(bytes: usize) -> Result<()> {
 }
 
 /// Imports a module.
-pub(super) fn read(bytes: Bytes, failures: HashMap<usize, Vec<String>>) -> Result<Graph> {
+pub(super) fn read(bytes: Bytes, failures: HashMap<usize, Vec<String>>, can_answer: bool) -> Result<Graph> {
     if bytes.starts_with(b"ML\xefR") || bytes.starts_with(b"module ") {
         return Err(stable_hlo());
     }
@@ -66,7 +66,7 @@ pub(super) fn read(bytes: Bytes, failures: HashMap<usize, Vec<String>>) -> Resul
         attributes: module.frontend_attributes.unwrap_or_default(),
     };
     let mut lowering = ModuleLowering::new(header, SourceText::default())?;
-    lowering.failures = failures;
+    (lowering.failures, lowering.can_answer) = (failures, can_answer);
     lowering.frames =
         StackFrames::new(&decoded_size::decode(&module.stack_frame_index)?.unwrap_or_default())?;
     let mut count = 0;

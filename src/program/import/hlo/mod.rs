@@ -60,16 +60,20 @@ impl Graph {
 
     /// Imports an encoded `HloModuleProto` or `HloProto` of at most 64 MiB. The graph is verified when it is run.
     pub fn from_hlo_proto(bytes: &[u8]) -> Result<Self> {
-        Self::from_hlo_proto_with_failures(bytes, HashMap::new())
+        Self::from_hlo_proto_with_callbacks(bytes, HashMap::new(), false)
     }
 
     /// For language bindings. `failures` has the host callbacks that do nothing but raise an error, by their indices. Each
-    /// comes with its messages, of which its last operand picks one.
+    /// comes with its messages, of which its last operand picks one. With `can_answer`, a callback may have results.
     #[doc(hidden)]
-    pub fn from_hlo_proto_with_failures(bytes: &[u8], failures: HashMap<usize, Vec<String>>) -> Result<Self> {
+    pub fn from_hlo_proto_with_callbacks(
+        bytes: &[u8],
+        failures: HashMap<usize, Vec<String>>,
+        can_answer: bool,
+    ) -> Result<Self> {
         check_size(bytes.len())?;
         heap::expect(bytes.len())?;
-        binary::read(Bytes::copy_from_slice(bytes), failures)
+        binary::read(Bytes::copy_from_slice(bytes), failures, can_answer)
     }
 }
 

@@ -58,7 +58,8 @@ fn a_released_buffer_stays_for_the_runs_that_have_it() {
 fn one_refused_reservation_undoes_the_others() {
     let mut pool = TestPool::new(&[(1, 100); 2]);
     let spec = pool.spec(2, 10);
-    pool.call(|state, now| state.create_buffer(now, Caller::OPERATOR, spec.clone(), None, None)).unwrap();
+    pool.call(|state, now| state.create_buffer(now, Caller::OPERATOR, spec.clone(), BufferWishes::default()))
+        .unwrap();
     pool.call(|state, now| state.handle_reserved(now, id(0), spec.id, Ok(())));
     pool.call(|state, now| {
         state.handle_reserved(now, id(1), spec.id, Err(error!(ResourceExhausted, "full")))

@@ -36,7 +36,7 @@ fn kept_programs_are_bounded_and_expire() {
     let mut pool = TestPool::new(&[]);
     let keep = |pool: &mut TestPool| {
         let program = pool.program(1, 1, &[]);
-        pool.call(|state, now| state.keep_program(now, Arc::clone(&program), TTL)).map(|()| program.id)
+        pool.call(|state, now| state.keep_program(now, Arc::clone(&program), TTL, None)).map(|()| program.id)
     };
     let programs: Vec<ProgramId> = std::iter::from_fn(|| keep(&mut pool).ok()).take(5000).collect();
     assert_eq!(programs.len(), 4096);
@@ -63,7 +63,7 @@ fn a_worker_loads_a_cached_program_once_and_forgets_it_when_it_is_evicted() {
     let oldest = cache(&mut pool);
     for _ in 0..2 {
         let submission = pool.submission(1, 1, &[]);
-        pool.submit(Submission { program: Arc::clone(&oldest), ..submission }).unwrap();
+        pool.submit(Submission { program: RunProgram::Single(Arc::clone(&oldest)), ..submission }).unwrap();
     }
     (0..CACHED_MAX).for_each(|_| drop(cache(&mut pool)));
     assert!(pool.call(|state, now| state.cached_program(now, Owner::DEFAULT, &oldest.source)).is_none());

@@ -2,8 +2,10 @@
 
 mod buffers;
 mod copies;
+mod dependents;
 mod draining;
 mod endings;
+mod leases;
 mod limits;
 mod owners;
 mod placement;
@@ -22,8 +24,8 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use super::{
-    Command, CompiledProgram, Effect, PoolSettings, PoolState, ProgramSource, RunArgument, RunOutput,
-    Submission, WorkerRegistration,
+    BufferWishes, Command, CompiledProgram, Effect, PoolSettings, PoolState, ProgramSource, RunArgument,
+    RunOutput, RunProgram, Submission, WorkerRegistration,
 };
 use crate::cluster::budget::{Budget, Purpose};
 use crate::cluster::model::buffer::BufferSpec;
@@ -163,7 +165,9 @@ impl TestPool {
 
     fn upload(&mut self, spec: BufferSpec, beside: Option<BufferId>) -> Result<BufferSpec> {
         let caller = self.caller;
-        self.call(|state, now| state.create_buffer(now, caller, spec.clone(), beside, None))?;
+        self.call(|state, now| {
+            state.create_buffer(now, caller, spec.clone(), BufferWishes { beside, ..Default::default() })
+        })?;
         for worker in self.state.workers.keys().copied().collect::<Vec<_>>() {
             self.call(|state, now| state.handle_reserved(now, worker, spec.id, Ok(())));
             for shard in 0..spec.shard_count() {
@@ -237,7 +241,8 @@ impl TestPool {
             request_id: String::new(),
             request: None,
             name: String::new(),
-            program: self.program(devices, peak_bytes, inputs),
+            program: RunProgram::Single(self.program(devices, peak_bytes, inputs)),
+            leased: None,
             arguments: inputs.iter().map(|spec| RunArgument::Buffer(spec.id)).collect(),
             keeps_results: true,
             destinations: vec![None],

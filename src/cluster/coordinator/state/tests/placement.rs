@@ -161,7 +161,8 @@ fn a_run_whose_bits_depend_on_the_cpu_stays_on_one_kind() {
     }
     let mut submit = |devices| {
         let mut submission = pool.submission(devices, 1, &[]);
-        Arc::get_mut(&mut submission.program).unwrap().signature.depends_on_cpu = true;
+        let RunProgram::Single(program) = &mut submission.program else { unreachable!() };
+        Arc::get_mut(program).unwrap().signature.depends_on_cpu = true;
         pool.submit(submission)
     };
     let refusal = submit(3).unwrap_err().to_string();

@@ -170,7 +170,7 @@ impl InstructionLowering<'_> {
         Ok((Op::Tuple, values.collect::<Result<_>>()?))
     }
 
-    /// Returns `None` for a callback whose results the program needs.
+    /// Returns `None` for a callback whose results the program needs, unless the client can answer.
     pub(super) fn callback(&mut self, shape: Option<&ValueShape>) -> Result<Option<OpWithInputs>> {
         let it = self.instruction;
         let tag = self.settings(["index"])?[0] as usize;
@@ -180,7 +180,10 @@ impl InstructionLowering<'_> {
                 Vec::from_iter(it.operands.last().cloned()),
             )));
         }
-        let Some(shape) = shape.filter(|shape| shape.arrays().is_empty()) else { return Ok(None) };
+        let Some(shape) = shape.filter(|shape| shape.arrays().is_empty() || self.module.can_answer) else {
+            return Ok(None);
+        };
+        let has_answer = !shape.arrays().is_empty();
         // Newer modules say so only in Shardy's notation, by the name of a mesh.
         let names_one_device = |sharding: &String| {
             ["<@maximal_mesh", "<@single_device"].iter().any(|mesh| sharding.contains(mesh))
@@ -192,8 +195,12 @@ impl InstructionLowering<'_> {
         let callback = Callback {
             label: label[..label.floor_char_boundary(256)].to_owned(),
             tag,
-            from_every_device: !is_on_one_device,
+            from_every_device: has_answer || !is_on_one_device,
+            has_answer,
         };
+        if has_answer {
+            return Ok(Some(self.applied(Op::Callback(callback))));
+        }
         self.part(self.applied(Op::Callback(callback)), None)?;
         Ok(Some((Op::Identity, vec![self.zeros(shape)?])))
     }

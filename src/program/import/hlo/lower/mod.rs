@@ -65,6 +65,8 @@ pub(super) struct ModuleLowering {
     pub(super) frames: StackFrames,
     /// The messages of each host callback that only raises an error, by its index.
     pub(super) failures: HashMap<usize, Vec<String>>,
+    /// Whether the client answers the host callbacks that have results.
+    pub(super) can_answer: bool,
     is_scheduled: bool,
     meshes: Meshes,
     channels: Channels,
@@ -96,6 +98,7 @@ impl ModuleLowering {
             },
             frames: StackFrames::default(),
             failures: HashMap::new(),
+            can_answer: false,
             is_scheduled: header.is_scheduled,
             meshes: Meshes::new(&header.attributes)?,
             channels: Channels::default(),

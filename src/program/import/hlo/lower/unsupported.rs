@@ -12,7 +12,8 @@ use crate::program::spelling::suggestion;
 const LISTED_MAX: usize = 100;
 
 const CALLBACK: &str = "Workers have no Python, so a host callback cannot give results to the program. Compute them \
-    before the run, and pass them as arguments. Callbacks that only report, such as jax.debug.print, do work.";
+    before the run, and pass them as arguments. Callbacks that only report, such as jax.debug.print, do work, and \
+    under JAX_PLATFORMS=crossrep all do.";
 const LIBRARY: &str =
     "This form of a LAPACK or BLAS call is from an old JAX. Export the program with a newer one.";
 const PARTITIONER: &str = "These shard_map regions are for the older GSPMD partitioner. Export with \

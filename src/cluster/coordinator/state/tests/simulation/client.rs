@@ -113,14 +113,16 @@ impl World {
         let spec = client.spec(pool.new_id());
         let Some(input) = client.current else {
             return pool
-                .call(|state, now| state.create_buffer(now, Caller::OPERATOR, spec.clone(), None, None))
+                .call(|state, now| {
+                    state.create_buffer(now, Caller::OPERATOR, spec.clone(), BufferWishes::default())
+                })
                 .map(|()| spec.id.0);
         };
         let is_hasty = self.weather == Weather::Stormy && random.u8(..5) == 0;
         let submission = Submission {
             trace: Default::default(),
             timeline_bytes: 0,
-            program: Arc::clone(&client.program),
+            program: RunProgram::Single(Arc::clone(&client.program)),
             arguments: vec![RunArgument::Buffer(input)],
             destinations: vec![Some(BufferSpec { origin: Some(ResultDigest(client.request.0)), ..spec })],
             request_id: client.request.0.to_string(),
@@ -147,7 +149,7 @@ impl World {
             if std::mem::replace(&mut client.is_compiled, true) {
                 client.tolerate(&error!(NotFound, "a program's handle was lost"));
             }
-            pool.call(|state, now| state.keep_program(now, Arc::clone(&client.program), TTL)).unwrap();
+            pool.call(|state, now| state.keep_program(now, Arc::clone(&client.program), TTL, None)).unwrap();
         }
         false
     }
