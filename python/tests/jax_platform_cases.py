@@ -129,8 +129,7 @@ def test_a_callback_can_give_results():
 
     rows = jax.device_put(X, on_grid("a", "b"))
     for given in [X, rows]:
-        flipped, seven = jax.jit(lambda x: flip(x + 1))(given)
-        assert_array_equal(flipped * seven, 7 * (X[:, ::-1] + 1))
+        assert_array_equal(jax.jit(lambda x: jnp.multiply(*flip(x + 1)))(given), 7 * (X[:, ::-1] + 1))
     each = jax.shard_map(lambda x: flip(x)[0], mesh=GRID, in_specs=jax.P("a", "b"), out_specs=jax.P("a", "b"), check_vma=False)
     assert_array_equal(jax.jit(each)(rows), X[:, [3, 2, 1, 0, 7, 6, 5, 4]])
 
