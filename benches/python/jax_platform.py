@@ -27,8 +27,10 @@ RECEIVED_OFFSET = 128
 def received_bytes() -> int:
     """What all of this process's open TCP connections have received."""
     total = 0
-    for descriptor in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError), socket.fromfd(int(descriptor), socket.AF_INET, socket.SOCK_STREAM) as copy:
+    for path in list(Path("/proc/self/fd").iterdir()):
+        if not path.is_socket():
+            continue
+        with contextlib.suppress(OSError), socket.socket(fileno=os.dup(int(path.name))) as copy:
             info = copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, RECEIVED_OFFSET + 8)
             total += struct.unpack_from("Q", info, RECEIVED_OFFSET)[0]
     return total
