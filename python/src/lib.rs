@@ -3,6 +3,7 @@
 mod call;
 mod client;
 mod credentials;
+mod digest;
 mod dlpack;
 mod errors;
 mod memory;
@@ -28,6 +29,8 @@ mod _native {
     use crate::client::numpy_name;
     #[pymodule_export]
     use crate::client::{PyBuffer, PyClient, PyGraph, PyProgram};
+    #[pymodule_export]
+    use crate::digest::digest;
     #[pymodule_export]
     use crate::dlpack::relabel;
     #[pymodule_export]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::time::Duration;
 
-use crossrep::untyped::{Buffers, MessageRoute, UntypedGroup};
+use crossrep::untyped::{Buffers, JobState, MessageRoute, UntypedGroup};
 use crossrep::{
     Collective, Communicator, CommunicatorBuilder, Epoch, Error, ErrorKind, Reform, ReplicaGroup, Result,
     SharedBuffer,
@@ -40,7 +40,7 @@ pub(crate) struct PyBuilder(CommunicatorBuilder);
 #[pymethods]
 impl PyBuilder {
     #[new]
-    #[pyo3(signature = (group, rank, timeout, server=None, transport=None, bind=None, advertise=None, data_ports=None, credentials=None))]
+    #[pyo3(signature = (group, rank, timeout, server=None, transport=None, bind=None, advertise=None, data_ports=None, credentials=None, sizes=None))]
     #[expect(clippy::too_many_arguments, reason = "they are those of `crossrep.join`")]
     fn new(
         group: Option<(String, usize)>,
@@ -52,11 +52,15 @@ impl PyBuilder {
         advertise: Option<String>,
         data_ports: Option<(u16, u16)>,
         credentials: Option<PyCredentials>,
+        sizes: Option<(usize, Option<usize>)>,
     ) -> PyResult<Self> {
         crossrep::cli::telemetry::log_from_env().map_err(exception)?;
-        let builder = match group {
-            Some((name, size)) => Communicator::builder(name, size).with_settings_from_env(),
-            None => CommunicatorBuilder::from_env(),
+        let builder = match (group, sizes) {
+            (Some((name, _)), Some((min, max))) => {
+                Communicator::elastic(name, min, max).with_settings_from_env()
+            }
+            (Some((name, size)), None) => Communicator::builder(name, size).with_settings_from_env(),
+            (None, _) => CommunicatorBuilder::from_env(),
         };
         let mut builder = builder.map_err(exception)?;
         if let Some(rank) = rank {
@@ -373,9 +377,25 @@ impl PyRank {
         Ok((number, stayed, left, since, vote))
     }
 
-    fn reform(&self, py: Python<'_>, min_size: usize, accepts_minority: bool) -> PyResult<Self> {
-        let conditions = Reform::default().min_size(min_size).accept_minority(accepts_minority);
+    fn reform(&self, py: Python<'_>, min_size: Option<usize>, accepts_minority: bool) -> PyResult<Self> {
+        let conditions = Reform::default().accept_minority(accepts_minority);
+        let conditions = min_size.map_or(conditions, |min_size| conditions.min_size(min_size));
         self.call(py, |group| group.reform_shared(conditions).map(Self::new))
+    }
+
+    fn report_job(&self, state: &str) -> PyResult<()> {
+        let state = match state {
+            "running" => JobState::Running,
+            "abandoned" => JobState::Abandoned,
+            "finished" => JobState::Finished,
+            _ => return Err(exception(invalid(format_args!("a job cannot be {state:?}")))),
+        };
+        UntypedGroup::of(&self.group()?).report_job(state);
+        Ok(())
+    }
+
+    fn follows_lost_job(&self) -> PyResult<bool> {
+        Ok(UntypedGroup::of(&self.group()?).follows_lost_job())
     }
 
     /// Counts a call whose arguments Python has refused, and raises.

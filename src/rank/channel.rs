@@ -74,6 +74,26 @@ impl Channel {
         signature: Signature,
         work: impl FnOnce(&mut dyn Steps) -> Result<R>,
     ) -> Result<R> {
+        self.call_within(true, signature, work)
+    }
+
+    /// A [`call`](Self::call) at which the members of an elastic group meet between two steps. One of them may be writing a
+    /// checkpoint, so only its heartbeats say whether it is lost.
+    pub(super) fn call_between_steps<R>(
+        &self,
+        signature: Signature,
+        work: impl FnOnce(&mut dyn Steps) -> Result<R>,
+    ) -> Result<R> {
+        self.call_within(self.membership.runtime.port.request.sizes.is_none(), signature, work)
+    }
+
+    #[inline]
+    fn call_within<R>(
+        &self,
+        has_timeout: bool,
+        signature: Signature,
+        work: impl FnOnce(&mut dyn Steps) -> Result<R>,
+    ) -> Result<R> {
         self.queue.wait_for_turn();
         let mut engine = self.engine.try_lock().unwrap_or_else(|| self.wait_for_engine());
         self.journal.signal.check()?;
@@ -86,7 +106,7 @@ impl Channel {
             members: &self.members,
             stamp,
             numbers_steps: false,
-            stall_timeout: Some(self.membership.shared.timeout()),
+            stall_timeout: has_timeout.then(|| self.membership.shared.timeout()),
             explain: &|fault| self.membership.explain(&self.journal, CallFault::Fault(fault)),
         };
         if stamp.sequence % BARRIER_PERIOD == 0 && stamp.sequence > 0 {

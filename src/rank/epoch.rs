@@ -39,6 +39,10 @@ impl Epoch {
             vote: open_vote.map(|vote| history.last_yes == vote),
         }
     }
+
+    pub(super) fn has_newcomers(&self) -> bool {
+        self.stayed.len() < self.since.len()
+    }
 }
 
 /// The number of the first epoch that a rank was in. The history lists only the survivors, and the others are new.
@@ -50,7 +54,7 @@ pub(super) fn since(history: &pool::History, rank: usize) -> u64 {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Changes {
-    /// How many newcomers wait.
+    /// How many newcomers wait, and have room in the group.
     pub newcomers: usize,
     /// The ranks that have called [`leave`](super::Communicator::leave), and make no more calls.
     pub leaving: Vec<usize>,
@@ -67,14 +71,15 @@ impl Changes {
 #[derive(Clone, Copy, Debug, Default)]
 #[must_use]
 pub struct Reform {
-    pub(super) min_size: usize,
+    pub(super) min_size: Option<usize>,
     pub(super) accepts_minority: bool,
 }
 
 impl Reform {
     /// Waits until survivors and newcomers together are so many. The greatest that any survivor asks for counts.
+    /// By default it is the `min_size` of an [elastic](super::Communicator::elastic) group, and otherwise 1.
     pub fn min_size(self, min_size: usize) -> Self {
-        Self { min_size, ..self }
+        Self { min_size: Some(min_size), ..self }
     }
 
     /// Goes on without a majority of the last epoch, if all who are there say so. The others may then go on too.

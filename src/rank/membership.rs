@@ -14,6 +14,7 @@ use super::monitor::{CallFault, Request, SharedState};
 use super::pending::{Pending, Promise};
 use super::rendezvous::{JoinRequest, MonitorHandle};
 use crate::collective::engine::Signal;
+use crate::collective::link_speed::LinkSpeed;
 #[cfg(feature = "cluster")]
 use crate::collective::transport::MemberGuard;
 use crate::collective::transport::{DataNode, Session};
@@ -47,6 +48,8 @@ pub(super) struct RankRuntime {
     pub tokio: tokio::runtime::Handle,
     /// The monitors, and a request to re-form. Dropping the host waits until these have ended.
     pub tasks: TaskTracker,
+    /// The speed between hosts on which the last epoch agreed.
+    pub speed: Mutex<Option<LinkSpeed>>,
     pub host: RankHost,
 }
 
@@ -82,7 +85,13 @@ impl RankHost {
 impl RankRuntime {
     /// Must be called on the runtime that is to run the rank's tasks.
     pub(super) fn new(port: RankPort, tasks: TaskTracker, host: RankHost) -> Arc<Self> {
-        Arc::new(Self { port, tokio: tokio::runtime::Handle::current(), tasks, host })
+        Arc::new(Self {
+            port,
+            tokio: tokio::runtime::Handle::current(),
+            tasks,
+            speed: Mutex::default(),
+            host,
+        })
     }
 }
 

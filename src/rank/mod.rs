@@ -45,7 +45,7 @@ pub use pending::Pending;
 #[cfg(test)]
 pub(crate) use registration::claim;
 #[cfg(feature = "cluster")]
-pub(crate) use rendezvous::JoinRequest;
+pub(crate) use rendezvous::{JoinRequest, SizeRange};
 pub use typed::CollectiveExt;
 #[cfg(feature = "cluster")]
 pub(crate) use untyped::Breaker;

@@ -8,10 +8,10 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::channel::Channel;
-use super::epoch::{Changes, Epoch, Reform};
+use super::epoch::{Changes, Epoch, Reform, WORLD_SIZE_MAX};
 use super::journal::WORLD;
 use super::membership::Membership;
-use super::rendezvous::{JoinKind, MonitorHandle};
+use super::rendezvous::{JoinKind, MonitorHandle, SizeRange};
 use super::signature::{Kind, Signature};
 use super::speed::agree_on_speed;
 use super::{Collective, Communicator, Pending, failure_detector, registration};
@@ -89,7 +89,7 @@ impl Communicator {
         let Some(channel) = self.whole_group()? else { return self.barrier().map(|()| 0) };
         // Only rank 0 asks the coordinator, so that all get the same number.
         let mut count = [if self.rank() == 0 { channel.membership.newcomers() } else { 0 }];
-        channel.call(Signature::new(Kind::Newcomers), |steps| {
+        channel.call_between_steps(Signature::new(Kind::Newcomers), |steps| {
             let buffers = Buffers::in_place(bytemuck::cast_slice_mut(&mut count));
             steps.run(FlatOp::Broadcast { count: 1, root: 0 }, ElementType::U32, buffers)
         })?;
@@ -98,6 +98,8 @@ impl Communicator {
 
     /// Like [`newcomers`](Self::newcomers), but it also tells who leaves. All members call it, except those that call
     /// [`leave`](Self::leave) in its place.
+    ///
+    /// In an [elastic](Self::elastic) group, both wait with no timeout for a member that is busy but alive.
     pub fn changes(&self) -> Result<Changes> {
         self.announce_changes(false)
     }
@@ -116,7 +118,7 @@ impl Communicator {
         let mut words = vec![0u32; 1 + self.world_size().div_ceil(32)];
         words[0] = if self.rank() == 0 { channel.membership.newcomers() } else { 0 };
         words[1 + self.rank() / 32] = u32::from(is_leaving) << (self.rank() % 32);
-        channel.call(Signature::new(Kind::Changes), |steps| {
+        channel.call_between_steps(Signature::new(Kind::Changes), |steps| {
             let op = FlatOp::AllReduce { count: words.len(), reduction: Reduction::Sum };
             steps.run(op, ElementType::U32, Buffers::in_place(bytemuck::cast_slice_mut(&mut words)))
         })?;
@@ -146,8 +148,10 @@ impl Communicator {
         let failure = self.settle().err().or(old.check().err());
         let votes = *old.votes.lock();
         let session = Arc::clone(&old.session);
+        let (min_size, max_size) = SizeRange::encode(port.request.sizes);
         let claim = pool::Claim {
-            min_size: conditions.min_size.try_into().unwrap_or(u32::MAX),
+            min_size: conditions.min_size.map_or(min_size, |asked| asked.try_into().unwrap_or(u32::MAX)),
+            max_size,
             accepts_minority: conditions.accepts_minority,
             last_yes: votes.last_yes,
             ..registration::claim(
@@ -215,8 +219,8 @@ impl Communicator {
 }
 
 impl Membership {
-    /// The number of waiting newcomers that the coordinator gave last. The first call starts to poll for it in the
-    /// background.
+    /// The number of waiting newcomers that the coordinator gave last, up to the room that the group has. The first call
+    /// starts to poll for it in the background.
     fn newcomers(&self) -> u32 {
         let count = self.newcomers.get_or_init(|| {
             let count = Arc::new(AtomicU32::new(0));
@@ -228,7 +232,9 @@ impl Membership {
             }
             count
         });
-        count.load(Relaxed)
+        let max_size = self.runtime.port.request.sizes.map_or(WORLD_SIZE_MAX, |sizes| sizes.max);
+        let room = max_size.saturating_sub(self.session.roster().endpoints.len());
+        count.load(Relaxed).min(room as u32)
     }
 }
 

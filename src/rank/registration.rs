@@ -43,13 +43,13 @@ pub(super) struct JoinStream {
 
 impl JoinStream {
     /// Sends the request to join, and waits until the group is complete. `updates` and each change of `activity` are
-    /// sent on the stream after it.
+    /// sent on the stream after it. Returns `None` if the rank is a spare.
     pub(super) async fn open(
         server: &Address,
         application: pool::Application,
         updates: impl Stream<Item = Kind> + Send + 'static,
         activity: watch::Receiver<pool::Activity>,
-    ) -> Result<(pool::Formation, Self)> {
+    ) -> Result<Option<(pool::Formation, Self)>> {
         let probes = watch::Sender::new(0);
         let updates = updates.merge(activity_reports(activity, probes.subscribe()));
         let messages = tokio_stream::once(Kind::Application(application)).chain(updates);
@@ -57,10 +57,13 @@ impl JoinStream {
             GroupServiceClient::new(server.connect().await?).max_decoding_message_size(MESSAGE_BYTES_MAX);
         let mut answers =
             client.join(messages.map(|kind| pool::JoinRequest { kind: Some(kind) })).await?.into_inner();
-        let formation = answers.message().await?.and_then(|answer| answer.formation);
-        let formation =
-            formation.ok_or_else(|| error!(Unavailable, "the coordinator closed the connection"))?;
-        Ok((formation, Self { answers, probes }))
+        match answers.message().await? {
+            Some(pool::JoinResponse { formation: Some(formation), .. }) => {
+                Ok(Some((formation, Self { answers, probes })))
+            }
+            Some(pool::JoinResponse { is_spare: true, .. }) => Ok(None),
+            _ => Err(error!(Unavailable, "the coordinator closed the connection")),
+        }
     }
 
     /// Answers the coordinator's requests until it ends the stream, or is lost.
@@ -132,7 +135,9 @@ impl RankRegistration {
             activity.mark_changed();
             let application =
                 pool::Application { has_claimed: shared.has_claimed.load(Relaxed), ..application.clone() };
-            if let Ok((_, stream)) = JoinStream::open(&server, application, stream::empty(), activity).await {
+            if let Ok(Some((_, stream))) =
+                JoinStream::open(&server, application, stream::empty(), activity).await
+            {
                 stream.serve().await;
             }
         }

@@ -2,12 +2,14 @@
 //!
 //! The hosts stand in a ring, and the first rank of each runs a speed test to the next. So a host's link carries one test
 //! each way, however large the group is. An all-reduce then gives every rank the [greatest](LinkSpeed) of the speeds.
+//! An epoch with no newcomer has no new host, so it keeps the last epoch's speed, and training goes on sooner after a loss.
 
 use std::collections::HashSet;
 
 use tokio_util::task::AbortOnDropHandle;
 
 use super::channel::Channel;
+use super::membership::Membership;
 use super::pending::Pending;
 use crate::collective::engine::{Buffers, Steps};
 use crate::collective::link_speed::LinkSpeed;
@@ -26,19 +28,18 @@ pub(super) fn agree_on_speed(world: &Channel) -> Result<()> {
     if leaders.len() == 1 {
         return Ok(());
     }
-    let (promise, measured) = Pending::new();
-    let node = membership.runtime.port.node.clone();
-    let peer = next_in_ring(&leaders, rank).map(|peer| roster.endpoints[peer].clone());
-    let _test = AbortOnDropHandle::new(membership.runtime.tokio.spawn(async move {
-        promise.keep(Ok(if let Some(peer) = peer { node.measure_speed(&peer).await } else { None }));
-    }));
+    let kept = membership.runtime.speed.lock().filter(|_| !membership.epoch.has_newcomers());
     let agreed = world.before_calls(SPEED_TEST_TIME_MAX, |steps| {
-        // This opens the links while the test runs. It also keeps a rank that ends the second all-reduce, and leaves at
-        // once, from being missed by a peer that is still opening its link to that rank.
-        greatest(steps, None)?;
-        measured.wait_while(|| membership.check())?;
-        greatest(steps, measured.wait()?)
+        // This also opens the links. So a rank that ends the second all-reduce, and leaves at once, is not missed by a
+        // peer that is still opening its link to that rank.
+        let kept = greatest(steps, kept)?;
+        let own = match next_in_ring(&leaders, rank) {
+            Some(peer) if kept.is_none() => test_speed(membership, roster.endpoints[peer].clone())?,
+            _ => kept,
+        };
+        greatest(steps, own)
     })?;
+    *membership.runtime.speed.lock() = agreed;
     let group = Quoted(&membership.runtime.port.request.group);
     if let Some(speed) = agreed {
         let speed = roster.speed.get_or_init(|| speed);
@@ -49,6 +50,16 @@ pub(super) fn agree_on_speed(world: &Channel) -> Result<()> {
         );
     }
     Ok(())
+}
+
+/// Runs a speed test on the rank's thread. The wait for it ends if the group breaks.
+fn test_speed(membership: &Membership, peer: Endpoint) -> Result<Option<LinkSpeed>> {
+    let (promise, measured) = Pending::new();
+    let node = membership.runtime.port.node.clone();
+    let test = async move { promise.keep(Ok(node.measure_speed(&peer).await)) };
+    let _test = AbortOnDropHandle::new(membership.runtime.tokio.spawn(test));
+    measured.wait_while(|| membership.check())?;
+    measured.wait()
 }
 
 /// The first rank of each host, in order.

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::id::SeatId;
 use super::ledger::Unplanned;
 use crate::error::{Error, Quoted, Result, counted, error, require};
-use crate::rank::JoinRequest;
+use crate::rank::{JoinRequest, SizeRange};
 use crate::security::Owner;
 use crate::wire::duration;
 use crate::wire::proto::pool::v1::{self as pool, SeatPhase};
@@ -82,6 +82,8 @@ pub(crate) struct HostedMember {
     pub(crate) hosted_ranks: usize,
     /// Whether it joins a running group at its next epoch.
     pub(crate) is_newcomer: bool,
+    /// Set if the group is elastic. The member is then a newcomer, which may also found the group.
+    pub(crate) sizes: Option<SizeRange>,
     world_size: usize,
     /// How long the rank is kept with no request or session open.
     pub(crate) lease: Duration,
@@ -98,6 +100,7 @@ impl HostedMember {
             group: name.group.text.clone(),
             world_size: *world_size,
             rank: name.rank(),
+            sizes: self.sizes,
             process,
             timeout: *timeout,
         }
@@ -143,14 +146,28 @@ impl HostedMember {
 
     /// Checks a member that belongs to `owner`.
     pub(crate) fn new(owner: Owner, message: Option<&v1::Member>) -> Result<Self> {
-        let v1::Member { group, world_size, rank, key, lease, timeout, hosted_ranks, newcomer } =
-            message.ok_or_else(|| error!(InvalidArgument, "member is not set"))?;
+        let v1::Member {
+            group,
+            world_size,
+            rank,
+            key,
+            lease,
+            timeout,
+            hosted_ranks,
+            newcomer,
+            min_size,
+            max_size,
+        } = message.ok_or_else(|| error!(InvalidArgument, "member is not set"))?;
         require!(key.len() <= KEY_BYTES_MAX, "the key has {} bytes; the limit is {KEY_BYTES_MAX}", key.len());
+        let sizes = SizeRange::decode(*min_size, *max_size);
+        require!(sizes.is_some() || *max_size == 0, "max_size needs min_size");
+        let is_newcomer = *newcomer || sizes.is_some();
         require!(
-            !newcomer || rank.is_none() && !key.is_empty(),
-            "a newcomer needs a key, and cannot choose its rank"
+            !is_newcomer || rank.is_none() && !key.is_empty(),
+            "{} needs a key, and cannot choose its rank",
+            if *newcomer { "a newcomer" } else { "a member with min_size" }
         );
-        let (world_size, hosted_ranks) = if *newcomer { (1, 1) } else { (*world_size, *hosted_ranks) };
+        let (world_size, hosted_ranks) = if is_newcomer { (1, 1) } else { (*world_size, *hosted_ranks) };
         require!(rank.is_some() || !key.is_empty(), "set rank, or else set key to be assigned one");
         let member = Self {
             name: MemberName {
@@ -159,7 +176,8 @@ impl HostedMember {
             },
             key: key.clone(),
             hosted_ranks: if hosted_ranks == 0 { world_size } else { hosted_ranks } as usize,
-            is_newcomer: *newcomer,
+            is_newcomer,
+            sizes,
             world_size: world_size as usize,
             lease: duration::decode("lease", *lease)?.unwrap_or(DEFAULT_LEASE),
             timeout: duration::decode("timeout", *timeout)?.unwrap_or(DEFAULT_TIMEOUT),
@@ -177,7 +195,10 @@ impl HostedMember {
 
 impl From<&HostedMember> for v1::Member {
     fn from(member: &HostedMember) -> Self {
+        let (min_size, max_size) = SizeRange::encode(member.sizes);
         Self {
+            min_size,
+            max_size,
             group: member.name.group.text.clone(),
             world_size: member.world_size as u32,
             rank: member.name.rank().map(|rank| rank as u32),

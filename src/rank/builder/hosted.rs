@@ -8,7 +8,7 @@ use crate::collective::transport::DataNode;
 use crate::error::{Result, error};
 use crate::rank::Communicator;
 use crate::rank::membership::{Membership, RankHost, RankPort, RankRuntime};
-use crate::rank::rendezvous::{JoinKind, JoinRequest};
+use crate::rank::rendezvous::JoinRequest;
 use crate::wire::address::Address;
 
 impl JoinRequest {
@@ -23,7 +23,7 @@ impl JoinRequest {
         (node, host): (&DataNode, &str),
         tasks: &TaskTracker,
     ) -> Result<Communicator> {
-        let kind = if is_newcomer { JoinKind::Newcomer } else { JoinKind::Founder };
+        let kind = self.kind(is_newcomer);
         let (endpoint, member) = node.add_member(host.to_owned());
         let assignment = self.submit(server, node, &endpoint, &kind, Instant::now() + self.timeout).await?;
         let (handle, monitor) = assignment.into_monitor();

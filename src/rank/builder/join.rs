@@ -11,7 +11,7 @@ use crate::error::{Result, error};
 use crate::rank::launcher::StoreAddress;
 use crate::rank::meeting::Meeting;
 use crate::rank::membership::RankPort;
-use crate::rank::rendezvous::{JoinKind, RankAssignment, peer_info, retry_while_unavailable};
+use crate::rank::rendezvous::{RankAssignment, peer_info, retry_while_unavailable};
 use crate::rank::{Communicator, Pending};
 use crate::security::{Credentials, LocalUsers, Tls};
 use crate::system::environment::variable;
@@ -143,7 +143,7 @@ impl CommunicatorBuilder {
         // The coordinator tells the secret only to callers that it admits, whichever users those are.
         let tls = server.client_credentials.tls.clone().map(|(tls, _)| tls);
         let (node, endpoint) = self.listen(routed, tls, LocalUsers::All)?;
-        let kind = if self.is_newcomer { JoinKind::Newcomer } else { JoinKind::Founder };
+        let kind = self.request.kind(self.is_newcomer);
         let assignment = self.request.submit(&server, &node, &endpoint, &kind, deadline).await?;
         Ok((assignment, RankPort { request: self.request, server: Some(server), node, endpoint }))
     }

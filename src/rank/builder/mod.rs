@@ -15,9 +15,10 @@ use std::time::Duration;
 
 use self::thread::start_rank;
 pub(super) use self::thread::{RankThread, ThreadPlace};
+use super::epoch::WORLD_SIZE_MAX;
 use super::launcher::LauncherJob;
 use super::membership::{RankPort, RankRuntime};
-use super::rendezvous::JoinRequest;
+use super::rendezvous::{JoinRequest, SizeRange};
 use super::{Communicator, Pending};
 use crate::collective::transport::DataNode;
 use crate::collective::transport::Transport;
@@ -94,6 +95,20 @@ impl Communicator {
         CommunicatorBuilder::new(group.into(), world_size)
     }
 
+    /// Starts to describe an elastic group. Every member joins it in the same way, whether it is the first or a replacement.
+    ///
+    /// If the group runs, the member enters at its next [`reform`](Self::reform). If not, it founds the group once
+    /// `min_size` members wait. While the group has `max_size`, further members wait as spares, with no timeout.
+    pub fn elastic(
+        group: impl Into<String>,
+        min_size: usize,
+        max_size: Option<usize>,
+    ) -> CommunicatorBuilder {
+        let mut builder = Self::builder(group, 1);
+        builder.request.sizes = Some(SizeRange { min: min_size, max: max_size.unwrap_or(WORLD_SIZE_MAX) });
+        builder
+    }
+
     /// Joins the group that [the environment](CommunicatorBuilder::from_env) describes, or else is a world of one.
     pub fn from_env() -> Result<Self> {
         CommunicatorBuilder::from_env()?.join()
@@ -109,6 +124,7 @@ impl CommunicatorBuilder {
                 group,
                 world_size,
                 rank: None,
+                sizes: None,
                 process,
                 timeout: Duration::from_secs(600),
             },

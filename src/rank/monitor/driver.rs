@@ -33,6 +33,8 @@ pub(in crate::rank) enum Request {
     Close(Arc<Journal>, Promise<()>),
     /// Tell the peers that this rank will send no more messages on a channel.
     StopSending(Arc<Journal>, bool),
+    /// Tell the coordinator how far the group's job has come.
+    ReportJob(pool::JobState),
 }
 
 /// Runs a [`Monitor`], with a task for the [`Line`] to each peer.
@@ -183,6 +185,7 @@ impl MonitorDriver {
             Request::StopSending(journal, are_receives_final) => {
                 self.monitor.stop_sending(now, &journal, are_receives_final)
             }
+            Request::ReportJob(job) => self.activity.send_modify(|activity| activity.set_job(job)),
         }
     }
 
@@ -246,7 +249,9 @@ impl MonitorDriver {
                     tracing::debug!("the group is broken: {failure}");
                     self.monitor.shared.publish(failure);
                 }
-                MonitorEffect::Report(activity) => drop(self.activity.send_replace(activity)),
+                MonitorEffect::Report(activity) => {
+                    self.activity.send_modify(|last| *last = pool::Activity { job: last.job, ..activity });
+                }
             }
         }
         if let Some(failure) = self.monitor.shared.failure() {

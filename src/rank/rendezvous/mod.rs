@@ -11,4 +11,4 @@ mod request;
 pub(super) use self::assignment::{MonitorHandle, RankAssignment};
 pub(super) use self::coordinator::{JoinKind, retry_while_unavailable};
 pub(super) use self::peer_info::peer_info;
-pub(crate) use self::request::JoinRequest;
+pub(crate) use self::request::{JoinRequest, SizeRange};

@@ -21,6 +21,7 @@ mod background;
 mod breaker;
 mod composite;
 mod fused;
+mod job;
 mod messages;
 
 use std::sync::Arc;
@@ -28,6 +29,7 @@ use std::time::Duration;
 
 use self::alone::Alone;
 pub use self::breaker::Breaker;
+pub use self::job::JobState;
 pub use self::messages::MessageRoute;
 use super::channel::Channel;
 use super::signature::{Kind, Signature};

@@ -7,6 +7,7 @@
 mod directory;
 mod lineages;
 mod owners;
+mod past_jobs;
 mod probe;
 mod registry;
 mod repeats;

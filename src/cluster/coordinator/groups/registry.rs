@@ -145,6 +145,16 @@ impl Registry {
         self.named(name).next_back()?.release()
     }
 
+    /// The size of the latest group of this name, if there is one.
+    pub(super) fn latest_size(&self, name: &str) -> Option<usize> {
+        Some(self.named(name).next_back()?.world_size)
+    }
+
+    /// The name of a member's group.
+    pub(super) fn name_of(&self, ticket: Ticket) -> Option<&str> {
+        self.places.get(&ticket).map(|(name, _)| name.as_str())
+    }
+
     /// Fails if there are too many ranks. `waiting` is the number that have tickets but are in no group yet.
     pub(super) fn issue_ticket(&mut self, waiting: usize) -> Result<Ticket> {
         if self.places.len() + waiting >= MEMBERS_MAX {

@@ -3,6 +3,7 @@
 use std::pin::pin;
 use std::time::Duration;
 
+use tokio::time::Instant;
 use tokio_stream::StreamExt;
 use tonic::{Request, Response, Streaming};
 
@@ -13,7 +14,7 @@ use crate::cluster::model::rpc::{ResponseStream, RpcResult};
 use crate::cluster::server::call::caller_of;
 use crate::cluster::services::group_service_server::GroupService;
 use crate::error::{Result, check_name, error};
-use crate::rank::JoinRequest;
+use crate::rank::{JoinRequest, SizeRange};
 use crate::wire::duration;
 use crate::wire::endpoint::endpoint;
 use crate::wire::proto::pool::v1 as pool;
@@ -21,6 +22,10 @@ use crate::wire::proto::pool::v1::join_request::Kind;
 use crate::wire::version::Release;
 
 const APPLICATION_WAIT_MAX: Duration = Duration::from_secs(10);
+/// How often the wait of an elastic applicant is looked at.
+const REVIEW_INTERVAL: Duration = Duration::from_millis(100);
+/// A spare is told at least this often that it is one. nginx ends a stream that is idle for a minute.
+const SPARE_WAIT_MAX: Duration = Duration::from_secs(20);
 
 #[tonic::async_trait]
 impl GroupService for Groups {
@@ -36,22 +41,38 @@ impl GroupService for Groups {
         };
         let join_request = checked(&message)?;
         let mut expiry = pin!(tokio::time::sleep(join_request.timeout));
+        let is_elastic = message.is_newcomer && message.claim.is_none() && join_request.sizes.is_some();
+        let spare_wait =
+            if message.was_spare { SPARE_WAIT_MAX.min(join_request.timeout / 2) } else { Duration::ZERO };
+        let spare_until = Instant::now() + spare_wait;
 
         // Some applications must wait for news that may be on its way.
         if let Some(claim) = &message.claim {
             if !message.is_returning && directory.may_be_inherited(EpochKey::try_from(claim)?.lineage) {
                 tokio::time::sleep_until(directory.regroup_ends).await;
             }
+        } else if is_elastic {
+            tokio::time::sleep_until(directory.regroup_ends).await;
         } else if !message.is_newcomer && !directory.is_repeat(&message) {
             let release = Release::of(&message.endpoint.clone().unwrap_or_default());
             directory.probe_obstacles(&join_request, &release).await;
         }
 
         let (ticket, mut formation) = directory.apply(&message, join_request)?;
+        let mut next_review = Instant::now();
         let answer = loop {
+            if is_elastic && Instant::now() >= next_review {
+                next_review = Instant::now() + REVIEW_INTERVAL;
+                let is_spare = ticket.review(Instant::now().into_std());
+                if is_spare && Instant::now() >= spare_until && ticket.withdraw() {
+                    let answer = pool::JoinResponse { is_spare: true, ..Default::default() };
+                    return Ok(Response::new(Box::pin(tokio_stream::once(Ok(answer)))));
+                }
+            }
             tokio::select! {
                 biased;
                 answer = &mut formation => break answer,
+                () = tokio::time::sleep_until(next_review), if is_elastic => {}
                 () = &mut expiry => {
                     ticket.time_out()?;
                     break formation.await;
@@ -63,11 +84,12 @@ impl GroupService for Groups {
             }
         };
         // A first response without a formation tells the rank to apply again.
-        let first = pool::JoinResponse { formation: answer.ok().transpose()?, probe: 0 };
+        let first = pool::JoinResponse { formation: answer.ok().transpose()?, ..Default::default() };
 
         // The probes end when the ticket is dropped. That ends the responses, which tells the rank that its place is free.
-        let probes =
-            ticket.probes(message.answers_probes).map(|probe| pool::JoinResponse { formation: None, probe });
+        let probes = ticket
+            .probes(message.answers_probes)
+            .map(|probe| pool::JoinResponse { probe, ..Default::default() });
         tokio::spawn(async move {
             while let Ok(Some(message)) = messages.message().await {
                 if let Some(Kind::Activity(activity)) = message.kind {
@@ -96,6 +118,7 @@ fn checked(message: &pool::Application) -> Result<JoinRequest> {
         group: message.group.clone(),
         world_size: message.world_size as usize,
         rank: message.rank.map(|rank| rank as usize),
+        sizes: SizeRange::decode(message.min_size, message.max_size),
         process: message.process.clone(),
         timeout: duration::decode("timeout", message.timeout)?.unwrap_or_default(),
     };

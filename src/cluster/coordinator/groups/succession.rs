@@ -74,6 +74,12 @@ impl EndingEpoch {
             .collect()
     }
 
+    /// How many newcomers the next epoch can take.
+    fn room(&self) -> usize {
+        let limits = self.survivors.values().map(|it| it.claim.max_size as usize).filter(|&limit| limit > 0);
+        limits.fold(WORLD_SIZE_MAX, usize::min).saturating_sub(self.survivors.len())
+    }
+
     /// Checks that the survivors may go on. Returns how many of them could have stayed away, with the rest
     /// still a majority.
     fn check_quorum(&self, origin: Option<&EpochOrigin>, newcomers: usize) -> Result<usize> {
@@ -261,8 +267,7 @@ impl Successions {
     /// Forms the next epoch from the survivors and newcomers that are here, unless they are too few.
     fn form(&mut self, key: EpochKey) -> Result<Successor> {
         let ending = &self.endings[&key];
-        let newcomers =
-            Vec::from_iter(self.newcomers(&ending.name).take(WORLD_SIZE_MAX - ending.survivors.len()));
+        let newcomers = Vec::from_iter(self.newcomers(&ending.name).take(ending.room()));
         let spare = ending.check_quorum(self.lineages.origin(key), newcomers.len())?;
         let EndingEpoch { name, world_size, survivors } =
             self.endings.remove(&key).expect("it was read above");

@@ -16,8 +16,14 @@ fn join(
     world_size: usize,
     rank: Option<usize>,
 ) -> Result<(Ticket, Vec<Ticket>), String> {
-    let join_request =
-        JoinRequest { group: "g".into(), world_size, rank, process: "p".into(), timeout: Duration::MAX };
+    let join_request = JoinRequest {
+        group: "g".into(),
+        world_size,
+        rank,
+        sizes: None,
+        process: "p".into(),
+        timeout: Duration::MAX,
+    };
     let (ticket, formation) =
         registry.join(join_request, Default::default()).map_err(|error| error.to_string())?;
     Ok((ticket, formation.into_iter().flatten().map(|(ticket, _)| ticket).collect()))
@@ -96,7 +102,7 @@ fn ranks_past_the_limit_are_refused_and_a_stock_client_can_read_the_status_of_al
     let refusal = (0..).find_map(|index: usize| {
         let (group, process) = (format!("{:0256}", index / 4096), "p".repeat(256));
         let join_request =
-            JoinRequest { group, world_size: 4096, rank: None, process, timeout: Duration::MAX };
+            JoinRequest { group, world_size: 4096, rank: None, sizes: None, process, timeout: Duration::MAX };
         registry.join(join_request, Default::default()).err().map(|error| (index, error.kind()))
     });
     assert_eq!(refusal, Some((1 << 16, ErrorKind::ResourceExhausted)));

@@ -121,8 +121,9 @@ impl PoolState {
             self.vacate(&member.name);
         }
         // A client of a rank that has ended is told why. A new job shows itself by a new key, or without keys by
-        // asking to join.
-        let is_new_start = member.key.is_empty() && matches!(request, RankRequest::Join(0));
+        // asking to join. So does a member of an elastic group that has started again.
+        let is_new_start =
+            (member.key.is_empty() || member.sizes.is_some()) && matches!(request, RankRequest::Join(0));
         match self.seats.endings.reason(now, member) {
             Some(reason) if !is_new_start => {
                 self.seats.given_up.note(now, member, reason.clone());

@@ -263,8 +263,12 @@ impl PreparedCall {
             HostedOp::SubGroup(replica_groups) => group()?.sub_group(&replica_groups).map(add_sub_group),
             HostedOp::Close => communicators.close(within).map(|()| CallReply::default()),
             HostedOp::Reform { min_size, accepts_minority } => {
-                communicators
-                    .reform(Reform::default().min_size(min_size).accept_minority(accepts_minority))?;
+                let conditions = Reform::default().accept_minority(accepts_minority);
+                communicators.reform(if min_size == 0 {
+                    conditions
+                } else {
+                    conditions.min_size(min_size)
+                })?;
                 Ok(CallReply { epoch: Some(communicators.epoch()?), ..CallReply::default() })
             }
             HostedOp::Agree(vote) => {

@@ -1,5 +1,9 @@
 //! One owner's groups, with the channels to the ranks that wait for a place in one.
 
+mod elastic;
+#[cfg(test)]
+mod tests;
+
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +15,9 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 use tokio_stream::Stream;
 
+use self::elastic::ElasticApplicant;
 use super::lineages::EpochKey;
+use super::past_jobs::PastJobs;
 use super::probe::Probes;
 use super::registry::{Applicant, RankedMembers, Registry, Ticket};
 use super::repeats::{Answer, Repeats};
@@ -49,6 +55,9 @@ struct DirectoryState {
     successions: Successions,
     /// The survivors and newcomers that wait for a later epoch. They enter the registry when it forms.
     candidates: HashMap<Ticket, Applicant>,
+    /// Those of the newcomers that may also found their group.
+    elastic: HashMap<Ticket, ElasticApplicant>,
+    past_jobs: PastJobs,
     /// The ranks that have not been answered yet.
     waiting: HashMap<Ticket, FormationSender>,
     probes: Probes,
@@ -71,6 +80,8 @@ impl GroupDirectory {
             registry: Registry::default(),
             successions: Successions::new(Id::random()),
             candidates: HashMap::new(),
+            elastic: HashMap::new(),
+            past_jobs: PastJobs::default(),
             waiting: HashMap::new(),
             probes: Probes::default(),
             repeats: Repeats::new(2 * HeartbeatTimeout(heartbeat_timeout).silence_max()),
@@ -178,7 +189,10 @@ impl GroupDirectory {
                 inner.add_candidate(join_request, endpoint, Some(claim.clone()), (request, answer))?
             }
             None if message.is_newcomer => {
-                inner.add_candidate(join_request, endpoint, None, (request, answer))?
+                let elastic = ElasticApplicant::new(&join_request, message.was_spare);
+                let ticket = inner.add_candidate(join_request, endpoint, None, (request, answer))?;
+                inner.elastic.extend(elastic.map(|elastic| (ticket, elastic)));
+                ticket
             }
             None => inner.add_founder(join_request, endpoint, (request, answer))?,
         };
@@ -334,7 +348,11 @@ impl DirectoryState {
     fn remove(&mut self, ticket: Ticket) {
         self.waiting.remove(&ticket);
         self.candidates.remove(&ticket);
+        self.elastic.remove(&ticket);
         self.successions.leave(ticket);
+        if let Some(name) = self.registry.name_of(ticket) {
+            self.past_jobs.entry(name).departure = Some(Instant::now().into_std());
+        }
         self.registry.leave(ticket);
         self.probes.remove(ticket);
         self.repeats.remove(ticket);
@@ -352,6 +370,7 @@ impl TicketGuard {
     /// Ends the rank's wait. It fails unless the rank has been answered, or can be now.
     pub(super) fn time_out(&self) -> Result<()> {
         let mut inner = self.groups.inner.lock();
+        inner.check_founders(self.ticket)?;
         let successor = inner.successions.time_out(self.ticket).transpose()?;
         inner.install(successor);
         if let Some(timeout) = inner.registry.time_out(self.ticket) {
@@ -374,6 +393,7 @@ impl TicketGuard {
         if inner.first_failure.is_none() {
             inner.first_failure.clone_from(&activity.failure);
         }
+        inner.note_job(self.ticket, activity.job());
         let has_broken = inner.registry.report(self.ticket, activity);
         count_faults(PoolFault::GroupBroken, has_broken.into());
     }
@@ -382,124 +402,5 @@ impl TicketGuard {
 impl Drop for TicketGuard {
     fn drop(&mut self) {
         self.groups.inner.lock().remove(self.ticket);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::error::ErrorKind;
-
-    type Applied = (TicketGuard, FormationReceiver);
-
-    /// A rank of release 0.1.0 announces no version.
-    const OLD: u32 = 0;
-    const NEW: u32 = 7;
-
-    fn directory() -> GroupDirectory {
-        GroupDirectory::new(Duration::from_secs(5), Instant::now())
-    }
-
-    fn apply(
-        groups: &GroupDirectory,
-        link_version: u32,
-        world_size: usize,
-        kind: pool::Application,
-    ) -> Result<Applied> {
-        let endpoint = pool::Endpoint { link_version, release: "0.7.0".into(), ..Default::default() };
-        let join_request = JoinRequest {
-            group: "g".into(),
-            world_size,
-            rank: None,
-            process: "p".into(),
-            timeout: Duration::MAX,
-        };
-        groups.apply(&pool::Application { endpoint: Some(endpoint), ..kind }, join_request)
-    }
-
-    fn founder(groups: &GroupDirectory, link_version: u32, world_size: usize) -> Result<Applied> {
-        apply(groups, link_version, world_size, pool::Application::default())
-    }
-
-    fn newcomer(groups: &GroupDirectory, link_version: u32) -> Result<Applied> {
-        apply(groups, link_version, 1, pool::Application { is_newcomer: true, ..Default::default() })
-    }
-
-    /// The only member of an epoch that an earlier coordinator formed.
-    fn survivor(groups: &GroupDirectory, link_version: u32, min_size: u32) -> Applied {
-        let id = Id::LEAST.to_string();
-        let claim =
-            pool::Claim { lineage: id.clone(), epoch_id: id, world_size: 1, min_size, ..Default::default() };
-        apply(groups, link_version, 1, pool::Application { claim: Some(claim), ..Default::default() })
-            .unwrap()
-    }
-
-    #[track_caller]
-    fn assert_names_both_releases<T>(outcome: Result<T>, kind: ErrorKind) {
-        let Err(error) = outcome else { panic!("it was not refused") };
-        let message = error.to_string();
-        assert_eq!(error.kind(), kind);
-        assert!(message.contains("crossrep 0.1.0") && message.contains("crossrep 0.7.0"), "{message}");
-    }
-
-    #[test]
-    fn a_repeat_takes_the_place_of_its_earlier_try_and_gets_the_answer_that_it_missed() {
-        let groups = directory();
-        let request_id = Id::random().to_string();
-        let repeat = || {
-            apply(&groups, NEW, 2, pool::Application { request_id: request_id.clone(), ..Default::default() })
-        };
-        let (_stale, mut never_answered) = repeat().unwrap();
-        let (broken, mut missed) = repeat().unwrap();
-        assert!(never_answered.try_recv().is_err() && missed.try_recv().is_err());
-        let _other = founder(&groups, NEW, 2).unwrap();
-        drop(broken);
-        let (_guard, mut formation) = repeat().unwrap();
-        assert_eq!(formation.try_recv().unwrap(), missed.try_recv().unwrap());
-        assert_eq!(Vec::from_iter(groups.describe().iter().map(|group| group.members.len())), [2]);
-    }
-
-    #[test]
-    fn founders_of_two_link_versions_are_both_told() {
-        for (first, second) in [(OLD, NEW), (NEW, OLD)] {
-            let groups = directory();
-            let (waiting, _formation) = founder(&groups, first, 2).unwrap();
-            assert_eq!(groups.release_to_match("g", false).unwrap().link_version, first.max(2));
-            assert_names_both_releases(founder(&groups, second, 2), ErrorKind::FailedPrecondition);
-            assert_names_both_releases(waiting.time_out(), ErrorKind::Timeout);
-        }
-    }
-
-    #[test]
-    fn a_job_can_start_again_on_another_release_while_its_last_run_leaves() {
-        let groups = directory();
-        let [leaving, _staying] = [(); 2].map(|()| founder(&groups, OLD, 2).unwrap());
-        drop(leaving);
-        assert_eq!(groups.release_to_match("g", false), None);
-        founder(&groups, NEW, 2).unwrap();
-    }
-
-    #[test]
-    fn a_newcomer_of_another_link_version_is_refused_whenever_it_comes() {
-        let groups = directory();
-        let (_guard, mut early) = newcomer(&groups, NEW).unwrap();
-        let _member = founder(&groups, OLD, 1).unwrap();
-        assert_names_both_releases(early.try_recv().unwrap(), ErrorKind::FailedPrecondition);
-        assert_names_both_releases(newcomer(&groups, NEW), ErrorKind::FailedPrecondition);
-        let _welcome = newcomer(&groups, OLD).unwrap();
-        assert_eq!(groups.newcomer_count("g"), 1);
-    }
-
-    #[test]
-    fn survivors_re_form_only_with_newcomers_of_their_link_version() {
-        let groups = directory();
-        let (_guard, mut early) = newcomer(&groups, NEW).unwrap();
-        let (_guard, mut formation) = survivor(&groups, OLD, 2);
-        assert_names_both_releases(early.try_recv().unwrap(), ErrorKind::FailedPrecondition);
-        assert_names_both_releases(newcomer(&groups, NEW), ErrorKind::FailedPrecondition);
-        assert!(formation.try_recv().is_err());
-        let _welcome = newcomer(&groups, OLD).unwrap();
-        let roster = pool::Roster::decode(formation.try_recv().unwrap().unwrap().roster).unwrap();
-        assert_eq!(roster.endpoints.len(), 2);
     }
 }

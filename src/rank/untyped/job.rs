@@ -1,0 +1,35 @@
+//! What the coordinator remembers of an elastic group's job, so that a job that was lost does not start again unnoticed.
+
+use super::{Backend, UntypedGroup};
+use crate::rank::monitor::Request;
+use crate::wire::proto::pool::v1 as pool;
+
+/// How far the job of an elastic group has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum JobState {
+    /// The members hold work that would be lost with them.
+    Running,
+    /// This member was stopped on purpose. If the others are too, the name is free for a new job.
+    Abandoned,
+    /// The work is done. The members that wait to join get [`Expelled`](crate::ErrorKind::Expelled).
+    Finished,
+}
+
+impl UntypedGroup {
+    /// Tells the coordinator, in the background. Tell it again in each epoch, since it may have restarted.
+    pub fn report_job(&self, state: JobState) {
+        let Backend::Joined(channel) = self.share().0 else { return };
+        let state = match state {
+            JobState::Running => pool::JobState::Running,
+            JobState::Abandoned => pool::JobState::Abandoned,
+            JobState::Finished => pool::JobState::Finished,
+        };
+        drop(channel.membership.requests.send(Request::ReportJob(state)));
+    }
+
+    /// Whether this is a first epoch, and an earlier group of its name lost all members before its job had finished.
+    pub fn follows_lost_job(&self) -> bool {
+        matches!(self.share().0, Backend::Joined(channel) if channel.membership.history.follows_lost_job)
+    }
+}
