@@ -100,6 +100,10 @@ pub use half::{bf16, f16};
 pub use num_complex::{Complex32, Complex64};
 #[cfg(feature = "program")]
 pub use program::graph;
+// For the Python package, which runs the collectives of programs that XLA has compiled.
+#[cfg(feature = "program")]
+#[doc(hidden)]
+pub use program::import::hlo::groups_of_hlo_collective;
 pub use rank::untyped;
 pub use rank::{
     Changes, Collective, CollectiveExt, Communicator, CommunicatorBuilder, Epoch, LocalCollective, Pending,

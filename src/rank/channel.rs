@@ -41,12 +41,24 @@ impl Channel {
     /// A channel for these ranks of the present one, this rank among them. Call it from within the call that makes
     /// the sub-group.
     pub(super) fn open_sub_group(&self, ranks: &[Rank]) -> Result<Arc<Self>> {
+        // All members reach the same id, and no other sub-group has both this call and this first rank.
+        let call_number = self.journal.position().begun - 1;
+        let first = ranks.first().map_or(0, |rank| rank.0 as u64);
+        self.open_channel(ranks, hash(&[call_number, first], self.journal.channel))
+    }
+
+    /// A channel for these ranks of the present one, this rank among them, whose id follows from the ranks and `key`.
+    /// It needs no call.
+    pub(super) fn open_keyed_sub_group(&self, ranks: &[Rank], key: u64) -> Result<Arc<Self>> {
+        // No call has the first word as its number, so the id differs from those of `open_sub_group`.
+        let words = Vec::from_iter([u64::MAX, key].into_iter().chain(ranks.iter().map(|rank| rank.0 as u64)));
+        self.open_channel(ranks, hash(&words, self.journal.channel))
+    }
+
+    fn open_channel(&self, ranks: &[Rank], id: u64) -> Result<Arc<Self>> {
         let Some(position) = ranks.iter().position(|&rank| rank == self.members.own_rank()) else {
             return Err(error!(Internal, "a rank is not in its own sub-group"));
         };
-        // All members reach the same id, and no other sub-group has both this call and this first rank.
-        let call_number = self.journal.position().begun - 1;
-        let id = hash(&[call_number, ranks[0].0 as u64], self.journal.channel);
         let members = Members::new(ranks.iter().map(|&rank| self.members.world_rank(rank)), Rank(position));
         Ok(Self::new(Arc::clone(&self.membership), id, members))
     }

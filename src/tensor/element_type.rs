@@ -61,7 +61,8 @@ macro_rules! element_types {
             }
 
             /// The type with this number in XLA's `PrimitiveType`.
-            pub(crate) const fn from_number(number: i32) -> Option<Self> {
+            #[doc(hidden)]
+            pub const fn from_number(number: i32) -> Option<Self> {
                 match number {
                     $($number => Some(Self::$variant),)*
                     _ => None,
@@ -179,8 +180,9 @@ element_types! { $
 
 impl ElementType {
     /// The bits that one element uses. A boolean counts as a byte.
+    #[doc(hidden)]
     #[inline]
-    pub(crate) const fn bits(self) -> u32 {
+    pub const fn bits(self) -> u32 {
         match self.encoding() {
             Encoding::Boolean => 8,
             Encoding::Signed(bits) | Encoding::Unsigned(bits) | Encoding::Complex(bits) => bits,

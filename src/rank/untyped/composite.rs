@@ -8,7 +8,7 @@ use crate::collective::engine::{Buffers, Steps};
 use crate::collective::groups::{Coverage, DeviceGroups, Grid, GroupMode, ReplicaGroup};
 use crate::collective::ids::{Device, Rank};
 use crate::collective::op::FlatOp;
-use crate::error::{Result, counted, error, listed};
+use crate::error::{Result, counted, error, listed, require};
 use crate::rank::signature::{Kind, Signature};
 use crate::tensor::{ElementType, Shape};
 
@@ -94,6 +94,22 @@ impl UntypedGroup {
         })
     }
 
+    /// Opens a sub-group of these ranks, in this order, without a call. So the ranks outside it take no part, and its
+    /// members may open it at different times.
+    ///
+    /// Every member must give the same ranks and `key`, and must open each such pair only once.
+    pub fn sub_group_among(&self, ranks: &[usize], key: u64) -> Result<Self> {
+        let listed = [ReplicaGroup::new(ranks.iter().copied())];
+        DeviceGroups::new(&listed, GroupMode::CrossReplica, Grid::new(self.size(), 1)?, Coverage::Partial)?;
+        let own = self.own_rank();
+        require!(ranks.contains(&own.0), "rank {own} is not in the sub-group that it opens");
+        let ranks = Vec::from_iter(ranks.iter().copied().map(Rank));
+        match self.channel() {
+            Some(channel) => channel.open_keyed_sub_group(&ranks, key).map(Self::joined),
+            None => Ok(self.share()),
+        }
+    }
+
     fn open_sub_group(&self, ranks: Vec<Rank>) -> Result<Self> {
         match self.channel() {
             Some(channel) => channel.open_sub_group(&ranks).map(Self::joined),
@@ -114,6 +130,15 @@ impl UntypedGroup {
 mod tests {
     use super::*;
     use crate::rank::LocalCollective;
+
+    #[test]
+    fn a_sub_group_without_a_call_must_list_real_ranks_once() {
+        let group = UntypedGroup::of(&LocalCollective);
+        assert_eq!(group.sub_group_among(&[0], 7).unwrap().size(), 1);
+        for ranks in [&[][..], &[1], &[0, 0], &[0, 1]] {
+            assert!(group.sub_group_among(ranks, 7).is_err(), "{ranks:?}");
+        }
+    }
 
     #[test]
     fn a_ragged_gather_refuses_a_partial_element() {

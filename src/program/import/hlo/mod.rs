@@ -5,6 +5,7 @@
 
 mod binary;
 mod cursor;
+mod device_groups;
 mod instruction;
 mod lower;
 mod origins;
@@ -24,6 +25,7 @@ use std::collections::HashMap;
 use bytes::Bytes;
 use bytesize::ByteSize;
 
+pub use self::device_groups::groups_of_hlo_collective;
 use crate::error::{Error, Result, error, require};
 use crate::program::graph::Graph;
 use crate::system::heap;

@@ -5,6 +5,7 @@ use crate::collective::reduce::Reduction;
 use crate::error::{Quoted, Result, error, require};
 use crate::program::graph::{Binary, CollectiveOp, Computation, GroupMode, Instruction, Op, Reducer};
 use crate::program::import::hlo::instruction::natural;
+use crate::program::import::hlo::xla;
 
 /// The most ids in all of a module's groups and pairs. Without a limit, groups in iota form could expand a short text
 /// into gigabytes.
@@ -28,12 +29,34 @@ pub(super) fn pairs(pairs: impl IntoIterator<Item = (i64, i64)>) -> Result<Vec<(
     pairs.into_iter().map(|(source, target)| Ok((natural(source)?, natural(target)?))).collect()
 }
 
+/// The group mode of an op that spans either replicas or partitions.
+fn mode_by_channel(fields: &xla::HloInstructionProto) -> GroupMode {
+    if fields.channel_id.is_some() { GroupMode::CrossPartition } else { GroupMode::CrossReplica }
+}
+
+/// What the ids in a collective's groups count.
+pub(in crate::program::import::hlo) fn group_mode(
+    opcode: &str,
+    fields: &xla::HloInstructionProto,
+) -> Result<GroupMode> {
+    // XLA's rules: with a channel, these three ops span both replicas and partitions, and the others only partitions.
+    let spans_both = matches!(opcode, "all-reduce" | "all-gather" | "reduce-scatter");
+    match (fields.channel_id, fields.use_global_device_ids) {
+        (Some(..=0), _) if opcode == "all-reduce" => {
+            Err(error!(InvalidArgument, "channel_id must be above 0"))
+        }
+        (Some(_), true) if spans_both => Ok(GroupMode::FlattenedId),
+        (Some(_), false) if spans_both => Ok(GroupMode::CrossReplicaAndPartition),
+        (_, false) => Ok(mode_by_channel(fields)),
+        (_, true) if spans_both => Err(error!(InvalidArgument, "use_global_device_ids needs a channel_id")),
+        (_, true) => Err(error!(InvalidArgument, "{opcode} cannot have use_global_device_ids")),
+    }
+}
+
 impl InstructionLowering<'_> {
     /// Returns `None` if the op is no collective, or is one in a form that is not supported.
     pub(super) fn collective(&mut self, opcode: &str) -> Result<Option<Op>> {
         let fields = &self.instruction.fields;
-        let by_channel =
-            if fields.channel_id.is_some() { GroupMode::CrossPartition } else { GroupMode::CrossReplica };
         let collective = match opcode {
             "all-reduce" => CollectiveOp::AllReduce { reducer: self.reducer()? },
             "all-gather" => CollectiveOp::AllGather { dimension: self.dimension()? },
@@ -47,25 +70,11 @@ impl InstructionLowering<'_> {
             "collective-broadcast" => CollectiveOp::Broadcast,
             "collective-permute" if fields.dynamic_slice_sizes.is_empty() => {
                 let pairs = pairs(fields.source_target_pairs.iter().map(|pair| (pair.source, pair.target)))?;
-                return Ok(Some(Op::Permute { pairs, mode: by_channel }));
+                return Ok(Some(Op::Permute { pairs, mode: mode_by_channel(fields) }));
             }
             _ => return Ok(None),
         };
-        // XLA's rules: with a channel, these three ops span both replicas and partitions, and the others only
-        // partitions.
-        let spans_both = matches!(opcode, "all-reduce" | "all-gather" | "reduce-scatter");
-        let mode = match (fields.channel_id, fields.use_global_device_ids) {
-            (Some(..=0), _) if opcode == "all-reduce" => {
-                return Err(error!(InvalidArgument, "channel_id must be above 0"));
-            }
-            (Some(_), true) if spans_both => GroupMode::FlattenedId,
-            (Some(_), false) if spans_both => GroupMode::CrossReplicaAndPartition,
-            (_, false) => by_channel,
-            (_, true) if spans_both => {
-                return Err(error!(InvalidArgument, "use_global_device_ids needs a channel_id"));
-            }
-            (_, true) => return Err(error!(InvalidArgument, "{opcode} cannot have use_global_device_ids")),
-        };
+        let mode = group_mode(opcode, fields)?;
         let groups = groups::of(fields)?;
         self.module.count_ids(groups.iter().map(|group| group.replica_ids.len()).sum())?;
         Ok(Some(Op::Collective { collective, groups, mode }))

@@ -7,7 +7,7 @@ use crate::program::import::hlo::xla;
 use crate::program::kernel::{Axis, View};
 
 /// The groups of a collective. XLA has moved them between fields over time, so this looks in each.
-pub(super) fn of(fields: &xla::HloInstructionProto) -> Result<Vec<ReplicaGroup>> {
+pub(in crate::program::import::hlo) fn of(fields: &xla::HloInstructionProto) -> Result<Vec<ReplicaGroup>> {
     let list = fields.collective_device_list.as_ref();
     let older_iota = list
         .and_then(|list| list.iota_replica_group_list.as_ref())

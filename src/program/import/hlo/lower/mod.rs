@@ -2,9 +2,9 @@
 //! the compiler.
 
 mod asynchronous;
-mod collectives;
+pub(super) mod collectives;
 mod comparison;
-mod groups;
+pub(super) mod groups;
 mod host_calls;
 mod local;
 mod pairing;
