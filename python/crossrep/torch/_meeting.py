@@ -1,6 +1,5 @@
 """How the ranks of a process group find each other through torch's store."""
 
-import ipaddress
 import json
 import os
 import secrets
@@ -12,22 +11,10 @@ from typing import Any
 
 from .. import _native
 from .._errors import InvalidArgumentError, TimeoutError
+from .._routes import reachable_address, route_towards
 
 # This process's ranks, oldest first, each with the settings of its data port.
 _joined: weakref.WeakKeyDictionary[_native.Rank, object] = weakref.WeakKeyDictionary()
-
-
-def _route_towards(host: str) -> str:
-    """This machine's address on the way to a host. Connecting a datagram socket sends nothing."""
-    failure = OSError(f"there is no route to {host}")
-    for family, kind, _, _, address in socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM):
-        try:
-            with socket.socket(family, kind) as probe:
-                probe.connect(address)
-                return str(probe.getsockname()[0]).partition("%")[0]
-        except OSError as cause:
-            failure = cause
-    raise failure
 
 
 def _address_of_interface() -> str | None:
@@ -46,10 +33,10 @@ def _own_address(store: Any) -> str:
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
     if hasattr(store, "host"):
-        return _route_towards(store.host)
+        return route_towards(store.host)
     # A store in a file has no host, so this machine's own name is the best guess.
     try:
-        return _route_towards(socket.gethostname())
+        return route_towards(socket.gethostname())
     except OSError:
         return "127.0.0.1"
 
@@ -125,9 +112,7 @@ def join(store: Any, rank: int, size: int, timeout: float, takes_gpus: bool) -> 
     if len({bool(address) for address in addresses}) > 1:
         raise InvalidArgumentError("CROSSREP_SERVER is set on some ranks, but not on all")
 
-    # On the store's own machine its name may stand for loopback, which ranks elsewhere cannot reach.
-    own, remote = addresses[rank], [it for it in addresses if it and not ipaddress.ip_address(it).is_loopback]
-    routed = own if bind or own in remote or not remote else _route_towards(remote[0])
+    routed = addresses[rank] if bind else reachable_address(addresses[rank], addresses)
     key = routed, bind, {name: value for name, value in os.environ.items() if name.startswith("CROSSREP_")}
     builder = _builder(f"torch-{token}", size, rank, timeout, bind, key)
 
