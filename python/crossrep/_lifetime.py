@@ -13,7 +13,7 @@ def reason_of(exception: BaseException) -> str:
     return f"{type(exception).__name__}: {exception}".rstrip(": ")
 
 
-def _exceptions() -> list[BaseException]:
+def fatal_exceptions() -> list[BaseException]:
     """The exceptions that may be ending this process."""
     # A child of `multiprocessing` is still handling its fatal exception. Any other process has already printed it, but a
     # notebook or a prompt goes on after that.
@@ -23,7 +23,7 @@ def _exceptions() -> list[BaseException]:
 
 def _reason_to_abort(rank: _native.Rank, older: list[BaseException]) -> str | None:
     """At exit, returns why the rank must break its group, or None if it can close normally."""
-    for exception in _exceptions():
+    for exception in fatal_exceptions():
         if not any(exception is old for old in older):
             return reason_of(exception)
     return "it exited with a call unfinished" if rank.is_busy() else None
@@ -49,7 +49,7 @@ def end_with(
 ) -> Callable[[], None]:
     """Closes the rank once its owner is gone, or at exit. Returns a function that closes it now and raises any error."""
     # Unlike `atexit`, this also runs in the forked children of `multiprocessing`.
-    finalizer = util.Finalize(owner, _end, (rank, _exceptions(), afterwards), exitpriority=0)
+    finalizer = util.Finalize(owner, _end, (rank, fatal_exceptions(), afterwards), exitpriority=0)
 
     def close() -> None:
         finalizer.cancel()

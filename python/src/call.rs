@@ -32,10 +32,13 @@ pub(crate) fn parse_action(action: &Bound<'_, PyAny>) -> Result<Call> {
     Call::from_name(name.extract().map_err(bad_setting)?, &mut items)
 }
 
+pub(crate) fn reduction_named(name: &str) -> Option<Reduction> {
+    REDUCTIONS.iter().find(|(known, _)| name == *known).map(|&(_, reduction)| reduction)
+}
+
 fn parse_op(op: &Bound<'_, PyAny>) -> Result<Reduction> {
-    let name = op.extract::<&str>().ok();
-    match REDUCTIONS.iter().find(|(known, _)| name == Some(known)) {
-        Some(&(_, reduction)) => Ok(reduction),
+    match op.extract::<&str>().ok().and_then(reduction_named) {
+        Some(reduction) => Ok(reduction),
         None => {
             let known = REDUCTIONS.map(|(known, _)| known).join(", ");
             Err(invalid(format_args!("op is {op:?}, but must be one of {known}")))

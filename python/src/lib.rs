@@ -12,6 +12,7 @@ mod rounding;
 mod sigint;
 mod task;
 mod telemetry;
+mod xla_ffi;
 
 /// The `crossrep` command needs it, to limit what a program takes to compile.
 #[global_allocator]
@@ -37,6 +38,11 @@ mod _native {
     use crate::task::{Queue, Readiness, Task};
     #[pymodule_export]
     use crate::telemetry::SpanExporter;
+    #[pymodule_export]
+    use crate::xla_ffi::{XlaJob, xla_groups, xla_handler};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
 
     /// The addresses at which other hosts could reach a network interface, with those of IPv4 first.
     #[pyfunction]

@@ -103,6 +103,11 @@ pub(crate) fn watch_for_ctrl_c(py: Python<'_>, interruption: &Arc<Interruption>)
 pub(crate) struct CtrlCWatch(Option<(Arc<Interruption>, u64)>);
 
 impl CtrlCWatch {
+    /// For a call that starts now, on a thread without the GIL. Only [`sigint::start_counting`] lets it see Ctrl-C.
+    pub(crate) fn from_now(interruption: &Arc<Interruption>) -> Self {
+        Self(Some((Arc::clone(interruption), sigint::count())))
+    }
+
     pub(crate) fn run<T>(self, call: impl FnOnce() -> T) -> T {
         if self.0.is_none() {
             return call();

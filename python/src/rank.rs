@@ -141,7 +141,7 @@ impl PyRank {
     }
 
     /// The communicator, if this thread may make a call on it.
-    fn group(&self) -> PyResult<Arc<Communicator>> {
+    pub(crate) fn group(&self) -> PyResult<Arc<Communicator>> {
         let refusal = |why| exception(Error::new(ErrorKind::FailedPrecondition, why));
         if is_in_handler() {
             return Err(refusal("a signal handler cannot make a call while another is blocked"));
