@@ -129,16 +129,25 @@ def check_ops(mesh):
 
 def check_types(mesh):
     def ops(x):
-        return lax.pmax(x, "x"), lax.all_gather(x, "x"), lax.all_to_all(x, "x", 0, 0, tiled=True)
+        swapped = lax.all_to_all(x, "x", 0, 0, tiled=True)
+        return lax.pmax(x, "x"), lax.all_gather(x, "x"), swapped, lax.pbroadcast(x, "x", 1)
+
+    def answers(x):
+        largest = x.astype(np.float32).max(0).astype(x.dtype)
+        return np.stack([largest] * n), np.stack([x] * n), x.swapaxes(0, 1), np.stack([x[1]] * n)
 
     n = mesh.size
-    types = [jnp.bfloat16, jnp.float16, jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.int4, jnp.uint8]
-    wholes = [numbers(n, n, 3, dtype=dtype) for dtype in types]
-    expected = [
-        (np.stack([x.astype(np.float32).max(0).astype(x.dtype)] * n), np.stack([x] * n), x.swapaxes(0, 1))
-        for x in wholes
+    types = [
+        jnp.bfloat16,
+        jnp.float16,
+        jnp.float8_e4m3fn,
+        jnp.float8_e5m2,
+        jnp.float4_e2m1fn,
+        jnp.int4,
+        jnp.uint4,
     ]
-    check(mesh, lambda *arrays: list(map(ops, arrays)), *wholes, expected=expected)
+    wholes = [numbers(n, n, 3, dtype=dtype) for dtype in types]
+    check(mesh, lambda *arrays: list(map(ops, arrays)), *wholes, expected=list(map(answers, wholes)))
     with jax.enable_x64():
         check(mesh, lambda x: lax.psum(x, "x"), numbers(n, 5, dtype=np.complex128) * (1 + 2j))
 
@@ -212,29 +221,32 @@ def check_order(mesh):
     """Independent collectives of one shape, whose operands become ready in opposite orders on different devices."""
     n = mesh.size
 
-    def delayed(x, rounds):
-        busy = lax.fori_loop(0, rounds, lambda _, it: jnp.tanh(it @ it), jnp.eye(64))
-        return x + (busy[0, 0] > 2)
-
     def shift(x):
         return lax.ppermute(x, "x", [(i, (i + 1) % n) for i in range(n)])
 
-    def independent(x, rounds):
-        parts = [delayed(x[i], rounds[i]) for i in range(x.shape[0])]
-        return (
+    def independent(x, is_slow, ballast):
+        # XLA hands a large op to its thread pool, and meanwhile starts whatever else is ready. A buffer that it reused
+        # would put the parts in order by accident, so all are results.
+        busy = [
+            lax.cond(is_slow[i], lambda it: jnp.sin(jnp.exp(it)), jnp.zeros_like, ballast + i)
+            for i in range(5)
+        ]
+        parts = [x[i] + (busy[i][0] > 2) for i in range(5)]
+        shifted = [
             shift(parts[0]),
             lax.fori_loop(0, n + 1, lambda _, it: shift(it), parts[1]),
             shift(parts[2]),
-            lax.cond(rounds[0] >= 0, shift, lambda it: it, parts[3]),
-            lax.fori_loop(0, n + 1, lambda _, it: shift(it), parts[4]),
-        )
+            lax.cond(x[0, 0] >= 0, shift, lambda it: it, parts[3]),
+            shift(parts[4]),
+        ]
+        return shifted, parts, busy
 
-    x = numbers(n, 5, 4096)
-    jitted, placed = on_each(mesh, independent), place(mesh, x)
+    x = numbers(n, 5, 256)
+    jitted, placed, ballast = on_each(mesh, independent), place(mesh, x), place(mesh, numbers(n, 1 << 20))
     for slow in range(5):
-        rounds = np.zeros((n, 5), np.int32)
-        rounds[0, slow] = rounds[-1, (slow + 2) % 5] = 500
-        for part, result in enumerate(jitted(placed, place(mesh, rounds))):
+        is_slow = np.zeros((n, 5), bool)
+        is_slow[0, slow] = is_slow[-1, (slow + 2) % 5] = True
+        for part, result in enumerate(jitted(placed, place(mesh, is_slow), ballast)[0]):
             assert_shards(result, np.roll(x[:, part], 1, 0))
 
 
@@ -482,6 +494,14 @@ def interrupted_sum():
     finally:
         has_ended.set()
         presser.join()
+
+
+def exit_of_process_1():
+    start()
+    mesh = line()
+    if PROCESS == 0:
+        with pytest.raises(FAILURE, match="JAX process 1"):
+            summing(mesh)(place(mesh, numbers(2, 3))).block_until_ready()
 
 
 def different_programs():

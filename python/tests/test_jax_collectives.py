@@ -86,6 +86,10 @@ def test_ctrl_c_ends_a_blocked_collective(devices):
         interrupted.finish(-signal.SIGINT)
 
 
+def test_a_process_that_has_exited_is_named():
+    succeed_quietly(jax_job.exit_of_process_1, [1, 1])
+
+
 def test_different_programs_are_named():
     succeed_quietly(jax_job.different_programs, [1, 1])
 

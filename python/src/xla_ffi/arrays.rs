@@ -78,7 +78,7 @@ impl Place {
                 let buffer = &**list.buffers.add(index);
                 (buffer, slice_at(buffer.dimensions, buffer.dimension_count as usize))
             };
-            // XLA packs narrower types, and so widens them before a collective.
+            // XLA packs narrower types, so the rewritten program widens them first.
             let element_type =
                 ElementType::from_number(buffer.data_type).filter(|it| it.bits() >= 8).ok_or_else(|| {
                     invalid(format_args!("a collective cannot take XLA's element type {}", buffer.data_type))

@@ -1,7 +1,7 @@
 """Reads and edits an `HloModuleProto`. The field numbers are those of XLA's `hlo.proto` and `xla_data.proto`."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 
 from ._protobuf import Message, fields_of
@@ -60,11 +60,14 @@ class ShapeField:
     DIMENSIONS = 3
     TUPLE_SHAPES = 4
     LAYOUT = 5
-    # This one is a field of the layout.
+
+
+class LayoutField:
     MINOR_TO_MAJOR = 1
+    ELEMENT_SIZE_IN_BITS = 7
 
 
-# The names of some values of `PrimitiveType`. XLA widens the narrower types before a collective.
+# The names of the common values of `PrimitiveType`.
 _TYPE_NAMES = {
     1: "pred", 2: "s8", 3: "s16", 4: "s32", 5: "s64", 6: "u8", 7: "u16", 8: "u32", 9: "u64",
     10: "f16", 11: "f32", 12: "f64", 13: "tuple", 15: "c64", 16: "bf16", 18: "c128",
@@ -96,16 +99,27 @@ class Shape:
     def is_tuple(self) -> bool:
         return self.type_name == "tuple"
 
+    @property
+    def is_packed(self) -> bool:
+        """Whether several elements share a byte."""
+        return 0 < self._layout().integer(LayoutField.ELEMENT_SIZE_IN_BITS) < 8
+
     def parts(self) -> list["Shape"]:
         """The elements of a tuple, or else the shape itself."""
         return list(map(Shape, self._message.blobs(ShapeField.TUPLE_SHAPES))) if self.is_tuple else [self]
 
     def major_to_minor(self) -> list[int]:
         """The numbers of the dimensions, starting with the one that varies slowest in memory."""
-        return Message(self._message.blob(ShapeField.LAYOUT)).integers(ShapeField.MINOR_TO_MAJOR)[::-1]
+        return self._layout().integers(LayoutField.MINOR_TO_MAJOR)[::-1]
 
     def with_type_of(self, other: "Shape") -> "Shape":
-        return Shape(Message(self.encoded).set(ShapeField.ELEMENT_TYPE, other.element_type).encode())
+        bits = other._layout().integers(LayoutField.ELEMENT_SIZE_IN_BITS)
+        layout = self._layout().set_all(LayoutField.ELEMENT_SIZE_IN_BITS, bits)
+        message = Message(self.encoded).set(ShapeField.ELEMENT_TYPE, other.element_type)
+        return Shape(message.set(ShapeField.LAYOUT, layout.encode()).encode())
+
+    def _layout(self) -> Message:
+        return Message(self._message.blob(ShapeField.LAYOUT))
 
     def __str__(self) -> str:
         return f"{self.type_name}[{','.join(map(str, self.dimensions))}]"
@@ -222,6 +236,23 @@ class Computation:
         instruction = self.add(opcode, shape, operands)
         instruction.message.set(InstructionField.CALLED_COMPUTATION_IDS, callee.id)
         return instruction
+
+    def add_fusion(
+        self,
+        operands: Sequence[Instruction],
+        build: Callable[["Computation", list[Instruction]], Instruction],
+    ) -> Instruction:
+        """Adds element-wise ops. XLA has made its fusions by now, and its code generator expects such ops in one.
+
+        `build` takes the fusion's computation and its parameters, and returns the root.
+        """
+        fused = self._module.add_computation("fused", self)
+        fused.message.set(ComputationField.IS_FUSION, True)
+        root = build(fused, fused.add_parameters(it.shape for it in operands))
+        fused.set_root(root)
+        fusion = self.add_calling("fusion", root.shape, operands, fused)
+        fusion.message.set(InstructionField.FUSION_KIND, "kLoop")
+        return fusion
 
     def encode(self) -> bytes:
         instructions = (instruction.encode() for instruction in self.instructions)

@@ -23,15 +23,10 @@ class _Meeting:
         self.process_count: int = state.num_processes
         self.timeout = _DEFAULT_TIMEOUT if timeout is None else timeout
         self.started = time.monotonic()
-        # A job that makes its backend again meets again. The store never forgets, so that needs other keys.
-        earlier = f"crossrep/meetings/{self.process}"
-        number = len(self.store.key_value_dir_get_bytes(f"{earlier}/"))
-        self.store.key_value_set_bytes(f"{earlier}/{number}", b"begun")
-        self.prefix = f"crossrep/{number}"
 
     def share(self, subject: str, value: str) -> list[str]:
         """Returns every process's value."""
-        folder = f"{self.prefix}/{subject}/"
+        folder = f"crossrep/{subject}/"
         self.store.key_value_set_bytes(f"{folder}{self.process}", value.encode())
         while True:
             entries = self.store.key_value_dir_get_bytes(folder)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ._hlo import Computation, ComputationField, Instruction, InstructionField, Module, Shape
+from ._hlo import Computation, Instruction, InstructionField, Shape
 
 _INTEGERS = {"pred", "s8", "s16", "s32", "s64", "u8", "u16", "u32", "u64"}
 _ORDERED = _INTEGERS | {"f16", "bf16", "f32", "f64"}
@@ -30,27 +30,20 @@ def reduction_of(reducer: Computation, shapes: Sequence[Shape]) -> str | None:
     return name if takes_both and all(shape.type_name in types for shape in shapes) else None
 
 
-def add_fold(
-    module: Module, computation: Computation, reducer: Computation, values: Sequence[Instruction]
-) -> Instruction:
-    """Adds instructions that fold arrays of one shape from the left, element by element.
-
-    XLA has made its fusions by now, and its code generator takes nothing else. So they are one fusion.
-    """
+def add_fold(computation: Computation, reducer: Computation, values: Sequence[Instruction]) -> Instruction:
+    """Adds instructions that fold arrays of one shape from the left, element by element."""
     shape = values[0].shape
     # XLA widens the operands of a collective on narrow types, but leaves its reducer as it was.
     folded_shape = shape.with_type_of(reducer.root.shape)
-    fused = module.add_computation("fold", computation)
-    fused.message.set(ComputationField.IS_FUSION, True)
 
-    def converted(value: Instruction, to: Shape) -> Instruction:
-        return value if value.shape.element_type == to.element_type else fused.add("convert", to, [value])
+    def fold(fused: Computation, parameters: list[Instruction]) -> Instruction:
+        def converted(value: Instruction, to: Shape) -> Instruction:
+            return value if value.shape.element_type == to.element_type else fused.add("convert", to, [value])
 
-    total, *others = (converted(it, folded_shape) for it in fused.add_parameters(it.shape for it in values))
-    for other in others:
-        total = fused.add_calling("map", folded_shape, [total, other], reducer)
-        total.message.set_all(InstructionField.DIMENSIONS, range(len(shape.dimensions)))
-    fused.set_root(converted(total, shape))
-    fusion = computation.add_calling("fusion", shape, values, fused)
-    fusion.message.set(InstructionField.FUSION_KIND, "kLoop")
-    return fusion
+        total, *others = (converted(it, folded_shape) for it in parameters)
+        for other in others:
+            total = fused.add_calling("map", folded_shape, [total, other], reducer)
+            total.message.set_all(InstructionField.DIMENSIONS, range(len(shape.dimensions)))
+        return converted(total, shape)
+
+    return computation.add_fusion(values, fold)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from ... import _native
 from ..._errors import InvalidArgumentError
-from . import _hooks, _reducers
+from . import _hooks, _packed, _reducers
 from ._hlo import Computation, Instruction, InstructionField, Module, PairField, Shape
 from ._protobuf import Message
 
@@ -149,9 +149,8 @@ class _ComputationRewrite:
             predecessors = instruction.message.integers(InstructionField.CONTROL_PREDECESSOR_IDS)
             is_collective = _is_collective(instruction)
             result = self._collective(instruction) if is_collective else self._control_flow(instruction)
-            computation.instructions[first].message.set_all(
-                InstructionField.CONTROL_PREDECESSOR_IDS, predecessors
-            )
+            for added in computation.instructions[first:]:
+                added.message.set_all(InstructionField.CONTROL_PREDECESSOR_IDS, predecessors)
             computation.stand_in(result, id)
 
     def _control_flow(self, instruction: Instruction) -> Instruction:
@@ -170,24 +169,31 @@ class _ComputationRewrite:
         return result
 
     def _collective(self, collective: Instruction) -> Instruction:
-        operands, shapes = self._computation.operands(collective), collective.shape.parts()
+        computation, shapes = self._computation, collective.shape.parts()
+        operands = [
+            _packed.add_conversion(computation, it, _packed.unpacked(it.shape))
+            for it in computation.operands(collective)
+        ]
+        results = self._calls(collective, operands, list(map(_packed.unpacked, shapes)))
+        results = [_packed.add_conversion(computation, it, shape) for it, shape in zip(results, shapes)]
+        return computation.add_tuple(results) if collective.shape.is_tuple else results[0]
+
+    def _calls(
+        self, collective: Instruction, operands: list[Instruction], shapes: list[Shape]
+    ) -> list[Instruction]:
+        """Adds the calls that do what a collective does, and returns its results, which have these shapes."""
         attributes = self._attributes(collective)
         self._check_layouts(collective, operands, shapes)
         groups = self._placement.groups(collective)
         attributes |= self._placement.attributes(groups)
         attributes["label"] = f"{self._module.name}({', '.join(str(it.shape) for it in operands)})"
         if collective.opcode not in ("all-reduce", "reduce-scatter"):
-            results = self._call(collective, operands, shapes, attributes)
-        else:
-            reducer = self._module.computation(collective.called_ids[0])
-            if reduction := _reducers.reduction_of(reducer, shapes):
-                results = self._call(collective, operands, shapes, attributes | {"reduction": reduction})
-            else:
-                size = self._common_size(collective, groups)
-                results = [
-                    self._fold(collective, reducer, size, *it, attributes) for it in zip(operands, shapes)
-                ]
-        return self._computation.add_tuple(results) if collective.shape.is_tuple else results[0]
+            return self._call(collective, operands, shapes, attributes)
+        reducer = self._module.computation(collective.called_ids[0])
+        if reduction := _reducers.reduction_of(reducer, shapes):
+            return self._call(collective, operands, shapes, attributes | {"reduction": reduction})
+        size = self._common_size(collective, groups)
+        return [self._fold(collective, reducer, size, *it, attributes) for it in zip(operands, shapes)]
 
     def _attributes(self, collective: Instruction) -> _Attributes:
         """Those that say what the op is. It fails for a collective, or a form of one, that is not known."""
@@ -241,9 +247,7 @@ class _ComputationRewrite:
         of all `size` ranks, and XLA folds them."""
         blocks = [operand] * size if collective.opcode == "all-reduce" else [operand]
         values = self._call(collective, blocks, [shape] * size, attributes | {"op": "all-to-all"})
-        return (
-            values[0] if size == 1 else _reducers.add_fold(self._module, self._computation, reducer, values)
-        )
+        return values[0] if size == 1 else _reducers.add_fold(self._computation, reducer, values)
 
     def _call(
         self,
