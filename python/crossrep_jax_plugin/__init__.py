@@ -10,12 +10,17 @@ def _replace_gloo() -> None:
         from crossrep.jax import use_collectives
 
         use_collectives()
-    except Exception as cause:  # noqa: BLE001
+    except Exception as cause:
+        import jax
+
+        # JAX only logs what `initialize` raises. That is enough for a script that has no use for Gloo.
+        if not jax.distributed.is_initialized():
+            raise
         _fail_cpu_backend(cause)
 
 
 def _fail_cpu_backend(cause: Exception) -> None:
-    """Makes the CPU backend raise an exception. JAX would only log one from `initialize`, and go on with Gloo."""
+    """Makes the CPU backend raise an exception, so that the job does not go on with Gloo."""
     from jax.extend.backend import register_backend_factory
 
     def fail() -> Any:

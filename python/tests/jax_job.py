@@ -3,10 +3,12 @@
 import json
 import os
 import re
+import runpy
 import signal
 import sys
 import threading
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import jax
@@ -77,10 +79,9 @@ def on_each(mesh, function):
 
 def run(jitted, *arguments):
     """Also checks that the program has crossrep's calls, and none of XLA's own collectives."""
-    compiled = jitted.lower(*arguments).compile()
-    text = compiled.as_text()
+    text = jitted.lower(*arguments).compile().as_text()
     assert "crossrep_collective" in text and not XLA_COLLECTIVE.search(text), text
-    return compiled(*arguments)
+    return jitted(*arguments)
 
 
 def check(mesh, function, *wholes, expected=None):
@@ -416,6 +417,22 @@ def with_persistent_cache():
     print(f"{sum(hits)} hits")
 
 
+def calls_from_threads():
+    """Threads take turns at dispatching, in one order on all processes, and wait for their results side by side."""
+    start()
+    mesh = line()
+    jitted, turn, numbering = summing(mesh), threading.Lock(), iter(range(200))
+
+    def one_call(_):
+        with turn:
+            x = np.full((mesh.size, 5000), next(numbering), np.float32)
+            result = jitted(place(mesh, x))
+        assert_shards(result, x * mesh.size)
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(one_call, range(200)))
+
+
 def late_call():
     initialize()
     import crossrep
@@ -538,20 +555,21 @@ def exception_in_process_1():
         total()
 
 
-def exit_with_programs_in_flight():
-    """Process 1 drops its results and exits, while its programs still wait for process 0."""
+def exit_with_program_in_flight():
+    """Process 1 drops a result and exits, while its program still waits for process 0 in the first of three sums."""
     start()
     mesh = line()
-    heavy = on_each(mesh, lambda x: lax.psum(x @ x, "x") % 2)
     x = numbers(mesh.size, 64, 64)
+    jitted = on_each(mesh, lambda x: lax.fori_loop(0, 3, lambda _, it: lax.psum(it @ it, "x") % 2, x))
     placed = place(mesh, x)
-    heavy(placed).block_until_ready()
+    jitted(placed).block_until_ready()
     if PROCESS == 0:
         hold()
-    for _ in range(3):
-        placed, x = heavy(placed), np.stack([(x @ x).sum(0) % 2] * mesh.size)
-    if PROCESS == 0:
-        assert_shards(placed, x)
+        for _ in range(3):
+            x = np.stack([(x @ x).sum(0) % 2] * mesh.size)
+        assert_shards(jitted(placed), x)
+    else:
+        jitted(placed)
     print("dispatched")
 
 
@@ -566,6 +584,7 @@ def only_process_0_asks():
 
 
 def without_a_hook():
+    initialize()
     del sys.modules["jaxlib._xla"].register_xla_transform
     known = "has no jaxlib._xla.register_xla_transform.* known to work with JAX 0.10.2 and 0.12.2"
     with pytest.raises(RuntimeError, match=known):
@@ -578,3 +597,8 @@ def without_a_job():
     jax.config.update("jax_num_cpu_devices", 2)
     text = summing(line()).lower(place(line(), numbers(2, 3))).compile().as_text()
     assert XLA_COLLECTIVE.search(text) and "crossrep_collective" not in text
+
+
+def example():
+    sys.argv[1:] = os.environ["COORDINATOR"], "2", str(PROCESS)
+    runpy.run_path(str(ROOT / "examples/jax/multi_process.py"))

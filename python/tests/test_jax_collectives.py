@@ -48,13 +48,18 @@ def test_conformance_cases_give_their_bits_and_match_gloo():
 @pytest.mark.oldest
 def test_the_variable_and_the_persistent_cache(tmp_path):
     cache = {"JAX_COMPILATION_CACHE_DIR": tmp_path, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0}
-    # Gloo's program is cached first. It serves both orders of devices, but must not serve crossrep.
-    assert "1 hits" in succeed_quietly(jax_job.with_persistent_cache, [1, 1], **cache)[0]
+    # Gloo's program is cached first, and must not serve crossrep. Nor may one order of devices serve the other.
+    succeed_quietly(jax_job.with_persistent_cache, [1, 1], **cache)
+    assert any(tmp_path.iterdir())
     for hits in "0 hits", "2 hits":
         assert (
             hits
             in succeed_quietly(jax_job.with_persistent_cache, [1, 1], CROSSREP_REPLACE_GLOO=1, **cache)[0]
         )
+
+
+def test_threads_share_a_job():
+    succeed_quietly(jax_job.calls_from_threads, [1, 2])
 
 
 def test_a_late_call_leaves_nothing_on_gloo():
@@ -106,8 +111,8 @@ def test_a_fatal_exception_reaches_the_peers():
 
 @pytest.mark.oldest
 @pytest.mark.parametrize("devices", [[1, 1], [2, 2]], ids=str)
-def test_an_exit_finishes_the_programs_in_flight(devices):
-    with job(jax_job.exit_with_programs_in_flight, devices) as (late, early):
+def test_an_exit_finishes_a_program_in_flight(devices):
+    with job(jax_job.exit_with_program_in_flight, devices) as (late, early):
         early.expect("dispatched")
         late.go_on()
         for process in late, early:
@@ -119,8 +124,14 @@ def test_a_process_that_does_not_ask_is_named():
 
 
 def test_a_missing_hook_fails_with_the_known_versions():
-    output_of(calling(jax_job.without_a_hook), CROSSREP_REPLACE_GLOO=1)
+    succeed_quietly(jax_job.without_a_hook, [1], CROSSREP_REPLACE_GLOO=1)
 
 
 def test_a_script_that_is_not_distributed_is_left_alone():
     output_of(calling(jax_job.without_a_job), CROSSREP_REPLACE_GLOO=1)
+
+
+def test_the_example_trains():
+    for output in succeed_quietly(jax_job.example, [1, 1], CROSSREP_REPLACE_GLOO=1):
+        # Gloo would also print its connections.
+        assert output == "slope [ 1. -2.  3.]\n"

@@ -9,6 +9,10 @@ use crossrep::{ElementType, Result, Shape, Tensor};
 use super::abi;
 use crate::errors::invalid;
 
+/// A result of at least this many bytes asks for huge pages, as NumPy's arrays do.
+const HUGE_PAGES_BYTES_MIN: usize = 4 << 20;
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+
 /// An operand. Its bytes are in the order of the layout that XLA has chosen.
 #[derive(Clone, Copy)]
 pub(super) struct Input<'a> {
@@ -97,6 +101,17 @@ impl Place {
         self.start.addr()..self.start.addr() + self.shape.byte_count()
     }
 
+    /// XLA maps a large buffer anew for each run. Faulting that in by small pages takes longer than the collective does.
+    fn ask_for_huge_pages(&self) {
+        let Range { start, end } = self.addresses();
+        if end - start >= HUGE_PAGES_BYTES_MIN {
+            let first = start.next_multiple_of(HUGE_PAGE_BYTES);
+            let len = (end - first) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
+            // SAFETY: the range lies within the buffer, and this hint changes no contents. Some kernels refuse it.
+            unsafe { libc::madvise(self.start.with_addr(first).cast(), len, libc::MADV_HUGEPAGE) };
+        }
+    }
+
     /// # Safety
     ///
     /// XLA must still lend the buffer, and nothing may write to it while the slice lives.
@@ -134,6 +149,7 @@ impl XlaMemory {
         if written.windows(2).any(|pair| pair[1].start < pair[0].end) {
             return Err(invalid("two results of a collective share their memory"));
         }
+        self.results.iter().for_each(Place::ask_for_huge_pages);
         let copy_if_written = |place: &Place| {
             let read = place.addresses();
             let next = written.get(written.partition_point(|it| it.end <= read.start));
