@@ -41,9 +41,9 @@ def use_collectives(**settings):
     crossrep.jax.use_collectives(**settings)
 
 
-def start(**settings):
+def start():
     initialize()
-    use_collectives(**settings)
+    use_collectives()
 
 
 def store():
@@ -449,9 +449,9 @@ def late_call():
     assert_shards(run(jitted, placed), np.stack([x.sum(0)] * 2))
 
 
-def warmed_up_sum(**settings):
+def warmed_up_sum():
     """Returns a function that makes a sum and waits for it, which all processes have called once."""
-    start(**settings)
+    start()
     mesh = line()
     jitted, placed = summing(mesh), place(mesh, numbers(mesh.size, 3))
 
@@ -459,6 +459,7 @@ def warmed_up_sum(**settings):
         return np.asarray(jitted(placed).addressable_data(0))
 
     total()
+    store().wait_at_barrier("warm", 180_000)
     return total
 
 
@@ -489,7 +490,6 @@ def sum_with_timeout():
 
 def interrupted_sum():
     total = warmed_up_sum()
-    store().wait_at_barrier("warm", 180_000)
     if PROCESS == 1:
         hold()
         with pytest.raises(FAILURE, match="KeyboardInterrupt.*JAX process 0"):
@@ -548,7 +548,6 @@ def ragged_slice_out_of_range():
 
 def exception_in_process_1():
     total = warmed_up_sum()
-    store().wait_at_barrier("warm", 180_000)
     if PROCESS == 1:
         raise KeyError("no such data set")
     with pytest.raises(FAILURE, match="no such data set.*JAX process 1"):

@@ -14,6 +14,8 @@ def job(function, devices, **settings):
     """`devices` has the number of devices in each process."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         common = {"COORDINATOR": f"127.0.0.1:{free.getsockname()[1]}", "DEVICES": devices} | settings
+    # A busy machine must not look like a frozen process.
+    common["CROSSREP_HEARTBEAT_TIMEOUT"] = "5m"
     with started(function, [common | {"PROCESS": number} for number in range(len(devices))]) as processes:
         try:
             yield processes
@@ -79,7 +81,7 @@ def test_a_killed_process_is_named(devices):
 def test_a_late_process_is_named():
     with job(jax_job.sum_with_timeout, [1, 1]) as (waiting, _):
         message = waiting.expect("failed: (.*)\n")[1]
-        assert "did not make the call" in message and "of JAX process 1" in message
+        assert "timed out after 200ms" in message and "of JAX process 1" in message
 
 
 @pytest.mark.parametrize("devices", [[1, 1], [2, 2]], ids=str)

@@ -15,12 +15,19 @@ use crate::process::{CtrlCWatch, Interruption};
 /// The most ranks whose processes an error names.
 const RANKS_NAMED_MAX: usize = 8;
 
+/// What tells sub-groups apart. See [`Job::group`].
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct GroupKey {
+    mesh: i64,
+    device_ids: Vec<i64>,
+}
+
 /// One of this process's devices.
 pub(super) struct LocalDevice {
     /// JAX's `Device.id`.
     pub(super) id: i64,
-    /// The sub-groups so far, by their mesh and their devices' ids. Fields drop in order, and these must go first.
-    groups: Mutex<BTreeMap<(i64, Vec<i64>), Arc<UntypedGroup>>>,
+    /// The sub-groups so far. Fields drop in order, and these must go before `world`.
+    groups: Mutex<BTreeMap<GroupKey, Arc<UntypedGroup>>>,
     interruption: Arc<Interruption>,
     /// The device as a rank of the whole job. It makes no calls there.
     world: Arc<Communicator>,
@@ -66,9 +73,9 @@ impl Job {
     /// The sub-group of the devices with these ids, which is opened on first use.
     ///
     /// `mesh` stands for the set of all the program's devices. XLA runs programs on one set in the order of their
-    /// dispatch, but may overlap programs on different sets. So those must not share a sub-group's order of calls.
+    /// dispatch, but may reorder programs on different sets. So those must not share a sub-group, where their data could cross.
     pub(super) fn group(&self, device: &LocalDevice, ids: &[i64], mesh: i64) -> Result<Arc<UntypedGroup>> {
-        let key = (mesh, ids.to_vec());
+        let key = GroupKey { mesh, device_ids: ids.to_vec() };
         let mut groups = device.groups.lock();
         if let Some(group) = groups.get(&key) {
             return Ok(Arc::clone(group));
