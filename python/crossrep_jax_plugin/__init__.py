@@ -17,11 +17,13 @@ def _add_platform() -> None:
     register()
 
 
-def _set_up(backend: str, step: Callable[[], None]) -> None:
-    """If the step fails, the backend raises its exception. JAX would only log one from `initialize`, and go on."""
+def _set_up(backend: str, step: Callable[[], None], is_needed: bool = True) -> None:
+    """If a needed step fails, the backend raises its exception. JAX only logs one from `initialize`, and goes on."""
     try:
         step()
     except Exception as cause:
+        if not is_needed:
+            raise
         from jax.extend.backend import register_backend_factory
 
         def fail(cause: Exception = cause) -> Any:
@@ -33,7 +35,7 @@ def _set_up(backend: str, step: Callable[[], None]) -> None:
 def initialize() -> None:
     import jax
 
-    if os.environ.get("CROSSREP_REPLACE_GLOO", "").strip().lower() in ("1", "true"):
-        _set_up("cpu", _replace_gloo)
     if "crossrep" in (jax.config.values["jax_platforms"] or "").split(","):
         _set_up("crossrep", _add_platform)
+    if os.environ.get("CROSSREP_REPLACE_GLOO", "").strip().lower() in ("1", "true"):
+        _set_up("cpu", _replace_gloo, is_needed=jax.distributed.is_initialized())
