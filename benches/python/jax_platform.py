@@ -68,7 +68,9 @@ def measure(is_quick: bool) -> dict[str, tuple[float, float]]:
     tiny, rows = jax.jit(lambda x: x * 0.5 + 1), np.zeros(32, np.float32)
     figures["A tiny step in a chain"] = per_step(tiny, jax.device_put(rows), count)
     summed = jax.jit(lambda x: x * 0.5 + x.mean(), out_shardings=sharding)
-    figures["The same on both devices, with an all-reduce"] = per_step(summed, jax.device_put(rows, sharding), count)
+    figures["The same on both devices, with an all-reduce"] = per_step(
+        summed, jax.device_put(rows, sharding), count
+    )
     figures["A tiny step that is waited for"] = per_step(lambda x: tiny(x).block_until_ready(), rows, count)
     return figures
 

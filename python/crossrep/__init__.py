@@ -5,6 +5,8 @@ import pkgutil
 from ._buffer import Buffer
 from ._client import Client, Program
 from ._credentials import Credentials
+from ._elastic.arrays import Elastic
+from ._elastic.sampler import Sampler
 from ._errors import (
     AccessError,
     Error,
@@ -12,6 +14,7 @@ from ._errors import (
     InvalidArgumentError,
     MismatchError,
     PeerLostError,
+    StateLostError,
     TimeoutError,
 )
 from ._group import Changes, Epoch, Group, Pending, join
@@ -22,6 +25,7 @@ __all__ = [
     "Changes",
     "Client",
     "Credentials",
+    "Elastic",
     "Epoch",
     "Error",
     "ExpelledError",
@@ -31,6 +35,8 @@ __all__ = [
     "PeerLostError",
     "Pending",
     "Program",
+    "Sampler",
+    "StateLostError",
     "TimeoutError",
     "join",
 ]

@@ -38,6 +38,12 @@ class ExpelledError(Error):
     __module__ = "crossrep"
 
 
+class StateLostError(Error):
+    """No member of an elastic job has its state any more, and there is no checkpoint."""
+
+    __module__ = "crossrep"
+
+
 class AccessError(Error):
     """A token or a certificate is missing, is not trusted, or does not allow the call."""
 

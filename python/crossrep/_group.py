@@ -38,6 +38,8 @@ def join(
     data_ports: tuple[int, int] | None = None,
     credentials: Credentials | None = None,
     newcomer: bool = False,
+    min_size: int | None = None,
+    max_size: int | None = None,
 ) -> "Group":
     """Blocks until every rank of the group has joined.
 
@@ -46,8 +48,21 @@ def join(
     `timeout` is in seconds, for the group to form and for each call to wait with nothing moving.
     The rank listens on one of the `data_ports`, given as the first and the last.
     A `newcomer` waits for the next `reform` of a group that is running, and needs no `world_size` or `rank`.
+
+    With `min_size` the group is elastic, and every member joins in the same way. It enters the group at its next `reform`
+    if that runs, and otherwise founds it once so many wait. Past `max_size`, members wait as spares.
     """
-    if newcomer and name is not None:
+    if min_size is not None:
+        if name is None or (world_size, rank, newcomer) != (None, None, False):
+            raise InvalidArgumentError("min_size needs the group's name, and no world_size, rank or newcomer")
+        if not all(0 <= size < 1 << 32 for size in (min_size, max_size or 0)):
+            raise InvalidArgumentError(
+                f"min_size is {min_size} and max_size is {max_size}, which no group can have"
+            )
+    elif max_size is not None:
+        raise InvalidArgumentError("max_size needs min_size")
+    sizes = None if min_size is None else (min_size, max_size)
+    if (newcomer or sizes) and name is not None:
         world_size, rank = 1, None
     group = None if name is None or world_size is None else (name, world_size)
     if group is None and (name, world_size) != (None, None):
@@ -57,7 +72,7 @@ def join(
     if data_ports is not None and not all(0 < port < 1 << 16 for port in data_ports):
         raise InvalidArgumentError(f"data_ports is {data_ports}, but ports go from 1 to 65535")
     builder = _native.Builder(
-        group, rank, timeout, server, transport, bind, advertise, data_ports, credentials
+        group, rank, timeout, server, transport, bind, advertise, data_ports, credentials, sizes
     )
     return Group(builder.join(newcomer))
 
@@ -249,13 +264,14 @@ class Group:
         number, stayed, left, since, vote = self._native.epoch()
         return Epoch(number=number, stayed=stayed, left=left, since=since, vote=vote)
 
-    def reform(self, min_size: int = 1, *, accept_minority: bool = False) -> "Group":
+    def reform(self, min_size: int | None = None, *, accept_minority: bool = False) -> "Group":
         """Closes this group, broken or not, and returns one of its survivors and any newcomers.
 
+        It waits until they are `min_size`, which by default is that of `join`.
         It needs a majority of the members that have not exited, unless all who are there `accept_minority`.
         """
         try:
-            successor = Group(self._native.reform(max(min_size, 0), accept_minority))
+            successor = Group(self._native.reform(min_size and max(min_size, 0), accept_minority))
             self._latest[:], successor._latest = successor._latest, self._latest
             return successor
         finally:

@@ -191,7 +191,9 @@ class Binding:
         """Nests uploaded arguments. For one that the program does not use, its type stands in. A Ref stays as it is."""
         leaves, given = dict(enumerate(self._arguments)), jax.tree.leaves(call)
         for place, value in zip(self.kept, values):
-            leaves[place] = given[place] if isinstance(given[place], jax.Ref) else _as_typed(value, leaves[place])
+            leaves[place] = (
+                given[place] if isinstance(given[place], jax.Ref) else _as_typed(value, leaves[place])
+            )
         args, kwargs = jax.tree.unflatten(self.argument_tree, leaves.values())
         return (*args, *kwargs.values())
 

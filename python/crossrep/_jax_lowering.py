@@ -18,7 +18,9 @@ _thread = threading.local()
 def _only_for_crossrep(name: str, rule: Any) -> Any:
     def lower(*arguments: Any, **named: Any) -> Any:
         if not getattr(_thread, "is_for_crossrep", False):
-            raise NotImplementedError(f"MLIR translation rule for primitive '{name}' not found for platform cpu")
+            raise NotImplementedError(
+                f"MLIR translation rule for primitive '{name}' not found for platform cpu"
+            )
         return rule(*arguments, **named)
 
     return lower

@@ -48,7 +48,9 @@ def partition(code: bytes, options: Any) -> bytes:
 
     shape = (options.num_replicas, options.num_partitions)
     compiler = compiler_for(shape[0] * shape[1])
-    options.device_assignment = xla_client.DeviceAssignment.create(np.arange(shape[0] * shape[1]).reshape(shape))
+    options.device_assignment = xla_client.DeviceAssignment.create(
+        np.arange(shape[0] * shape[1]).reshape(shape)
+    )
     options.env_option_overrides = [("xla_enable_hlo_passes_only", _PASSES)]
     # The hook sees what other threads compile too, and knows this module by a mark in its name.
     mark = secrets.token_hex(6)

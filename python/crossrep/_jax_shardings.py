@@ -51,7 +51,11 @@ def _on_finest_mesh(cuts: Cuts) -> Cuts:
 def shardings_of(buffers: Sequence[Buffer]) -> dict[int, jax.sharding.Sharding]:
     """For the `id` of each buffer that is spread over several devices, its sharding. They are all on one mesh."""
     tilings = [(buffer, buffer._native.tiling()) for buffer in buffers]
-    spread = [(buffer, tiling[0], _on_finest_mesh(tiling[1])) for buffer, tiling in tilings if tiling and tiling[0] > 1]
+    spread = [
+        (buffer, tiling[0], _on_finest_mesh(tiling[1]))
+        for buffer, tiling in tilings
+        if tiling and tiling[0] > 1
+    ]
     if not spread:
         return {}
     _, count, (sizes, _) = max(spread, key=lambda it: (bool(it[2][0]), math.prod(it[0].shape)))

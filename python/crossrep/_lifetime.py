@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing import util
 
 from . import _native
@@ -13,19 +13,19 @@ def reason_of(exception: BaseException) -> str:
     return f"{type(exception).__name__}: {exception}".rstrip(": ")
 
 
-def fatal_exceptions() -> list[BaseException]:
-    """The exceptions that may be ending this process."""
+def fatal_exceptions(older: Sequence[BaseException] = ()) -> list[BaseException]:
+    """The exceptions that may be ending this process, except the `older` ones."""
     # A child of `multiprocessing` is still handling its fatal exception. Any other process has already printed it, but a
     # notebook or a prompt goes on after that.
     printed = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    return [it for it in (sys.exc_info()[1], printed) if it is not None and not isinstance(it, SystemExit)]
+    raised = [it for it in (sys.exc_info()[1], printed) if it is not None and not isinstance(it, SystemExit)]
+    return [it for it in raised if not any(it is old for old in older)]
 
 
 def _reason_to_abort(rank: _native.Rank, older: list[BaseException]) -> str | None:
     """At exit, returns why the rank must break its group, or None if it can close normally."""
-    for exception in fatal_exceptions():
-        if not any(exception is old for old in older):
-            return reason_of(exception)
+    if raised := fatal_exceptions(older):
+        return reason_of(raised[0])
     return "it exited with a call unfinished" if rank.is_busy() else None
 
 

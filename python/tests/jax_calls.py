@@ -155,7 +155,7 @@ def as_function(call):
 
     def function(named):
         results = eval(call, {"jnp": jnp, "lax": lax, "scipy": scipy, "random": random, "np": np} | named)
-        is_key = lambda array: jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)  # noqa: E731
+        is_key = lambda array: jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
         return [random.key_data(array) if is_key(array) else array for array in jax.tree.leaves(results)]
 
     return function

@@ -33,13 +33,17 @@ def test_arrays_move_between_any_shardings(rows):
     given = np.random.default_rng(0).normal(size=(8, 2 * rows)).astype(np.float32).T[::-2]
     pair = jax.NamedSharding(Mesh(np.array(jax.devices()[1:3]), ("i",)), jax.P(None, "i"))
     array = jnp.asarray(given)
-    for number, place in enumerate([on_grid("a", "b"), on_grid(), pair, jax.devices()[3], on_grid(("b", "a"))]):
+    for number, place in enumerate(
+        [on_grid("a", "b"), on_grid(), pair, jax.devices()[3], on_grid(("b", "a"))]
+    ):
         array = jax.device_put(array, place) * 2
         assert_array_equal(array, given * 2 ** (number + 1))
         assert_array_equal(jax.device_put(given, place), given)
 
 
-@pytest.mark.parametrize("dtype", ["bool", "int4", "uint8", "bfloat16", "float8_e4m3fn", "float4_e2m1fn", "complex64"])
+@pytest.mark.parametrize(
+    "dtype", ["bool", "int4", "uint8", "bfloat16", "float8_e4m3fn", "float4_e2m1fn", "complex64"]
+)
 def test_every_kind_of_element_goes_there_and_back(dtype):
     given = np.float32([[0, 1, 3], [2, 0, 1]]).astype(getattr(jnp, dtype))
     assert_array_equal(np.asarray(jnp.tile(jnp.asarray(given), (1, 9))), np.tile(given, (1, 9)), strict=True)
@@ -60,7 +64,9 @@ def test_jit_takes_and_gives_shardings():
 def test_shards_of_different_programs_make_one_array():
     rows = jax.NamedSharding(Mesh(np.array(jax.devices()), ("i",)), jax.P("i"))
     first, second = jax.device_put(X, rows) + 0, jax.device_put(X, rows) * -1
-    shards = [each.addressable_shards[number].data for number, each in enumerate([first, second, second, first])]
+    shards = [
+        each.addressable_shards[number].data for number, each in enumerate([first, second, second, first])
+    ]
     mixed = jax.make_array_from_single_device_arrays(X.shape, rows, shards)
     assert_array_equal(mixed + 1, X * np.repeat([1, -1, -1, 1], 2)[:, None] + 1)
 
@@ -130,11 +136,13 @@ def test_a_callback_can_give_results():
     rows = jax.device_put(X, on_grid("a", "b"))
     for given in [X, rows]:
         assert_array_equal(jax.jit(lambda x: jnp.multiply(*flip(x + 1)))(given), 7 * (X[:, ::-1] + 1))
-    each = jax.shard_map(lambda x: flip(x)[0], mesh=GRID, in_specs=jax.P("a", "b"), out_specs=jax.P("a", "b"), check_vma=False)
+    each = jax.shard_map(
+        lambda x: flip(x)[0], mesh=GRID, in_specs=jax.P("a", "b"), out_specs=jax.P("a", "b"), check_vma=False
+    )
     assert_array_equal(jax.jit(each)(rows), X[:, [3, 2, 1, 0, 7, 6, 5, 4]])
 
     numbers = iter(np.arange(100, dtype=np.int32))
-    add_next = lambda _, total: 2 * total + io_callback(lambda: next(numbers), total, ordered=True)  # noqa: E731
+    add_next = lambda _, total: 2 * total + io_callback(lambda: next(numbers), total, ordered=True)
     assert lax.fori_loop(0, 4, add_next, jnp.int32(0)) == 0 * 8 + 1 * 4 + 2 * 2 + 3
 
 
@@ -152,7 +160,9 @@ def test_a_failure_reaches_only_what_depends_on_it():
 
 
 def test_what_cannot_run_is_refused_in_crossreps_words():
-    with pytest.raises(jax.errors.JaxRuntimeError, match=r'custom call "my_kernel".*jax_platform_cases.py:\d+'):
+    with pytest.raises(
+        jax.errors.JaxRuntimeError, match=r'custom call "my_kernel".*jax_platform_cases.py:\d+'
+    ):
         jax.ffi.ffi_call("my_kernel", jax.ShapeDtypeStruct(X.shape, X.dtype))(X)
     with pytest.raises(jax.errors.JaxRuntimeError, match="RESOURCE_EXHAUSTED: crossrep: .*would not fit"):
         jnp.arange(1 << 30, dtype=jnp.uint32)[:, None].repeat(64, 1).block_until_ready()

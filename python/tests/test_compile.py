@@ -45,7 +45,10 @@ def test_refs_get_their_new_values(client):
 def test_pbroadcast_runs_on_crossrep_and_stays_refused_on_the_cpu(client):
     def broadcast():
         second = jax.shard_map(
-            lambda x: lax.pbroadcast(x, ("data",), 1), mesh=GRID, in_specs=jax.P("data"), out_specs=jax.P("data")
+            lambda x: lax.pbroadcast(x, ("data",), 1),
+            mesh=GRID,
+            in_specs=jax.P("data"),
+            out_specs=jax.P("data"),
         )
         return jax.jit(second)
 
@@ -56,9 +59,13 @@ def test_pbroadcast_runs_on_crossrep_and_stays_refused_on_the_cpu(client):
 
 def test_a_function_with_no_shardings_runs_where_its_resident_arguments_are(client):
     shardings = [on_grid("data", "model"), on_grid(None, ("data", "model")), on_grid("model"), on_grid()]
-    weights = client.compile(jax.jit(lambda x: [x, 2 * x, 3 * x, 4 * x], out_shardings=shardings), X).resident(X)
+    weights = client.compile(
+        jax.jit(lambda x: [x, 2 * x, 3 * x, 4 * x], out_shardings=shardings), X
+    ).resident(X)
     for some in [weights, weights[1:2], weights[3:]]:
-        program = client.compile(lambda arrays, scale: sum(array.sum() for array in arrays) * scale, some, 1.0)
+        program = client.compile(
+            lambda arrays, scale: sum(array.sum() for array in arrays) * scale, some, 1.0
+        )
         assert program(some, 2.0) == 2 * sum(np.asarray(array).sum() for array in some)
     doubled = client.compile(lambda array: 2 * array, weights[0]).resident(weights[0])
     assert doubled._native.tiling() == weights[0]._native.tiling()

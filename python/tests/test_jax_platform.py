@@ -20,11 +20,19 @@ class Pool:
         self.stack, self.timeout = stack, heartbeat_timeout
         self.serve("127.0.0.1:0")
         command = [CROSSREP, "worker", f"--server={self.url}", f"--slots={slots}", "--memory=1GiB"]
-        self.workers = [stack.enter_context(Process([*command, f"--name=w{number}"])) for number in range(workers)]
+        self.workers = [
+            stack.enter_context(Process([*command, f"--name=w{number}"])) for number in range(workers)
+        ]
         wait_for(lambda: len(self.status().get("workers", [])) == workers)
 
     def serve(self, address):
-        command = [CROSSREP, "serve", f"--listen={address}", "--workers=0", f"--heartbeat-timeout={self.timeout}"]
+        command = [
+            CROSSREP,
+            "serve",
+            f"--listen={address}",
+            "--workers=0",
+            f"--heartbeat-timeout={self.timeout}",
+        ]
         self.coordinator = self.stack.enter_context(Process(command))
         self.url = self.coordinator.expect(r"listening on (\S+)\n")[1]
 
@@ -114,9 +122,21 @@ def uses_a_jax_without_a_hook():
 
 def test_a_start_that_cannot_work_says_why(pool):
     for function, settings, cause in [
-        (uses_a_jax_without_a_hook, {}, "has no jax._src.compiler.backend_compile_and_load.*work with JAX 0.10.2 and"),
-        (uses_jax, {"CROSSREP_JAX_DEVICES": "four"}, "CROSSREP_JAX_DEVICES is 'four', but must be a whole number"),
-        (uses_jax, {"CROSSREP_JAX_DEVICES": 17}, "cannot lease 17 devices: the pool of 2 workers has 4 slots"),
+        (
+            uses_a_jax_without_a_hook,
+            {},
+            "has no jax._src.compiler.backend_compile_and_load.*work with JAX 0.10.2 and",
+        ),
+        (
+            uses_jax,
+            {"CROSSREP_JAX_DEVICES": "four"},
+            "CROSSREP_JAX_DEVICES is 'four', but must be a whole number",
+        ),
+        (
+            uses_jax,
+            {"CROSSREP_JAX_DEVICES": 17},
+            "cannot lease 17 devices: the pool of 2 workers has 4 slots",
+        ),
     ]:
         with Process(calling(function), **pool.settings(**settings)) as process:
             assert re.search(cause, process.finish(1))

@@ -29,7 +29,9 @@ def convert(code: bytes, encoded_options: bytes, host_callbacks: Sequence[Any]) 
     assignment = options.device_assignment.serialize()
     module = _jax_partition.partition(code, options) if partitions > 1 else _stablehlo.to_hlo(code)
     callbacks = HostCallbacks(host_callbacks)
-    graph = _native.Graph.from_hlo_proto(module, callbacks.failures, can_answer=True).with_counts(replicas, partitions)
+    graph = _native.Graph.from_hlo_proto(module, callbacks.failures, can_answer=True).with_counts(
+        replicas, partitions
+    )
     fingerprint = hashlib.sha256(code + encoded_options).hexdigest()
     name = xla_client.XlaComputation(module).name()
     return Converted(name, graph, module, callbacks.functions, assignment, fingerprint)

@@ -45,11 +45,16 @@ def create(options: Any) -> Calls:
     _holders.install()
     _ddp.install()
     _signals.install()
+    _flight_recorder.install()
+    if getattr(options, "enable_reconfigure", False):
+        from ._reconfigurable import Reconfigurable
+
+        _refuse_to_drop(others, "PyTorch can reconfigure only a group with one backend")
+        return Reconfigurable(settings)
     if _backend.is_supported():
         custom = dist.ProcessGroup.BackendType.CUSTOM
         of_same_type = {name for name in others if dist.Backend.backend_type_map.get(name, custom) == custom}
         _refuse_to_drop(of_same_type, "PyTorch keeps only one custom backend in a group")
-        _flight_recorder.install()
         return _backend.Backend(settings)
 
     from ._adapter import ProcessGroup

@@ -15,16 +15,20 @@ backend_name = contextvars.ContextVar("backend_name", default="crossrep")
 
 @functools.cache
 def install() -> None:
-    # Where Gloo feeds its recorder itself, PyTorch records nothing under that name.
-    if "gloo" in getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", {"gloo"}):
+    original = getattr(c10d, "_maybe_attach_flight_recorder", None)
+    if original is None:
         return
-    original = c10d._maybe_attach_flight_recorder
+    # Where Gloo feeds its recorder itself, PyTorch records nothing under that name.
+    name = "crossrep" if "gloo" in getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", {"gloo"}) else "gloo"
 
     @functools.wraps(original)
-    def attach(*arguments: Any, **named: Any) -> None:
-        earlier = backend_name.set("gloo")
+    def attach(group: Any, *arguments: Any, **named: Any) -> None:
+        # The recorder needs a backend behind the group.
+        if not getattr(group, "passes_dispatcher", True):
+            return
+        earlier = backend_name.set(name)
         try:
-            original(*arguments, **named)
+            original(group, *arguments, **named)
         finally:
             backend_name.reset(earlier)
 

@@ -22,7 +22,7 @@ from ._tensors import without_modes
 from ._work import PendingWork, Work
 
 # How long a group waits for its peers as it is destroyed, if only sends are left or an exception is being handled.
-_HASTY_CLOSE = timedelta(seconds=5)
+HASTY_CLOSE = timedelta(seconds=5)
 
 # An error may pass `Rank.explain` several times on its way out.
 _explained: weakref.WeakSet[Error] = weakref.WeakSet()
@@ -155,13 +155,13 @@ class Rank:
         with contextlib.suppress(Error):
             self.native.withdraw_receives()
             if exception := sys.exc_info()[1]:
-                self.native.set_timeout(min(self.timeout, _HASTY_CLOSE).total_seconds())
+                self.native.set_timeout(min(self.timeout, HASTY_CLOSE).total_seconds())
                 if self.native.is_busy():
                     self.native.abort(_lifetime.reason_of(exception))
             elif self.native.is_busy():
                 if after_collectives := self.native.spawn(lambda: None):
                     after_collectives.wait()
-                self.native.set_timeout(min(self.timeout, _HASTY_CLOSE).total_seconds())
+                self.native.set_timeout(min(self.timeout, HASTY_CLOSE).total_seconds())
         try:
             self.close()
         except Error as error:

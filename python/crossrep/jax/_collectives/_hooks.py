@@ -10,29 +10,28 @@ from typing import Any
 import jax
 import numpy as np
 
+from ... import _jax_hooks
 from ..._errors import Error
 
-KNOWN_VERSIONS = "0.10.2 and 0.12.2"
-
-# Each is a module and a path of attributes.
+_PURPOSE = "the collectives of several processes"
 _NEEDED = [
-    ("jax._src.cache_key", "get"),
-    ("jax._src.distributed", "global_state.client"),
-    ("jax._src.distributed", "global_state.coordinator_address"),
-    ("jax._src.interpreters.mlir", "register_lowering"),
-    ("jax._src.lax.parallel", "pbroadcast_p"),
-    ("jax._src.lax.parallel", "_pbroadcast_lowering"),
-    ("jax._src.xla_bridge", "_backend_factories"),
-    ("jax._src.xla_bridge", "_backends"),
-    ("jax._src.xla_transform", "PipelineStage.PRE_SCHEDULER"),
-    ("jaxlib._jax", "Client.compile_and_load"),
-    ("jaxlib._jax", "Client.live_executables"),
-    ("jaxlib._jax", "DistributedRuntimeClient.key_value_dir_get_bytes"),
-    ("jaxlib._jax", "DistributedRuntimeClient.key_value_set_bytes"),
-    ("jaxlib._xla", "register_xla_transform"),
-    ("jaxlib.xla_client", "CompileOptions"),
-    ("jaxlib.xla_client", "DeviceAssignment.serialize"),
-    ("jaxlib.xla_client", "DeviceList"),
+    "jax._src.cache_key:get",
+    "jax._src.distributed:global_state.client",
+    "jax._src.distributed:global_state.coordinator_address",
+    "jax._src.interpreters.mlir:register_lowering",
+    "jax._src.lax.parallel:pbroadcast_p",
+    "jax._src.lax.parallel:_pbroadcast_lowering",
+    "jax._src.xla_bridge:_backend_factories",
+    "jax._src.xla_bridge:_backends",
+    "jax._src.xla_transform:PipelineStage.PRE_SCHEDULER",
+    "jaxlib._jax:Client.compile_and_load",
+    "jaxlib._jax:Client.live_executables",
+    "jaxlib._jax:DistributedRuntimeClient.key_value_dir_get_bytes",
+    "jaxlib._jax:DistributedRuntimeClient.key_value_set_bytes",
+    "jaxlib._xla:register_xla_transform",
+    "jaxlib.xla_client:CompileOptions",
+    "jaxlib.xla_client:DeviceAssignment.serialize",
+    "jaxlib.xla_client:DeviceList",
 ]
 
 
@@ -40,23 +39,16 @@ def _module(name: str) -> Any:
     return importlib.import_module(name)
 
 
-def unsupported(problem: str) -> Error:
+def unsupported(fact: str) -> Error:
     """The error for a JAX that differs from those that are known."""
-    return Error(
-        f"crossrep's collectives do not work with JAX {jax.__version__}: {problem}. "
-        f"They are known to work with JAX {KNOWN_VERSIONS}"
-    )
+    return _jax_hooks.unknown_version(fact, _PURPOSE)
 
 
 def check() -> None:
     """Fails if this JAX lacks a hook."""
-    for module, path in _NEEDED:
-        try:
-            functools.reduce(getattr, path.split("."), _module(module))
-        except (ImportError, AttributeError):
-            raise unsupported(f"it has no {module}.{path}") from None
+    _jax_hooks.require(_PURPOSE, _NEEDED)
     if "compile_options" not in inspect.signature(_module("jax._src.cache_key").get).parameters:
-        raise unsupported("jax._src.cache_key.get takes no compile_options")
+        raise unsupported("has no compile_options in jax._src.cache_key.get")
 
 
 def distributed_state() -> Any | None:
@@ -114,7 +106,7 @@ def attach_to_compiler(
     try:
         jax.ffi.register_ffi_target(target, handler, platform="cpu")
     except jax.errors.JaxRuntimeError as cause:
-        raise unsupported(f"it refuses the handler ({cause})") from None
+        raise unsupported(f"refuses the handler ({cause})") from None
     _extend_cache_key(addition_to_cache_key)
     # The public function for this would ask for the backends, which may be locked.
     stage = _module("jax._src.xla_transform").PipelineStage.PRE_SCHEDULER.value

@@ -36,7 +36,7 @@ class Job:
         """Leaves the job. If an exception is ending the process, that breaks the job, and the peers get its text."""
         if os.getpid() != self._process_id:
             return
-        raised = [it for it in fatal_exceptions() if not any(it is old for old in self._older_exceptions)]
+        raised = fatal_exceptions(self._older_exceptions)
         is_explained = bool(raised) or self._native.has_failed()
         try:
             if raised:

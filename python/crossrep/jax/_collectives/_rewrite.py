@@ -68,7 +68,7 @@ class _Placement:
     def __init__(self, module: Module) -> None:
         devices = module.devices()
         if not devices:
-            raise _hooks.unsupported(f"it does not say which devices run {module.name}")
+            raise _hooks.unsupported(f"does not say which devices run {module.name}")
         self._replicas, self._partitions = len(devices), len(devices[0])
         self._ids = [device for replica in devices for device in replica]
         digest = hashlib.sha256(str(sorted(self._ids)).encode()).digest()
@@ -212,7 +212,7 @@ class _ComputationRewrite:
                 ends = [pair.integer(end) for pair in pairs for end in (PairField.SOURCE, PairField.TARGET)]
                 return {"op": "collective-permute", "pairs": ends}
         raise _hooks.unsupported(
-            f"{self._where(collective)} is a form of {collective.opcode} that is not known"
+            f"has a form of {collective.opcode} that is not known, in {self._where(collective)}"
         )
 
     def _check_layouts(
@@ -225,7 +225,7 @@ class _ComputationRewrite:
             pairs = list(zip(operands, shapes))
             dimension = next(iter(collective.message.integers(InstructionField.DIMENSIONS)), -1)
         if not all(_has_flat_blocks(operand.shape, shape, dimension) for operand, shape in pairs):
-            raise _hooks.unsupported(f"{self._where(collective)} has a layout that is not known")
+            raise _hooks.unsupported(f"gives {self._where(collective)} a layout that is not known")
 
     def _common_size(self, collective: Instruction, groups: list[list[int]]) -> int:
         if len(set(map(len, groups))) > 1:

@@ -1,0 +1,291 @@
+"""The loop of an elastic job, and its commits.
+
+A step ends with a vote, which passes only if every member has all that it needs to apply the step. Members come and go only
+between steps, or by a failure. After either, they share the state before the next step.
+"""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing import util
+from types import TracebackType
+from typing import Any, TypeVar
+
+from .._errors import Error, InvalidArgumentError, TimeoutError
+from .._group import Group, Wire, join
+from . import sharing, snapshot
+from .checkpoints import Checkpoints
+from .membership import LOSSES, Membership
+from .part import Part
+from .sampler import Sampler
+from .sigterm import Sigterm
+
+_log = logging.getLogger("crossrep")
+# The seconds between two looks for newcomers, while the job has too few members.
+_IDLE_PAUSE = 0.02
+
+Self = TypeVar("Self", bound="Job")
+T = TypeVar("T")
+
+
+class Job:
+    """One member of a job that goes on through lost and new members. Every member runs the same script.
+
+    `state` is a dict of all that a newcomer needs: arrays, numbers, containers of those, and objects with `state_dict`.
+    The job takes steps while it has at least `min_size` members, and further ones than `max_size` wait as spares.
+    `checkpoint` is a folder, which gets the state every `checkpoint_every` seconds, for when all members are lost.
+    With neither that nor a member that has the state, the job raises `StateLostError`, unless it may `start_over`.
+    `timeout` is in seconds, for enough members to come and for each call in a step. It and the other options are `join`'s.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        state: dict[Any, Any],
+        *,
+        min_size: int = 1,
+        max_size: int | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_every: float = 300,
+        start_over: bool = False,
+        accept_minority: bool = True,
+        timeout: float = 600,
+        **options: Any,
+    ) -> None:
+        if not isinstance(state, dict):
+            raise InvalidArgumentError(f"state is a {type(state).__name__}, but must be a dict")
+        self.state = state
+        self._min_size, self._timeout, self._may_start_over = min_size, timeout, start_over
+        # The state of the job's own parts, such as a sampler.
+        self._extras: dict[str, Any] = {}
+        checkpoints = None if checkpoint is None else Checkpoints(checkpoint)
+        self._replica = sharing.Replica(name, {"state": state, "parts": self._extras}, checkpoints)
+        self._checkpoint_every, self._saved_at, self._saved_step = checkpoint_every, time.monotonic(), 0
+        self._membership = membership = Membership(
+            name,
+            lambda: join(name, min_size=min_size, max_size=max_size, timeout=timeout, **options),
+            accept_minority,
+        )
+        self._sigterm = Sigterm(lambda: membership.group is not None)
+        self._parts: list[Part] = []
+        # This member's rank and the number of members, as they were when the latest step began.
+        self._place: tuple[int, int] | None = None
+        self._is_in_step = False
+        # Why the present step cannot be committed, if a call in it has failed.
+        self._failure: Error | None = None
+        # It runs before the group's own finalizer.
+        self._end = util.Finalize(self, membership.end, exitpriority=1)
+
+    @property
+    def group(self) -> Group:
+        """The present epoch. The member joins when this is first needed."""
+        if self._membership.group:
+            return self._membership.group
+        if not self._end.still_active():
+            raise InvalidArgumentError("the job has been closed")
+        group = self._membership.join()
+        is_fresh = group.epoch.number == 0 and not group._native.follows_lost_job()
+        self._replica.begin_membership(is_fresh, self._may_start_over)
+        return group
+
+    @property
+    def rank(self) -> int:
+        """It changes only as a step begins, and so does `world_size`."""
+        return self._place[0] if self._place else self.group.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._place[1] if self._place else self.group.world_size
+
+    @property
+    def step(self) -> int:
+        """How many steps have been committed."""
+        return self._replica.step
+
+    def steps(self, count: int | None = None, *, until: Callable[[], bool] | None = None) -> Iterator[int]:
+        """Gives each step's number, until `count` are committed or `until` says so. A step that failed comes again.
+
+        Before each step it takes in newcomers and gives them the state. `until` must depend on nothing but the state.
+        After SIGTERM or `leave`, the member leaves at that point, and raises `SystemExit(0)`.
+        """
+
+        def is_done() -> bool:
+            return count is not None and self.step >= count or until is not None and bool(until())
+
+        # A state that cannot be sent is refused before any other member depends on this one.
+        if not self._replica.has_been_holder:
+            self._replica.take()
+        self._membership.has_finished = False
+        with self._sigterm.held():
+            try:
+                while self._prepare(is_done):
+                    self._is_in_step, self._failure = True, None
+                    for part in self._parts:
+                        part.begin()
+                    yield self.step
+                    if self._is_in_step:
+                        raise InvalidArgumentError(f"step {self.step} ended without a call to commit")
+            except Exception as cause:
+                self._membership.leave(cause)
+                self._end.cancel()
+                raise
+            finally:
+                if self._is_in_step:
+                    self._end_step(False)
+        self._membership.has_finished = True
+
+    def commit(self) -> bool:
+        """Whether the step counts. Every member gets the same answer, and must then apply the step or not."""
+        self._place_in_step()
+        for part in self._parts:
+            self._attempt(part.exchange)
+        is_committed = bool(self._attempt(Group.agree))
+        if self._failure:
+            is_committed = self._membership.reform(self._failure)
+        self._end_step(is_committed)
+        return is_committed
+
+    def average(self, value: T, *, wire: Wire | None = None) -> T:
+        """The mean of the members' values. If a member is lost, it is this member's own, and the step will not commit."""
+        self._place_in_step()
+        mean = self._attempt(lambda group: self._mean(group, value, wire))
+        return value if mean is None else mean
+
+    def sampler(self, size: int, batch_size: int, *, seed: int | None = 0) -> Sampler:
+        """Deals out `size` examples, `batch_size` to each member at a time. With a `seed` of None it keeps their order."""
+        sampler = Sampler(size, batch_size, seed, self._place_in_step)
+        self._add(sampler, "sampler", sampler)
+        return sampler
+
+    def leave(self) -> None:
+        """Does what SIGTERM does. Any thread may call it."""
+        self._sigterm.is_pending = True
+
+    def close(self) -> None:
+        """Leaves the group, as the end of the process would. If the last loop ran to its end, the spares exit too."""
+        self._end()
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        exception: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._end.cancel()
+        self._membership.end(None if isinstance(exception, SystemExit) and not exception.code else exception)
+
+    @staticmethod
+    def load_checkpoint(folder: str | os.PathLike[str], state: dict[Any, Any]) -> int:
+        """Loads the latest checkpoint's entries that `state` has, with no job. Returns its step."""
+        return snapshot.restore(Checkpoints(folder).read_latest(), {"state": state}, may_be_partial=True)
+
+    def _mean(self, group: Group, value: T, wire: Wire | None) -> T:
+        mean: T = group.all_reduce(value, "mean", wire=wire)
+        return mean
+
+    def _add(self, part: Part, kind: str, state: Any = None) -> None:
+        """Adds a part to every step. Newcomers get its `state`, if it has one."""
+        if self._is_in_step or state is not None and self._replica.has_been_holder:
+            raise InvalidArgumentError(f"make the job's {kind} before its first step")
+        self._parts.append(part)
+        if state is not None:
+            self._extras[f"{kind} {len(self._extras)}"] = state
+
+    def _place_in_step(self) -> tuple[int, int]:
+        if not (self._is_in_step and self._place):
+            raise InvalidArgumentError("this belongs in a step of job.steps(), before its commit")
+        return self._place
+
+    def _attempt(self, calls: Callable[[Group], T]) -> T | None:
+        """Makes calls of the present step, unless it has failed. A loss fails the step, and raises nothing."""
+        try:
+            return None if self._failure else calls(self.group)
+        except LOSSES as error:
+            self._failure = error
+            return None
+
+    def _end_step(self, is_committed: bool) -> None:
+        self._is_in_step = False
+        for part in self._parts:
+            part.end(is_committed)
+        if is_committed:
+            self._replica.step += 1
+            self._membership.note_commit()
+
+    def _prepare(self, is_done: Callable[[], bool]) -> bool:
+        """Does all that comes between two steps. Returns whether there is another."""
+        deadline = None
+        while True:
+            if self._sigterm.is_pending and not self._membership.group:
+                self._sigterm.exit()
+            group = self.group
+            try:
+                is_settled, failure = self._settle(group, is_done), None
+            except LOSSES as error:
+                is_settled, failure = False, error
+            if failure and not self._replica.is_holder and self._replica.stance != sharing.MAY_START:
+                self._membership.step_aside(failure)
+                continue
+            if not is_settled:
+                self._membership.reform(failure)
+                continue
+            self._place = group.rank, group.world_size
+            if is_done():
+                self._save(group)
+                return False
+            if group.world_size >= self._min_size:
+                return True
+            if deadline is None:
+                _log.warning(
+                    "job %r has %d of the %d members that it needs",
+                    self._replica.name,
+                    group.world_size,
+                    self._min_size,
+                )
+                self._save(group)
+                deadline = time.monotonic() + self._timeout
+            if time.monotonic() > deadline:
+                raise TimeoutError(
+                    f"job {self._replica.name!r} has had fewer than its {self._min_size} members for {self._timeout:g} s"
+                )
+            time.sleep(_IDLE_PAUSE)
+
+    def _settle(self, group: Group, is_done: Callable[[], bool]) -> bool:
+        """Meets the other members. Returns whether they stay as they are, each with the state."""
+        if self._membership.is_new_epoch:
+            # A member may still be busy with its last step, and only this call waits for that with no timeout.
+            group.changes()
+            sharing.share(group, self._replica)
+            self._membership.is_new_epoch = False
+            if self.step:
+                self._membership.note_work()
+        if time.monotonic() - self._saved_at >= self._checkpoint_every:
+            self._save(group)
+        is_leaving = self._sigterm.is_pending and not is_done()
+        newcomers, leaving = group._native.changes(is_leaving)
+        do_all_leave = len(leaving) == group.world_size
+        # The last members first hand the state to those that wait.
+        if is_leaving and not (do_all_leave and newcomers):
+            if do_all_leave:
+                self._save(group)
+            self._membership.leave()
+            self._sigterm.exit()
+        return not (newcomers or leaving)
+
+    def _save(self, group: Group) -> None:
+        """Writes a checkpoint on rank 0. If that fails, the training is still worth going on with."""
+        checkpoints = self._replica.checkpoints
+        if not checkpoints or group.rank != 0 or self._saved_step == self.step:
+            return
+        try:
+            checkpoints.write(self.step, self._replica.take())
+            self._saved_step = self.step
+        except OSError as cause:
+            _log.error(
+                "job %r cannot write a checkpoint to %s: %s", self._replica.name, checkpoints.folder, cause
+            )
+        self._saved_at = time.monotonic()

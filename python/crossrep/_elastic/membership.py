@@ -1,0 +1,104 @@
+"""A member's place in its job's group, through all epochs."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+
+from .. import _lifetime
+from .._errors import Error, ExpelledError, PeerLostError, TimeoutError
+from .._group import Group
+
+_log = logging.getLogger("crossrep")
+
+# The failures after which a job goes on. Any other is a fault in the script, which would only come again.
+LOSSES = (PeerLostError, TimeoutError, ExpelledError)
+# A member gives up after so many failures in a row that were not mended by leaving another member out.
+_FAILURES_MAX = 10
+
+
+class Membership:
+    def __init__(self, name: str, join: Callable[[], Group], accepts_minority: bool) -> None:
+        self.name, self._join, self._accepts_minority = name, join, accepts_minority
+        # None before the member has joined, and after it has been left out.
+        self.group: Group | None = None
+        # Whether the members of this epoch have yet to share the state.
+        self.is_new_epoch = False
+        self.has_finished = False
+        self._failures = 0
+        self._has_reported_work = False
+        self._older_exceptions = _lifetime.fatal_exceptions()
+
+    def join(self) -> Group:
+        try:
+            return self._enter(self._join())
+        except ExpelledError:
+            _log.warning("job %r has finished without this member, which therefore exits", self.name)
+            raise SystemExit(0) from None
+
+    def _enter(self, group: Group) -> Group:
+        self.group, self.is_new_epoch, self._has_reported_work = group, True, False
+        _log.info(
+            "job %r: rank %d of %d in epoch %d", self.name, group.rank, group.world_size, group.epoch.number
+        )
+        return group
+
+    def reform(self, failure: Error | None = None) -> bool:
+        """Goes on to the next epoch. Returns whether a vote that failed on this member has passed."""
+        assert self.group
+        if failure:
+            _log.warning("job %r goes on after a failure: %s", self.name, failure)
+        try:
+            # The job waits for its least size only afterwards, so that the outcome of the vote is known at once.
+            epoch = self._enter(self.group.reform(1, accept_minority=self._accepts_minority)).epoch
+        except ExpelledError:
+            _log.warning("job %r went on without this member, which joins again", self.name)
+            self.group, epoch = None, None
+        except BaseException:
+            self.group = None
+            raise
+        if failure and not (epoch and epoch.left):
+            self._count(failure)
+        return bool(epoch and epoch.vote)
+
+    def step_aside(self, failure: Error) -> None:
+        """Leaves a broken group, to join it again. A member with no state must not go on in place of those that have it."""
+        _log.warning(
+            "job %r failed before this member had its state, so it joins again: %s", self.name, failure
+        )
+        self.leave()
+        self._count(failure)
+
+    def _count(self, failure: Error) -> None:
+        self._failures += 1
+        if self._failures >= _FAILURES_MAX:
+            raise type(failure)(
+                f"job {self.name!r} failed {_FAILURES_MAX} times in a row: {failure}", failure.ranks
+            )
+
+    def note_commit(self) -> None:
+        self._failures = 0
+        self.note_work()
+
+    def note_work(self) -> None:
+        """Tells the coordinator that the job has something to lose."""
+        if self.group and not self._has_reported_work:
+            self.group._native.report_job("running")
+            self._has_reported_work = True
+
+    def leave(self, cause: BaseException | None = None) -> None:
+        """Leaves a job that is not over."""
+        group, self.group = self.group, None
+        if group:
+            if cause:
+                group.abort(_lifetime.reason_of(cause))
+            with contextlib.suppress(Error):
+                group.close()
+
+    def end(self, exception: BaseException | None = None) -> None:
+        """Leaves as the script ends. Unless that is by an error, a later job may have the name and start afresh."""
+        cause = exception or next(iter(_lifetime.fatal_exceptions(self._older_exceptions)), None)
+        if self.group and (self.has_finished or cause is None or isinstance(cause, KeyboardInterrupt)):
+            # A forked child has no part in its parent's group.
+            with contextlib.suppress(Error):
+                self.group._native.report_job("finished" if self.has_finished else "abandoned")
+        self.leave(cause)

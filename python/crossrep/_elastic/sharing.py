@@ -1,0 +1,175 @@
+"""Gives all members of a new epoch the same state.
+
+A *holder* is a member that has the job's state. The holders that agree with the first are the *donors*. Each sends an equal
+share of the bytes to every other member.
+"""
+
+import dataclasses
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from .._arrays import Array
+from .._errors import Error, StateLostError
+from .._group import Group
+from . import snapshot
+from .checkpoints import Checkpoints
+from .snapshot import Snapshot
+
+_log = logging.getLogger("crossrep")
+# The tag of the state's messages, which is far from those that a script would use.
+_TAG = (1 << 63) + 0x57A7E
+# What a member that is no holder says of starting the job from its own values.
+MAY_START, NEUTRAL, MUST_NOT_START = 1, 0, -1
+
+
+@dataclasses.dataclass
+class Replica:
+    """One member's copy of a job's state."""
+
+    name: str
+    trees: dict[str, dict[Any, Any]]
+    checkpoints: Checkpoints | None
+    step: int = 0
+    is_holder: bool = False
+    has_been_holder: bool = False
+    stance: int = MUST_NOT_START
+    # Whether this member has ever entered a job that had begun without it.
+    has_seen_job: bool = False
+    # Whether members are meant to differ between joins, as their inner optimizers do with local steps.
+    may_differ: bool = False
+
+    def begin_membership(self, is_fresh: bool, may_start_over: bool) -> None:
+        """`is_fresh` says that the member has founded a group, under a name whose last job was not lost."""
+        self.is_holder = False
+        self.has_seen_job |= self.has_been_holder or not is_fresh
+        if may_start_over:
+            self.stance = NEUTRAL if self.has_been_holder else MAY_START
+        else:
+            self.stance = (MUST_NOT_START if is_fresh else NEUTRAL) if self.has_seen_job else MAY_START
+
+    def take(self) -> Snapshot:
+        return snapshot.take(self.step, self.trees)
+
+    def restore(self, state: Snapshot) -> None:
+        self.step = snapshot.restore(state, self.trees)
+
+    def hold(self) -> None:
+        self.is_holder = self.has_been_holder = True
+
+
+def share(group: Group, replica: Replica) -> None:
+    """All members call it. If it fails, each is still a holder or not, and it can be called in the next epoch."""
+    holders = np.flatnonzero(group.all_gather(replica.is_holder)).tolist()
+    if len(holders) == group.world_size:
+        return
+    holders = holders or [_find_first_holder(group, replica)]
+    own = replica.take() if replica.is_holder else None
+    # Loading or copying a large state takes time, which is no lateness.
+    group.changes()
+    digests = group.all_gather(np.frombuffer(own.digest() if own else bytes(16), np.uint8)[None])
+    digest = digests[holders[0]].tobytes()
+    donors = [rank for rank in holders if digests[rank].tobytes() == digest]
+    is_donor = group.rank in donors
+    if replica.is_holder and not is_donor and not replica.may_differ:
+        _log.warning(
+            "job %r: this member's state had drifted from rank %d's, which it now takes",
+            replica.name,
+            donors[0],
+        )
+
+    layout = own.layout if own and is_donor else b""
+    layout_size = int(group.broadcast(len(layout), donors[0]))
+    layout = group.broadcast(layout or bytes(layout_size), donors[0])
+    if own and is_donor:
+        _send(group, own, donors)
+        return
+    received = _receive(group, layout, donors)
+    if received.digest() != digest:
+        raise Error(
+            f"job {replica.name!r}: the state that ranks {donors} sent does not have their digest", donors
+        )
+    replica.restore(received)
+    if replica.take().digest() != digest:
+        raise Error(
+            f"job {replica.name!r}: {_first_difference(replica.take(), received)} changed as it was loaded"
+        )
+    replica.hold()
+
+
+def _find_first_holder(group: Group, replica: Replica) -> int:
+    """Has one member load the latest checkpoint, or start the job. Returns its rank."""
+    steps = replica.checkpoints.steps() if replica.checkpoints else []
+    latest, stances = group.all_gather(np.array([[steps[0] if steps else -1, replica.stance]])).T
+    if latest.max() >= 0:
+        first = int(latest.argmax())
+        if group.rank == first and replica.checkpoints:
+            replica.restore(replica.checkpoints.read_latest())
+            _log.warning("job %r resumes from its checkpoint of step %d", replica.name, replica.step)
+    elif stances.max() == MAY_START and stances.min() != MUST_NOT_START:
+        first = int(stances.argmax())
+        if group.rank == first and replica.checkpoints:
+            # It shows that the folder can be written, and tells later members that the job has begun.
+            replica.checkpoints.write(0, replica.take())
+    else:
+        where = (
+            f"{replica.checkpoints.folder} has no checkpoint"
+            if replica.checkpoints
+            else "it has no checkpoint folder"
+        )
+        raise StateLostError(
+            f"job {replica.name!r} has lost every member that had its state, and {where}; "
+            "to start again, give it a new name or start_over=True"
+        )
+    if group.rank == first:
+        replica.hold()
+    return first
+
+
+def _share_of(blocks: list[Array], number: int, count: int) -> Iterator[Array]:
+    """The pieces of the blocks that lie in one of `count` equal shares of all their bytes."""
+    total = sum(block.size for block in blocks)
+    start, stop = total * number // count, total * (number + 1) // count
+    for block in blocks:
+        if (piece := block[max(start, 0) : max(stop, 0)]).size:
+            yield piece
+        start, stop = start - block.size, stop - block.size
+
+
+def _send(group: Group, own: Snapshot, donors: list[int]) -> None:
+    receivers = sorted(set(range(group.world_size)) - set(donors))
+    pieces = _share_of(own.blocks, donors.index(group.rank), len(donors))
+    for sending in [group.start_send(piece, receiver, _TAG) for piece in pieces for receiver in receivers]:
+        sending.wait()
+
+
+def _receive(group: Group, layout: bytes, donors: list[int]) -> Snapshot:
+    blocks = [np.empty(size, np.uint8) for size in snapshot.read_layout(layout)["blocks"]]
+    shares = [(donor, _share_of(blocks, number, len(donors))) for number, donor in enumerate(donors)]
+    for receiving in [
+        group.start_receive(piece, donor, _TAG) for donor, pieces in shares for piece in pieces
+    ]:
+        receiving.wait()
+    return Snapshot(layout, blocks)
+
+
+def _first_difference(own: Snapshot, received: Snapshot) -> str:
+    """Names the entry of the state in which two snapshots differ."""
+
+    def with_values(node: Any, blocks: list[Array]) -> Any:
+        if isinstance(node, dict):
+            node = (
+                node | {"block": Snapshot(b"{}", [blocks[node["block"]]]).digest()}
+                if "block" in node
+                else node
+            )
+            return [with_values(child, blocks) for child in node.values()]
+        return [with_values(child, blocks) for child in node] if isinstance(node, list) else repr(node)
+
+    entries = (snapshot.read_layout(it.layout)["trees"]["state"]["dict"] for it in (own, received))
+    for (key, ours), (_, theirs) in zip(*entries):
+        if with_values(ours, own.blocks) != with_values(theirs, received.blocks):
+            return f"state[{key!r}]"
+    return "the state"

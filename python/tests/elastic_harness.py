@@ -1,0 +1,91 @@
+"""Runs the members of an elastic job as forks of a small process, which start in no time."""
+
+import contextlib
+import functools
+import multiprocessing
+import multiprocessing.connection
+import os
+import sys
+import time
+import traceback
+
+from harness import CROSSREP, PATIENCE, Process
+
+FORKING = multiprocessing.get_context("fork")
+
+
+def coordinator(port=0, heartbeat_timeout="1s"):
+    command = [CROSSREP, "serve", f"--listen=127.0.0.1:{port}", "--workers=0"]
+    return Process([*command, f"--heartbeat-timeout={heartbeat_timeout}"])
+
+
+def address_of(server):
+    return server.expect(r"listening on (\S+)\n")[1]
+
+
+class Members(contextlib.AbstractContextManager):
+    """Each member runs `function(tell, *arguments)`. What it tells comes to `told`, with its process."""
+
+    def __init__(self):
+        self.processes, self.told, self._pipes = [], [], {}
+
+    def start(self, function, *arguments):
+        # A pipe of its own, since a member that is killed could leave a shared queue locked.
+        reader, writer = FORKING.Pipe(False)
+
+        def run():
+            try:
+                function(lambda *news: writer.send(news), *arguments)
+            except Exception as cause:
+                writer.send(("raised", type(cause).__name__, str(cause), traceback.format_exc()))
+                raise
+
+        process = FORKING.Process(target=run)
+        process.start()
+        writer.close()
+        self.processes.append(process)
+        self._pipes[reader] = process
+        return process
+
+    def listen(self, timeout=0.01):
+        for reader in multiprocessing.connection.wait(list(self._pipes), timeout):
+            try:
+                self.told.append((self._pipes[reader], *reader.recv()))
+            except EOFError:
+                del self._pipes[reader]
+
+    def until(self, condition):
+        deadline = time.monotonic() + PATIENCE / 3
+        while not (value := condition()):
+            assert time.monotonic() < deadline, f"gave up waiting, after {self.told[-10:]}"
+            self.listen()
+        return value
+
+    def news(self, kind, process=None):
+        return [it[2:] for it in self.told if it[1] == kind and process in (None, it[0])]
+
+    def expect(self, kind, process=None):
+        return self.until(lambda: self.news(kind, process))[-1]
+
+    def finish(self):
+        self.until(lambda: not self._pipes)
+        for process in self.processes:
+            process.join()
+
+    def __exit__(self, *_):
+        for process in self.processes:
+            process.kill()
+            process.join()
+
+
+def in_own_process(test):
+    """Runs a test's body in a new interpreter, whose forks inherit no threads of earlier tests."""
+
+    @functools.wraps(test)
+    def run(**arguments):
+        given = {name: str(it) if isinstance(it, os.PathLike) else it for name, it in arguments.items()}
+        code = f"import {test.__module__} as m; m.{test.__name__}.__wrapped__(**{given!r})"
+        with Process([sys.executable, "-c", code], OPENBLAS_NUM_THREADS=1) as process:
+            assert process.child.wait(3 * PATIENCE) == 0
+
+    return run
