@@ -26,8 +26,8 @@ def _set_up(backend: str, step: Callable[[], None], is_needed: bool = True) -> N
             raise
         from jax.extend.backend import register_backend_factory
 
-        def fail(cause: Exception = cause) -> Any:
-            raise cause
+        def fail(kept: Exception = cause) -> Any:
+            raise kept
 
         register_backend_factory(backend, fail, fail_quietly=False)
 

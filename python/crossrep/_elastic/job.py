@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from multiprocessing import util
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from .._errors import Error, InvalidArgumentError, TimeoutError
 from .._group import Group, Wire, join
@@ -21,11 +21,13 @@ from .part import Part
 from .sampler import Sampler
 from .sigterm import Sigterm
 
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
 _log = logging.getLogger("crossrep")
 # The seconds between two looks for newcomers, while the job has too few members.
 _IDLE_PAUSE = 0.02
 
-Self = TypeVar("Self", bound="Job")
 T = TypeVar("T")
 
 
@@ -166,7 +168,7 @@ class Job:
         """Leaves the group, as the end of the process would. If the last loop ran to its end, the spares exit too."""
         self._end()
 
-    def __enter__(self: Self) -> Self:
+    def __enter__(self) -> "Self":
         return self
 
     def __exit__(

@@ -108,3 +108,20 @@ async fn leaving_ends_a_reform_that_waits_and_a_failed_one_ends_the_membership()
     refused(tokio::join!(waiting.call(0, both), give_up).0, Code::NotFound, "has left its group");
     wait_for_use(&cluster, &[(0, 0)]).await;
 }
+
+#[tokio::test]
+async fn members_with_a_min_size_found_their_group_and_one_that_starts_again_takes_its_place_back() {
+    let cluster = Cluster::start(1, &[]);
+    let [stayer, restarted] = ["a", "b"].map(|key| Rank {
+        client: RankServiceClient::new(cluster.channel()),
+        member: from_text(&format!("group: 'g' key: '{key}' min_size: 2 max_size: 2")),
+    });
+    for place in join_all([stayer.join(), restarted.join()]).await {
+        assert_eq!(place.unwrap().epoch.map(|epoch| (epoch.number, epoch.world_size)), Some((0, 2)));
+    }
+    restarted.leave("it has started again").await.unwrap();
+    refused(stayer.call(0, "barrier {}").await, Code::Aborted, "it has started again");
+    let (reformed, rejoined) = tokio::join!(stayer.call(1, REFORM), restarted.join());
+    assert_eq!(reformed.unwrap().epoch.unwrap().world_size, 2);
+    assert_eq!(rejoined.unwrap().epoch.unwrap().since, [0, 1]);
+}
