@@ -1,14 +1,14 @@
 """Times elastic training: a step beside plain DDP, and the stall after a kill and a join beside torchrun and torchft.
 
-It needs the Python package and PyTorch. torchft is measured if it is installed.
+It needs the Python package and PyTorch. torchft is measured if its `torchft_lighthouse` is on the PATH.
 """
 
 import argparse
 import contextlib
 import importlib
-import importlib.util
 import itertools
 import os
+import shutil
 import signal
 import socket
 import statistics
@@ -101,6 +101,8 @@ def torchft_steps(width: int, depth: int) -> Iterator[int]:
         load_state_dict=load,
         state_dict=lambda: {"model": model.state_dict(), "optimizer": inner.state_dict()},
         min_replica_size=2,
+        timeout=timedelta(seconds=5),
+        connect_timeout=timedelta(seconds=5),
         replica_id=str(os.getpid()),
         store_addr="127.0.0.1",
         store_port=store.port,
@@ -108,10 +110,13 @@ def torchft_steps(width: int, depth: int) -> Iterator[int]:
         rank=0,
         world_size=1,
     )
-    network, optimizer = torchft.DistributedDataParallel(manager, model), torchft.Optimizer(manager, inner)
+    optimizer = torchft.Optimizer(manager, inner)
     while True:
         optimizer.zero_grad()
-        backward(network, width)
+        backward(model, width)
+        # The DDP wrapper of torchft 0.2.0 fails an assertion once an all-reduce of the step has failed.
+        for averaging in [manager.allreduce(weight.grad) for weight in model.parameters()]:
+            averaging.wait()
         before = manager.current_step()
         optimizer.step()
         if manager.current_step() > before:
@@ -225,13 +230,12 @@ def main() -> None:
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
         subprocess.run([*torchrun, __file__, f"--compare={1 if options.quick else 30}"], check=True)
 
-        if importlib.util.find_spec("torchft") and not options.quick:
+        if (lighthouse := shutil.which("torchft_lighthouse")) and not options.quick:
             with socket.create_server(("127.0.0.1", 0)) as free:
                 address = f"127.0.0.1:{free.getsockname()[1]}"
             # The settings of torchft's own quick start, but for a shorter wait for members that may join.
             flags = f"--bind={address}", "--min_replicas=2", "--quorum_tick_ms=100", "--join_timeout_ms=1000"
-            lighthouse = sys.executable, "-c", "import torchft._torchft as it; it.lighthouse_main()", *flags
-            stack.enter_context(running(*lighthouse, stderr=subprocess.DEVNULL))
+            stack.enter_context(running(lighthouse, *flags, stderr=subprocess.DEVNULL))
             os.environ["TORCHFT_LIGHTHOUSE"] = f"http://{address}"
             systems.append("torchft")
         print("\n| System | After a kill, s | After a join, s |\n| --- | --: | --: |")
