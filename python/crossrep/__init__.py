@@ -18,6 +18,7 @@ from ._errors import (
     TimeoutError,
 )
 from ._group import Changes, Epoch, Group, Pending, join
+from ._names import Run, Version
 
 __all__ = [
     "AccessError",
@@ -35,9 +36,11 @@ __all__ = [
     "PeerLostError",
     "Pending",
     "Program",
+    "Run",
     "Sampler",
     "StateLostError",
     "TimeoutError",
+    "Version",
     "join",
 ]
 

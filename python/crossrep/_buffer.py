@@ -24,7 +24,7 @@ class Buffer:
     # Makes NumPy leave `array < buffer` to this class.
     __array_priority__ = 100
 
-    def __init__(self, native: _native.Buffer) -> None:
+    def __init__(self, native: _native.Buffer | _native.NamedTensor) -> None:
         self._native = native
         # The JAX type of the random keys whose integers it holds, if it is known to hold such.
         self._key_type: Any = None

@@ -7,14 +7,23 @@ from collections.abc import Mapping
 from multiprocessing import util
 from typing import Any
 
-from . import _arrays, _native, _stablehlo
+import numpy as np
+
+from . import _arrays, _names, _native, _stablehlo, _version_trees
 from ._buffer import Buffer
 from ._constants import Argument, Constants
-from ._convention import Convention, Flat
+from ._convention import Call, Convention, Flat
 from ._credentials import Credentials
 from ._errors import InvalidArgumentError
 
 _MODULE_BYTES_MAX = 64 << 20
+
+
+class _ComingResult:
+    """Stands for a result in a `Buffer`, so that the results can be nested before they exist."""
+
+    def __init__(self, number: int, description: tuple[str, list[int]]) -> None:
+        self.number, self.describe = number, lambda: description
 
 
 class Program:
@@ -36,12 +45,20 @@ class Program:
     def upload(self, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Returns a call's arguments as `Buffer`s, in order. Each worker receives only its share."""
         buffers = [
-            Buffer(
-                argument if isinstance(argument, _native.Buffer) else self._native.upload(number, argument)
-            )
+            Buffer(self._native.upload(number, argument) if isinstance(argument, np.ndarray) else argument)
             for number, argument in enumerate(self._arguments(args, kwargs), start=len(self._constants))
         ]
         return tuple(self._convention.nest_arguments(buffers, (args, kwargs)))
+
+    def _result_tree(self, call: Call) -> tuple[str, list[str]]:
+        """The results' tree as a version has it, and each result's name there."""
+        if self._convention.changes_arguments:
+            raise InvalidArgumentError(
+                "a background run cannot change the Refs or modules among its arguments; return their new state"
+            )
+        coming: list[Any] = [_ComingResult(*it) for it in enumerate(self._native.results())]
+        text, tensors = _version_trees.encode(self._convention.nest_results(list(map(Buffer, coming)), call))
+        return text, sorted(tensors, key=lambda name: tensors[name].number)
 
     def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Argument]:
         values = self._convention.flatten(args, kwargs)
@@ -62,7 +79,7 @@ def _export_spans() -> None:
     util.Finalize(None, _native.SpanExporter().close, exitpriority=-1)
 
 
-class Client:
+class Client(_names.Names):
     """Runs programs on the cluster at `server`, or else on one inside this process.
 
     `timeout` limits each call, in seconds. A run is placed again `retries` times after a worker's failure.
@@ -91,6 +108,32 @@ class Client:
         self._native = _native.Client(
             server, timeout, retries, copies, labels, wait_for_pool, priority, stall_timeout, credentials
         )
+        self._names = _native.Names(self._native)
+
+    def start(
+        self,
+        program: Program,
+        /,
+        *args: Any,
+        output: str,
+        kwargs: Mapping[str, Any] | None = None,
+        labels: Mapping[str, object] | None = None,
+        if_latest: int | None = None,
+        keep: int | None = None,
+        copies: int | None = None,
+    ) -> _names.Run:
+        """Starts `program(*args, **kwargs)` in the background. Its results become the next version of the name `output`.
+
+        With a store, the run outlives the coordinator. The other options are those of `publish`.
+        """
+        call = args, dict(kwargs or {})
+        arguments, (text, result_names) = program._arguments(*call), program._result_tree(call)
+        chosen = _names.settings(output, text, labels, if_latest, keep, copies)
+
+        def start(arguments: list[Argument]) -> str:
+            return self._names.start(program._native, arguments, chosen, result_names)
+
+        return self.run(program._constants.call(start, arguments))
 
     def compile(self, function: Any, /, *args: Any, **kwargs: Any) -> Program:
         """Takes a JAX function, jitted or not, and example arguments. Calls leave out the static ones."""

@@ -8,7 +8,7 @@ from . import _native
 from ._arrays import Array
 from ._errors import Error, PeerLostError
 
-Argument: TypeAlias = Array | _native.Buffer
+Argument: TypeAlias = Array | _native.Buffer | _native.NamedTensor
 T = TypeVar("T")
 
 # Up to this size in all, sending constants with each run is quicker than reading them from a buffer.

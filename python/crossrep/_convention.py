@@ -12,6 +12,9 @@ Call: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 class Convention(Protocol):
     """How the arguments and results that a user writes map to a program's flat lists of parameters and results."""
 
+    # Whether `nest_results` gives some results to the arguments, as their new values.
+    changes_arguments: bool
+
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
         """A value for each parameter that is not a constant."""
 
@@ -22,6 +25,8 @@ class Convention(Protocol):
 
 class Flat:
     """Arguments by position or by their parameters' names, and a list of results."""
+
+    changes_arguments = False
 
     def __init__(self, names: list[str]) -> None:
         self.names = names

@@ -115,6 +115,7 @@ class Binding:
             names = facts["all_args_info"].debug_info.arg_names or ()
         except (AttributeError, KeyError) as cause:
             raise mismatch(f"its private interface has changed ({cause!r})") from cause
+        self.changes_arguments = any(it is not None for it in self._updates)
         # An effect's token takes no place among a program's parameters and results, nor among these.
         self.parameters = [_type_of(parameter) for parameter in parameters]
         self.results = [_type_of(result) for result in results]

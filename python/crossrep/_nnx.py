@@ -57,6 +57,8 @@ class StatefulFunction:
 
 
 class _StatefulConvention:
+    changes_arguments = True
+
     def __init__(self, structure: Any, of_pure: Convention) -> None:
         self._structure, self._of_pure = structure, of_pure
 

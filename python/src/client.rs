@@ -13,15 +13,16 @@ use pyo3::types::PyTuple;
 use crate::credentials::PyCredentials;
 use crate::errors::exception;
 use crate::memory::ArrayMemory;
+use crate::names::PyNamedTensor;
 use crate::process::{Unforked, blocking};
 use crate::rank::duration;
 
 /// A mesh, and for each dimension the axes that cut it.
-type Cuts = (Vec<usize>, Vec<Vec<usize>>);
+pub(crate) type Cuts = (Vec<usize>, Vec<Vec<usize>>);
 /// The name of an element type, and dimensions.
-type Description = (String, Vec<usize>);
+pub(crate) type Description = (String, Vec<usize>);
 
-fn describe(shape: &Shape) -> Description {
+pub(crate) fn describe(shape: &Shape) -> Description {
     (shape.element_type().to_string(), shape.dimensions().into())
 }
 
@@ -182,9 +183,14 @@ impl PyProgram {
             .map_err(|error| raised.get().map_or(error, |it| it.clone_ref(py)))
     }
 
-    fn arguments(&self, given: &[Bound<'_, PyAny>]) -> PyResult<Vec<Argument>> {
+    pub(crate) fn get(&self) -> PyResult<&client::Program> {
+        Ok(&self.0.get()?.1)
+    }
+
+    pub(crate) fn arguments(&self, given: &[Bound<'_, PyAny>]) -> PyResult<Vec<Argument>> {
         let argument = |(number, it): (usize, &Bound<'_, PyAny>)| match it.cast::<PyBuffer>() {
-            Ok(buffer) => Ok((&buffer.get().0.get()?.1).into()),
+            Ok(buffer) => buffer.get().argument(),
+            Err(_) if let Ok(tensor) = it.cast::<PyNamedTensor>() => Ok(tensor.get().argument()),
             Err(_) => self.value(number, it).map(Argument::from),
         };
         given.iter().enumerate().map(argument).collect()
@@ -195,6 +201,10 @@ impl PyProgram {
 impl PyProgram {
     fn parameters(&self) -> PyResult<Vec<(String, Description)>> {
         Ok(self.0.get()?.1.parameters().map(|(name, shape)| (name.to_owned(), describe(shape))).collect())
+    }
+
+    fn results(&self) -> PyResult<Vec<Description>> {
+        Ok(self.get()?.results().map(describe).collect())
     }
 
     fn run<'py>(
@@ -211,20 +221,30 @@ impl PyProgram {
         let (client, _) = self.0.get()?;
         let arguments = self.arguments(&arguments)?;
         let results = self.running(py, |client, program| client.execute_resident(program, arguments))?;
-        Ok(results.into_iter().map(|buffer| PyBuffer(Unforked::new((client.clone(), buffer)))).collect())
+        Ok(results.into_iter().map(|buffer| PyBuffer::new(client, buffer)).collect())
     }
 
     fn upload(&self, number: usize, array: &Bound<'_, PyAny>) -> PyResult<PyBuffer> {
         let (client, program) = self.0.get()?;
         let value = self.value(number, array)?;
         let buffer = blocking(array.py(), None, || client.upload_for(program, number, value))?;
-        Ok(PyBuffer(Unforked::new((client.clone(), buffer))))
+        Ok(PyBuffer::new(client, buffer))
     }
 }
 
 /// A value that stays in the pool, with the client that can fetch it.
 #[pyclass(frozen, name = "Buffer")]
 pub(crate) struct PyBuffer(Unforked<(client::Client, client::Buffer)>);
+
+impl PyBuffer {
+    pub(crate) fn new(client: &client::Client, buffer: client::Buffer) -> Self {
+        Self(Unforked::new((client.clone(), buffer)))
+    }
+
+    pub(crate) fn argument(&self) -> PyResult<Argument> {
+        Ok((&self.0.get()?.1).into())
+    }
+}
 
 #[pymethods]
 impl PyBuffer {

@@ -7,6 +7,7 @@ mod digest;
 mod dlpack;
 mod errors;
 mod memory;
+mod names;
 mod pjrt;
 mod process;
 mod rank;
@@ -34,6 +35,8 @@ mod _native {
     use crate::digest::digest;
     #[pymodule_export]
     use crate::dlpack::relabel;
+    #[pymodule_export]
+    use crate::names::{PyNamedTensor, PyNames, PySubscription};
     #[pymodule_export]
     use crate::pjrt::{LeasedDevices, pjrt_plugin};
     #[pymodule_export]

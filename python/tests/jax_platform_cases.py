@@ -178,6 +178,33 @@ def test_an_exception_in_a_callback_fails_its_step():
         jax.effects_barrier()
 
 
+def test_a_callback_that_would_wait_for_its_own_devices_gets_an_error():
+    weights = jnp.arange(8.0)
+    total = jax.jit(jnp.sum).lower(weights).compile()
+    looks = jax.jit(lambda x: jax.pure_callback(lambda _: np.asarray(total(weights)), x, x))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="a host callback cannot compute on the pool"):
+        looks(jnp.float32(1)).block_until_ready()
+    assert total(weights) == 28
+
+
+def test_a_signal_handler_can_use_jax_during_a_compilation(monkeypatch):
+    from crossrep.jax import _convert
+
+    convert, seen = _convert.convert, []
+
+    def interrupted(*arguments):
+        monkeypatch.undo()
+        seen.append(float(jax.jit(lambda x: x * 41)(np.float32(2))))
+        return convert(*arguments)
+
+    monkeypatch.setattr(_convert, "convert", interrupted)
+    assert (jax.jit(lambda x: x * 43)(np.float32(2)), seen) == (86, [82])
+
+
+def test_an_exported_function_can_be_called():
+    assert_array_equal(jax.export.export(jax.jit(lambda x: x * 2))(X).call(X), X * 2)
+
+
 def test_threads_share_the_devices():
     def count(number):
         x = jax.device_put(np.zeros(8, np.float32), jax.devices()[number % 4])

@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 from crossrep._elastic import snapshot
 from elastic_harness import FORKING, Members, address_of, coordinator, in_own_process
-from harness import CROSSREP, output_of, wait_for
+from harness import CROSSREP, Process, output_of, wait_for
 
 
 def fresh_name():
@@ -403,6 +403,97 @@ def test_what_would_need_pickling_is_refused_before_the_member_joins():
 def test_a_step_without_a_commit_raises(server):
     with pytest.raises(crossrep.InvalidArgumentError, match="step 0 ended without a call to commit"):
         list(crossrep.Elastic(fresh_name(), {}, server=server).steps(1))
+
+
+def test_arrays_are_one_or_two_as_in_the_job_whatever_the_newcomer_had():
+    def taken(job_state, own):
+        snapshot.restore(snapshot.take(0, {"state": job_state}).copy(), {"state": own})
+        return own
+
+    one, other = np.ones(2), np.zeros(2)
+    own = taken({"now": one, "best": one * 2}, {"now": other, "best": other})
+    assert own["now"] is other and (own["now"][0], own["best"][0]) == (1, 2)
+    own = taken({"now": one, "best": one}, {"now": np.zeros(2), "best": np.zeros(2)})
+    assert own["now"] is own["best"]
+
+
+def has_three_loops(tell, server, name):
+    job = crossrep.Elastic(name, {"total": np.zeros(1), "shared": 0}, server=server)
+    for amount, is_over in [(1, lambda: job.step == 3), (10, None), (100, lambda: job.state["shared"] == 5)]:
+        for step in job.steps(until=is_over):
+            added = job.average(np.full(1, float(amount)))
+            assert job.commit() and added == amount
+            job.state["total"] += added
+            job.state["shared"] += job.world_size > 1
+            tell("step", amount)
+            if step == 5:
+                break
+            time.sleep(0.002)
+    tell("done", job.state["total"][0] - 100 * (job.step - 6))
+
+
+@in_own_process
+def test_a_newcomer_passes_over_the_loops_that_have_ended(server):
+    with Members() as members:
+        name = fresh_name()
+        members.start(has_three_loops, server, name)
+        members.until(lambda: (100,) in members.news("step"))
+        newcomer = members.start(has_three_loops, server, name)
+        members.finish()
+        assert members.news("done") == [(33,)] * 2 and members.news("step", newcomer) == [(100,)] * 5
+
+
+def tries_again(tell, server, name):
+    job, has_failed = crossrep.Elastic(name, {"total": 0.0}, server=server, min_size=2), False
+    while job.step < 4:
+        with contextlib.suppress(OSError):
+            for step in job.steps(4):
+                if (step, job.rank, has_failed) == (2, 1, False):
+                    has_failed = True
+                    raise OSError("a file could not be read")
+                one = job.average(1.0)
+                if job.commit():
+                    job.state["total"] += float(one)
+    tell("done", job.state["total"])
+
+
+@in_own_process
+def test_a_member_may_catch_an_exception_and_enter_the_loop_again(server):
+    with Members() as members:
+        name = fresh_name()
+        for _ in range(2):
+            members.start(tries_again, server, name)
+        members.finish()
+        assert members.news("done") == [(4,)] * 2
+
+
+def ends_by(ending, server, name, folder=None):
+    job = crossrep.Elastic(name, {}, server=server, checkpoint=folder)
+    for step in job.steps(3):
+        job.commit()
+        if (step, ending) == (1, "exit"):
+            sys.exit(1)
+        if (step, ending) == (1, "break"):
+            break
+    if ending == "raise":
+        raise OSError("it cannot save its results")
+    return job
+
+
+@pytest.mark.oldest
+def test_only_a_job_that_has_ended_well_frees_its_name(server, tmp_path):
+    for ending in ["break", "exit", "raise"]:
+        name = fresh_name()
+        code = f"import test_elastic; test_elastic.ends_by{ending, server, name}"
+        with Process([sys.executable, "-c", code]) as script:
+            assert script.child.wait() == (ending != "break")
+        with contextlib.nullcontext() if ending == "break" else pytest.raises(crossrep.StateLostError):
+            ends_by("break", server, name).close()
+    # The first of these is still open when the second begins.
+    name = fresh_name()
+    jobs = [ends_by("break", server, name, folder) for folder in [None, tmp_path]]
+    jobs[1].close()
+    assert [job.step for job in jobs] == [2, 2] and crossrep.Elastic.load_checkpoint(tmp_path, {}) == 2
 
 
 def has_another_state(tell, server, name):

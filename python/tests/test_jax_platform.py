@@ -9,59 +9,19 @@ from pathlib import Path
 
 import pytest
 from harness import CROSSREP, ROOT, Process, calling, hold, output_of, wait_for
+from pool_harness import Pool
 
 HERE = Path(__file__).parent
 
 
-class Pool:
-    """A coordinator and its workers, each a process."""
-
-    def __init__(self, stack, workers, slots, heartbeat_timeout):
-        self.stack, self.timeout = stack, heartbeat_timeout
-        self.serve("127.0.0.1:0")
-        command = [CROSSREP, "worker", f"--server={self.url}", f"--slots={slots}", "--memory=1GiB"]
-        self.workers = [
-            stack.enter_context(Process([*command, f"--name=w{number}"])) for number in range(workers)
-        ]
-        wait_for(lambda: len(self.status().get("workers", [])) == workers)
-
-    def serve(self, address):
-        command = [
-            CROSSREP,
-            "serve",
-            f"--listen={address}",
-            "--workers=0",
-            f"--heartbeat-timeout={self.timeout}",
-        ]
-        self.coordinator = self.stack.enter_context(Process(command))
-        self.url = self.coordinator.expect(r"listening on (\S+)\n")[1]
-
-    def restart_coordinator(self):
-        self.coordinator.child.kill()
-        self.coordinator.child.wait()
-        self.serve(self.url.removeprefix("http://"))
-
-    def status(self):
-        return json.loads(output_of([CROSSREP, "status", "--json", f"--server={self.url}"]))
-
-    def buffer_bytes(self):
-        """What each worker holds, by its name."""
-        workers = self.status()["workers"]
-        return {worker["name"]: int(worker["memory_use"].get("buffer_bytes", 0)) for worker in workers}
-
+class JaxPool(Pool):
     def settings(self, **more):
         return {"JAX_PLATFORMS": "crossrep", "CROSSREP_SERVER": self.url} | more
 
 
-@contextlib.contextmanager
-def pool_of(workers, slots=1, heartbeat_timeout="5m"):
-    with contextlib.ExitStack() as stack:
-        yield Pool(stack, workers, slots, heartbeat_timeout)
-
-
 @pytest.fixture(scope="module")
 def pool():
-    with pool_of(2, slots=2) as pool:
+    with JaxPool(2, slots=2) as pool:
         yield pool
 
 
@@ -170,7 +130,7 @@ def await_progress(script):
 
 
 def test_a_script_outlives_its_coordinator_and_a_drained_worker():
-    with pool_of(2) as pool, Process(calling(counts), **pool.settings()) as script:
+    with JaxPool(2) as pool, Process(calling(counts), **pool.settings()) as script:
         await_progress(script)
         assert all(pool.buffer_bytes().values())
         pool.restart_coordinator()
@@ -184,7 +144,7 @@ def test_a_script_outlives_its_coordinator_and_a_drained_worker():
 
 def test_a_killed_worker_costs_nothing_with_two_copies_and_is_named_with_one():
     with (
-        pool_of(3, slots=2, heartbeat_timeout="5s") as pool,
+        JaxPool(3, slots=2, heartbeat_timeout="5s") as pool,
         Process(calling(counts), **pool.settings(CROSSREP_COPIES=2)) as careful,
         Process(calling(counts), **pool.settings()) as careless,
     ):
@@ -199,7 +159,7 @@ def test_a_killed_worker_costs_nothing_with_two_copies_and_is_named_with_one():
 
 def test_a_killed_script_frees_what_it_held_and_a_stopped_one_does_not():
     with (
-        pool_of(1, heartbeat_timeout="3s") as pool,
+        JaxPool(1, heartbeat_timeout="3s") as pool,
         Process(calling(counts), **pool.settings()) as stopped,
         Process(calling(holds_64_mebibytes), **pool.settings()) as killed,
     ):

@@ -253,6 +253,44 @@ def test_an_optimizer_s_state_keeps_a_wider_type_than_its_weights_and_may_be_spa
     assert snapshot.take(0, {"state": {"optimizer": empty}}).digest() == sent.digest()
 
 
+def test_a_newcomer_s_weights_are_frozen_as_the_job_s_are():
+    used, empty = nn.Linear(1, 1), nn.Linear(1, 1).requires_grad_(False)
+    used.weight.requires_grad_(False)
+    snapshot.restore(snapshot.take(0, {"state": {"model": used}}).copy(), {"state": {"model": empty}})
+    assert (empty.weight.requires_grad, empty.bias.requires_grad) == (False, True)
+
+
+def scales_and_caches(tell, server, name, is_doomed):
+    model, scaler = nn.Linear(1, 1), torch.amp.GradScaler("cpu")
+    model.register_buffer("cache", torch.zeros(1 + is_doomed), persistent=False)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    job = crossrep.torch.Elastic(name, {"all": [model, optimizer, scaler]}, server=server, min_size=2)
+    network = job.ddp(model)
+    for step in job.steps(3):
+        optimizer.zero_grad()
+        scaler.scale(network(torch.ones(1)).sum()).backward()
+        scaler.unscale_(optimizer)
+        if is_doomed and step == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if job.commit():
+            scaler.step(optimizer)
+            scaler.update()
+    tell("done", model.weight.item())
+
+
+@in_own_process
+def test_a_scaler_repeats_a_failed_step_and_a_cache_is_each_member_s_own(server):
+    with Members() as members:
+        name = uuid.uuid4().hex
+        for is_doomed in False, True:
+            members.start(scales_and_caches, server, name, is_doomed)
+        members.until(lambda: members.processes[1].exitcode)
+        members.start(scales_and_caches, server, name, False)
+        members.finish()
+    one, other = members.news("done")
+    assert one == other
+
+
 def test_a_model_that_is_not_in_the_state_is_refused():
     with pytest.raises(crossrep.InvalidArgumentError, match="no module with the model's weight"):
         crossrep.torch.Elastic("job", {}).ddp(nn.Linear(1, 1))

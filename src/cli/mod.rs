@@ -17,6 +17,7 @@ mod launch;
 mod log_queue;
 mod monitoring;
 mod offer;
+mod names;
 mod output;
 mod run;
 mod runs;
@@ -71,6 +72,14 @@ enum Command {
     Buffers(buffers::Args),
     /// Free buffers
     Free(free::Args),
+    /// Publish a tensor file as the next version of a name
+    Put(names::PutArgs),
+    /// Fetch a version of a name
+    Get(names::GetArgs),
+    /// List names, a name's versions or a version's tensors
+    Ls(names::ListArgs),
+    /// Delete names or versions
+    Rm(names::RemoveArgs),
     /// Let a worker finish its runs, hand over its buffers and exit
     Drain(drain::Args),
     /// Run a command as each rank of one group on this machine
@@ -133,6 +142,10 @@ fn execute(cli: Cli, log: Option<&LogQueue>) -> u8 {
         Command::Cancel(args) => cancel::run(args),
         Command::Buffers(args) => buffers::run(args),
         Command::Free(args) => free::run(args),
+        Command::Put(args) => names::put(args),
+        Command::Get(args) => names::get(args),
+        Command::Ls(args) => names::list(args),
+        Command::Rm(args) => names::remove(args),
         Command::Drain(args) => drain::run(args),
         Command::Launch(args) => match launch::run(args) {
             Ok(Some(failure)) => return fail(&failure.error, failure.exit_status),

@@ -11,6 +11,7 @@ use tabwriter::TabWriter;
 use crate::cluster::model::rpc::RpcResult;
 use crate::error::{Result, error};
 use crate::security::Owner;
+use crate::cluster::client::Value;
 use crate::wire::address::Address;
 use crate::wire::printable;
 use crate::wire::proto::DESCRIPTORS;
@@ -73,4 +74,19 @@ pub(super) fn owned_name(owner: &str, name: &str) -> String {
     } else {
         format!("{owner}: {name}")
     }
+}
+
+/// Writes a value: once if it is one whole array, and else for each device.
+pub(super) fn write_value(
+    output: &mut dyn Write,
+    name: &str,
+    value: &Value,
+    device_name: impl Fn(usize) -> String,
+) -> io::Result<()> {
+    if let Value::Replicated(whole) = value {
+        return writeln!(output, "{}: {whole}", printable(name));
+    }
+    writeln!(output, "{}", printable(name))?;
+    let mut tensors = value.tensors().iter().enumerate();
+    tensors.try_for_each(|(device, tensor)| writeln!(output, "  {}: {tensor}", device_name(device)))
 }

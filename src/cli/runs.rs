@@ -104,6 +104,7 @@ fn row(run: &v1::Run) -> [String; 6] {
     let time = duration_or_zero(run.ran_for.or(run.queued_for));
     let details = match &run.failure {
         Some(failure) => failure.message.clone(),
+        None if let Some(version) = &run.version => format!("published {}:{}", version.name, version.number),
         None if !run.waiting_for.is_empty() => format!("waits for {}", run.waiting_for),
         None => format!("on {}", listed(run.placements.iter().map(|placement| &placement.worker))),
     };

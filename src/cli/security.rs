@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use super::flags::switch;
+use crate::cluster::client::{Client, Cluster};
 use crate::error::Result;
 use crate::security::{AccessRules, Authorizer, Credentials, variables};
 use crate::wire::address::{Address, Url};
@@ -63,7 +64,7 @@ impl ClientArgs {
 #[derive(clap::Args)]
 pub(super) struct CoordinatorArgs {
     /// The coordinator
-    #[arg(long, env = "CROSSREP_SERVER", value_name = "URL", default_value = "http://127.0.0.1:7420")]
+    #[arg(long, env = "CROSSREP_SERVER", value_name = "URL", default_value = DEFAULT_SERVER)]
     server: Url,
     #[command(flatten)]
     security: ClientArgs,
@@ -72,6 +73,10 @@ pub(super) struct CoordinatorArgs {
 impl CoordinatorArgs {
     pub(super) fn address(self) -> Result<Address> {
         self.server.with(&self.security.credentials()?, false)
+    }
+
+    pub(super) fn client(self) -> Result<Client> {
+        Client::connect(Cluster::at(self.server).with_credentials(self.security.credentials()?))
     }
 }
 
@@ -102,3 +107,6 @@ impl ServerArgs {
         Authorizer::new(self.tls.set(Credentials::default()), rules, coordinator)
     }
 }
+
+/// Where `crossrep serve` listens unless it is told otherwise.
+pub(super) const DEFAULT_SERVER: &str = "http://127.0.0.1:7420";

@@ -17,6 +17,7 @@ use super::security::ServerArgs;
 use super::sharing::SharingArgs;
 use super::signals::StopSignals;
 use crate::cluster::coordinator::{Coordinator, CoordinatorOptions};
+use crate::cluster::store::Store;
 use crate::error::Result;
 use crate::security::Owner;
 use crate::wire::proto::v1;
@@ -39,6 +40,10 @@ pub(super) struct Args {
     #[arg(long, env = "CROSSREP_WARM_UP", value_name = "DURATION", default_value = "5s")]
     #[arg(value_parser = |text: &str| duration(text, Duration::ZERO))]
     warm_up: Duration,
+    /// Where names and background runs are durable: a folder, or a URL that starts with s3://, gs:// or az://
+    /// [default: they are only in memory]
+    #[arg(long, env = "CROSSREP_STORE", value_name = "URL")]
+    store: Option<String>,
     #[command(flatten)]
     sharing: SharingArgs,
     #[command(flatten)]
@@ -94,7 +99,7 @@ impl Service {
 }
 
 pub(super) fn run(
-    Args { listen, workers, heartbeat_timeout, warm_up, sharing, monitoring, offer, security, kubernetes }: Args,
+    Args { listen, workers, heartbeat_timeout, warm_up, store, sharing, monitoring, offer, security, kubernetes }: Args,
 ) -> Result<()> {
     let authorizer = security.authorizer(None)?;
     let tls = authorizer.tls().cloned();
@@ -117,6 +122,7 @@ pub(super) fn run(
             warm_up,
             memory_bytes,
             caps,
+            store: store.as_deref().map(Store::open).transpose()?,
             workers,
         },
         stop: CancellationToken::new(),

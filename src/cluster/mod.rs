@@ -9,3 +9,4 @@ pub(crate) mod services;
 mod shares;
 mod transfer;
 pub(crate) mod worker;
+pub(crate) mod store;

@@ -4,12 +4,16 @@ A step ends with a vote, which passes only if every member has all that it needs
 between steps, or by a failure. After either, they share the state before the next step.
 """
 
+import dis
 import logging
 import os
+import sys
+import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from multiprocessing import util
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from .._errors import Error, InvalidArgumentError, TimeoutError
@@ -28,7 +32,15 @@ _log = logging.getLogger("crossrep")
 # The seconds between two looks for newcomers, while the job has too few members.
 _IDLE_PAUSE = 0.02
 
+# The job that each thread has last run a loop of, under each name.
+_LATEST_JOBS: "weakref.WeakValueDictionary[tuple[int, str], Job]" = weakref.WeakValueDictionary()
+
 T = TypeVar("T")
+
+
+def _is_breaking(frame: FrameType | None) -> bool:
+    """Whether a frame leaves a loop by `break` or `return`. A generator is not told that from an exception or `sys.exit`."""
+    return frame is not None and dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("POP_TOP", "POP_ITER")
 
 
 class Job:
@@ -57,10 +69,18 @@ class Job:
     ) -> None:
         if not isinstance(state, dict):
             raise InvalidArgumentError(f"state is a {type(state).__name__}, but must be a dict")
+        if (earlier := _LATEST_JOBS.pop((threading.get_ident(), name), None)) and not earlier._is_in_step:
+            # It could linger until garbage is collected, and this one would wait to be let into it.
+            earlier.close()
         self.state = state
         self._min_size, self._timeout, self._may_start_over = min_size, timeout, start_over
-        # The state of the job's own parts, such as a sampler.
-        self._extras: dict[str, Any] = {}
+        # The state of the job's own parts, such as a sampler, and how many loops the job has ended.
+        self._extras: dict[str, Any] = {"loops": 0}
+        # How many loops this member has ended. A newcomer passes over loops until it has caught up.
+        self._loops = 0
+        # Whether it has passed over one since it met the others, who therefore do not meet again.
+        self._has_met = False
+        self._has_left_step = False
         checkpoints = None if checkpoint is None else Checkpoints(checkpoint)
         self._replica = sharing.Replica(name, {"state": state, "parts": self._extras}, checkpoints)
         self._checkpoint_every, self._saved_at, self._saved_step = checkpoint_every, time.monotonic(), 0
@@ -119,6 +139,7 @@ class Job:
         if not self._replica.has_been_holder:
             self._replica.take()
         self._membership.has_finished = False
+        _LATEST_JOBS[threading.get_ident(), self._replica.name] = self
         with self._sigterm.held():
             try:
                 while self._prepare(is_done):
@@ -128,6 +149,13 @@ class Job:
                     yield self.step
                     if self._is_in_step:
                         raise InvalidArgumentError(f"step {self.step} ended without a call to commit")
+            except GeneratorExit:
+                self._has_left_step = self._is_in_step
+                if self._is_in_step:
+                    self._end_step(False)
+                if _is_breaking(sys._getframe().f_back):
+                    self._end_loop()
+                raise
             except Exception as cause:
                 self._membership.leave(cause)
                 self._end.cancel()
@@ -135,7 +163,7 @@ class Job:
             finally:
                 if self._is_in_step:
                     self._end_step(False)
-        self._membership.has_finished = True
+        self._end_loop()
 
     def commit(self) -> bool:
         """Whether the step counts. Every member gets the same answer, and must then apply the step or not."""
@@ -166,7 +194,7 @@ class Job:
 
     def close(self) -> None:
         """Leaves the group, as the end of the process would. If the last loop ran to its end, the spares exit too."""
-        self._end()
+        self.__exit__(None, None, None)
 
     def __enter__(self) -> "Self":
         return self
@@ -178,7 +206,8 @@ class Job:
         traceback: TracebackType | None,
     ) -> None:
         self._end.cancel()
-        self._membership.end(None if isinstance(exception, SystemExit) and not exception.code else exception)
+        is_clean_exit = isinstance(exception, SystemExit) and not exception.code
+        self._membership.end(None if is_clean_exit else exception, is_on_purpose=True)
 
     @staticmethod
     def load_checkpoint(folder: str | os.PathLike[str], state: dict[Any, Any]) -> int:
@@ -218,15 +247,27 @@ class Job:
             self._replica.step += 1
             self._membership.note_commit()
 
+    def _end_loop(self) -> None:
+        if self._loops >= self._extras["loops"]:
+            if self._membership.group:
+                self._save(self._membership.group)
+            self._extras["loops"] = self._loops + 1
+            self._membership.has_finished = True
+        self._loops += 1
+
     def _prepare(self, is_done: Callable[[], bool]) -> bool:
         """Does all that comes between two steps. Returns whether there is another."""
         deadline = None
+        if self._has_left_step and self._membership.group:
+            # The others may still be in that step, which a new epoch fails.
+            self._membership.reform()
+        self._has_left_step = False
         while True:
             if self._sigterm.is_pending and not self._membership.group:
                 self._sigterm.exit()
             group = self.group
             try:
-                is_settled, failure = self._settle(group, is_done), None
+                is_settled, failure = self._has_met or self._settle(group, is_done), None
             except LOSSES as error:
                 is_settled, failure = False, error
             if failure and not self._replica.is_holder and self._replica.stance != sharing.MAY_START:
@@ -236,8 +277,8 @@ class Job:
                 self._membership.reform(failure)
                 continue
             self._place = group.rank, group.world_size
-            if is_done():
-                self._save(group)
+            self._has_met = self._loops < self._extras["loops"]
+            if self._has_met or is_done():
                 return False
             if group.world_size >= self._min_size:
                 return True

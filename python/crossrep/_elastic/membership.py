@@ -23,6 +23,7 @@ class Membership:
         self.group: Group | None = None
         # Whether the members of this epoch have yet to share the state.
         self.is_new_epoch = False
+        # Whether its latest loop has ended, and not by an exception.
         self.has_finished = False
         self._failures = 0
         self._has_reported_work = False
@@ -94,11 +95,13 @@ class Membership:
             with contextlib.suppress(Error):
                 group.close()
 
-    def end(self, exception: BaseException | None = None) -> None:
-        """Leaves as the script ends. Unless that is by an error, a later job may have the name and start afresh."""
+    def end(self, exception: BaseException | None = None, is_on_purpose: bool = False) -> None:
+        """Leaves as the script ends. Unless that may be by an error, a later job may have the name and start afresh."""
         cause = exception or next(iter(_lifetime.fatal_exceptions(self._older_exceptions)), None)
-        if self.group and (self.has_finished or cause is None or isinstance(cause, KeyboardInterrupt)):
+        is_given_up = isinstance(cause, KeyboardInterrupt) if cause else is_on_purpose
+        has_finished = self.has_finished and not cause
+        if self.group and (has_finished or is_given_up):
             # A forked child has no part in its parent's group.
             with contextlib.suppress(Error):
-                self.group._native.report_job("finished" if self.has_finished else "abandoned")
+                self.group._native.report_job("finished" if has_finished else "abandoned")
         self.leave(cause)

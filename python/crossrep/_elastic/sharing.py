@@ -106,7 +106,10 @@ def _find_first_holder(group: Group, replica: Replica) -> int:
     if latest.max() >= 0:
         first = int(latest.argmax())
         if group.rank == first and replica.checkpoints:
-            replica.restore(replica.checkpoints.read_latest())
+            replica.restore(saved := replica.checkpoints.read_latest())
+            if (loaded := replica.take()).digest() != saved.digest():
+                # A new release of a library may have added to its objects' state, so this is no error.
+                _log.warning("job %r: %s changed as it was loaded", replica.name, _first_difference(loaded, saved))
             _log.warning("job %r resumes from its checkpoint of step %d", replica.name, replica.step)
     elif stances.max() == MAY_START and stances.min() != MUST_NOT_START:
         first = int(stances.argmax())
@@ -119,8 +122,9 @@ def _find_first_holder(group: Group, replica: Replica) -> int:
             if replica.checkpoints
             else "it has no checkpoint folder"
         )
+        ending = ", or has finished without this one" if replica.has_been_holder else ""
         raise StateLostError(
-            f"job {replica.name!r} has lost every member that had its state, and {where}; "
+            f"job {replica.name!r} has lost every member that had its state{ending}, and {where}; "
             "to start again, give it a new name or start_over=True"
         )
     if group.rank == first:

@@ -13,10 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import _kinds, _native
+from .. import _kinds, _leaves, _native
 from .._arrays import Array
 from .._errors import Error, InvalidArgumentError
-from . import leaves
 
 FORMAT = 1
 _DICTS: dict[str, Any] = {"Counter": collections.Counter, "OrderedDict": collections.OrderedDict}
@@ -38,7 +37,7 @@ class Snapshot:
 
 def _load_torch_state(owner: Any, state: Any) -> None:
     torch = sys.modules.get("torch")
-    if torch and isinstance(owner, torch.nn.Module):
+    if _is_module(owner):
         # It tells each layer that the state is of its own version.
         state._metadata = getattr(owner.state_dict(), "_metadata", None)
     owner.load_state_dict(state)
@@ -76,9 +75,15 @@ def _branches(node: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
     return None
 
 
+def _is_module(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
+
+
 class _Encoder:
     def __init__(self) -> None:
         self.blocks: list[Array] = []
+        # The arrays that can be changed in place, by their identity, each with its node. One in two places stays one.
+        self._seen: dict[int, tuple[Any, Any]] = {}
 
     def encode(self, value: Any, path: str, is_sorted: bool = False) -> Any:
         """`is_sorted` is for the dicts of an object's state, whose order may change when that is loaded."""
@@ -91,15 +96,22 @@ class _Encoder:
         if _kinds.is_tensor(value) and value.is_sparse:
             parts = each([value._indices(), value._values()])
             return {"sparse": parts, "shape": value.shape, "is_coalesced": value.is_coalesced()}
+        may_be_shared = not is_sorted and (isinstance(value, np.ndarray) or _kinds.is_tensor(value))
+        if may_be_shared and id(value) in self._seen:
+            return self._seen[id(value)][1]
         try:
-            leaf = leaves.describe(value)
+            leaf = _leaves.describe(value)
         except TypeError as cause:
             raise InvalidArgumentError(f"{path} is {cause}, which cannot be sent to other members") from None
         if leaf:
             self.blocks.append(leaf[1])
-            return leaf[0] | {"block": len(self.blocks) - 1}
+            node = leaf[0] | {"block": len(self.blocks) - 1}
+            if may_be_shared:
+                self._seen[id(value)] = value, node
+            return node
         if accessors := _accessors(value):
-            return {"object": self.encode(accessors[0](), path, True)}
+            trained = [it.requires_grad for it in value.parameters()] if _is_module(value) else []
+            return {"object": self.encode(accessors[0](), path, True), "trained": trained}
         if isinstance(value, dict):
             keys = sorted(value, key=repr) if is_sorted else value
             items = [
@@ -125,6 +137,9 @@ class _Decoder:
     blocks: list[Array]
     # False within an object's state, which only the object itself may take in.
     is_in_place: bool = True
+    # The array that each block has become, and the identities of those.
+    arrays: dict[int, Any] = dataclasses.field(default_factory=dict)
+    filled: set[int] = dataclasses.field(default_factory=set)
 
     def each(self, nodes: list[Any], own: Any, path: str) -> list[Any]:
         owns = own if isinstance(own, list | tuple) and len(own) == len(nodes) else [None] * len(nodes)
@@ -136,14 +151,21 @@ class _Decoder:
         """The value of a node. `own` is what the receiver has in its place."""
         if not isinstance(node, dict):
             return node
+        if node.get("block") in self.arrays:
+            return self.arrays[node["block"]]
         if "block" in node:
-            return leaves.rebuild(node, self.blocks[node["block"]], own if self.is_in_place else None)
+            # The receiver may have one array in two places that the job has since given different ones.
+            may_fill = self.is_in_place and id(own) not in self.filled
+            array = _leaves.rebuild(node, self.blocks[node["block"]], own if may_fill else None)
+            self.arrays[node["block"]] = array
+            self.filled.add(id(array))
+            return array
         if "sparse" in node:
             parts = self.each(node["sparse"], None, path)
             options = {"is_coalesced": node["is_coalesced"], "check_invariants": True}
             return sys.modules["torch"].sparse_coo_tensor(*parts, node["shape"], **options)
         if "object" in node:
-            return self.decode_object(node["object"], own, path)
+            return self.decode_object(node, own, path)
         if "dict" in node:
             return self.decode_dict(node, own, path)
         if "node" in node:
@@ -164,11 +186,13 @@ class _Decoder:
             raise InvalidArgumentError(
                 f"{path} is an object in the job's state, but here it is {type(own).__name__}"
             )
-        state = _Decoder(self.blocks, False).decode(node, accessors[0](), path)
+        state = _Decoder(self.blocks, False).decode(node["object"], accessors[0](), path)
         try:
             accessors[1](state)
         except Exception as cause:
             raise InvalidArgumentError(f"{path} cannot take the job's state: {cause}") from cause
+        for weight, is_trained in zip(own.parameters() if _is_module(own) else [], node["trained"]):
+            weight.requires_grad_(is_trained)
         return own
 
     def decode_dict(self, node: dict[str, Any], own: Any, path: str) -> Any:

@@ -21,6 +21,7 @@ _HOOKS = (
     "jax._src.traceback_util:register_exclusion",
     "jax._src.dispatch:runtime_tokens.clear",
     "jax._src.interpreters.mlir:lower_jaxpr_to_module",
+    "jax._src.export._export:default_export_platform",
     "jax._src.lib.mlir.dialects:hlo.get_current_version",
     "jax._src.lib:_jax.mlir.mlir_module_to_xla_computation",
     *_jax_lowering.HOOKS,
@@ -96,6 +97,14 @@ def _lower_as_for_cpu() -> None:
     mlir.lower_jaxpr_to_module = lower_for_any_platform
 
 
+def _export_as_for_cpu() -> None:
+    """What is lowered for the CPU runs here, so a function that a script exports is one that it can call."""
+    from jax._src.export import _export
+
+    default = _export.default_export_platform
+    _export.default_export_platform = lambda: "cpu" if default() == NAME else default()
+
+
 def _take_host_callbacks() -> None:
     from jax._src import compiler
 
@@ -107,11 +116,12 @@ def _take_host_callbacks() -> None:
         if backend.platform != NAME or not callbacks:
             return compile_and_load(backend, module, *others)
         with _Compiling.lock:
-            _Compiling.callbacks = callbacks
+            # A signal handler may compile in the midst of this.
+            outer, _Compiling.callbacks = _Compiling.callbacks, callbacks
             try:
                 return compile_and_load(backend, module, *settings, ())
             finally:
-                _Compiling.callbacks = ()
+                _Compiling.callbacks = outer
 
     compiler.backend_compile_and_load = compile_for_any_platform
 
@@ -130,6 +140,7 @@ def register() -> None:
     xla_bridge._nonexperimental_plugins.add(NAME)
     xla_bridge.register_plugin(NAME, c_api=_native.pjrt_plugin(_lease, _convert, version))
     _lower_as_for_cpu()
+    _export_as_for_cpu()
     _take_host_callbacks()
     # Callbacks run on the CPU, and so do many libraries' own steps. The first platform is the default.
     platforms = jax.config.values["jax_platforms"]

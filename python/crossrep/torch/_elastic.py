@@ -1,7 +1,7 @@
 """The elastic loop for PyTorch's modules."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,25 +13,40 @@ from .._errors import InvalidArgumentError
 from .._group import Group, Wire
 from ._reducer import DataParallel, Reducer
 
+T = TypeVar("T")
 
-def _modules_in(tree: Any) -> Iterator[nn.Module]:
-    if isinstance(tree, nn.Module):
+
+def _objects_in(tree: Any, kind: type[T]) -> Iterator[T]:
+    if isinstance(tree, kind):
         yield tree
     elif isinstance(tree, dict | list | tuple):
         for branch in tree.values() if isinstance(tree, dict) else tree:
-            yield from _modules_in(branch)
+            yield from _objects_in(branch, kind)
+
+
+class _Scalers(Part):
+    """A gradient scaler remembers `unscale_` until its `update`, which a step that fails never reaches."""
+
+    def __init__(self, state: dict[Any, Any]) -> None:
+        self._scalers = list(_objects_in(state, torch.amp.GradScaler))
+
+    def end(self, is_committed: bool) -> None:
+        for scaler in self._scalers:
+            if scaler.is_enabled() and not is_committed:
+                scaler._per_optimizer_states.clear()
 
 
 class _Buffers(Part):
     """The buffers of the state's modules, such as a batch norm's statistics, which each member's forward pass changes.
 
-    A commit gives all members those of rank 0, as DDP would. A step that fails puts the earlier ones back.
+    A commit gives all members those of rank 0, as DDP would. A step that fails puts the earlier ones back. One that is not
+    persistent, such as a cache that grows with the input, is no part of the state and stays each member's own.
     """
 
     def __init__(self, state: dict[Any, Any]) -> None:
-        layers = dict.fromkeys(layer for module in _modules_in(state) for layer in module.modules())
+        layers = dict.fromkeys(layer for module in _objects_in(state, nn.Module) for layer in module.modules())
         # A layer may replace a buffer, so each is looked up by its name.
-        self._places = [(layer._buffers, name) for layer in layers for name in layer._buffers]
+        self._places = [(layer._buffers, name) for layer in layers for name in layer._buffers if name not in layer._non_persistent_buffers_set]
         self._before: list[Tensor | None] = []
         self._agreed: list[Tensor | None] = []
 
@@ -93,6 +108,7 @@ class Elastic(Job):
     def __init__(self, name: str, state: dict[Any, Any], **options: Any) -> None:
         super().__init__(name, state, **options)
         self._add(_Buffers(state), "buffers")
+        self._add(_Scalers(state), "scalers")
 
     def ddp(self, model: nn.Module) -> DataParallel:
         """Wraps a model, so that a backward pass in a step averages its gradients over the members, as it goes."""
@@ -116,7 +132,7 @@ class Elastic(Job):
         self._add(_Rounds(self, weights, outer, wire), "outer optimizer", outer)
 
     def _check_is_in_state(self, model: nn.Module) -> None:
-        shared = {weight for module in _modules_in(self.state) for weight in module.parameters()}
+        shared = {weight for module in _objects_in(self.state, nn.Module) for weight in module.parameters()}
         for name, weight in model.named_parameters():
             if weight.requires_grad and weight not in shared:
                 raise InvalidArgumentError(

@@ -14,6 +14,7 @@ mod host;
 mod protos;
 mod table;
 
+use std::cell::Cell;
 use std::ptr::NonNull;
 use std::sync::{Arc, OnceLock};
 
@@ -59,6 +60,28 @@ pub(crate) fn pjrt_plugin(
     unsafe { PyCapsule::new_with_pointer(py, NonNull::from(&table::TABLE).cast(), c"pjrt_c_api") }
 }
 
+/// Takes the GIL, unless Python is shutting down.
+///
+/// JAX may have released it below a call of this module's own, as when a signal handler uses JAX during a compilation. PyO3
+/// then still counts the thread as holding it.
+#[allow(unsafe_code, reason = "PyO3 has no safe way to take the GIL whatever its count says")]
+fn with_gil<T>(call: impl FnOnce(Python<'_>) -> T) -> Option<T> {
+    struct Held(pyo3::ffi::PyGILState_STATE);
+    impl Drop for Held {
+        fn drop(&mut self) {
+            // SAFETY: the state is from this thread's `PyGILState_Ensure`.
+            unsafe { pyo3::ffi::PyGILState_Release(self.0) }
+        }
+    }
+    thread_local!(static IS_NESTED: Cell<bool> = const { Cell::new(false) });
+    // SAFETY: Python is running, since a call into it is under way on this thread.
+    let _held = IS_NESTED.get().then(|| Held(unsafe { pyo3::ffi::PyGILState_Ensure() }));
+    let was_nested = IS_NESTED.replace(true);
+    let outcome = Python::try_attach(call);
+    IS_NESTED.set(was_nested);
+    outcome
+}
+
 /// Calls into Python from an entry. An exception becomes an error with its text.
 fn with_python<T>(call: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T> {
     let failure = |py: Python<'_>, exception: PyErr| {
@@ -72,7 +95,7 @@ fn with_python<T>(call: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T> {
         Error::new(ErrorKind::InvalidArgument, if is_own { value.to_string() } else { exception.to_string() })
     };
     let stopping = || Err(Error::new(ErrorKind::Cancelled, "Python is shutting down"));
-    Python::try_attach(|py| call(py).map_err(|exception| failure(py, exception))).unwrap_or_else(stopping)
+    with_gil(|py| call(py).map_err(|exception| failure(py, exception))).unwrap_or_else(stopping)
 }
 
 /// A lease of devices, which a forked child can neither use nor end.
@@ -123,7 +146,7 @@ impl LeasedDevices {
 fn until_ctrl_c<T>(call: impl FnOnce() -> T) -> T {
     let is_pending = || {
         let peek = |py: Python<'_>| sigint::take(py).then(sigint::put_back).is_some();
-        rustix::thread::gettid() == rustix::process::getpid() && Python::try_attach(peek).unwrap_or(true)
+        rustix::thread::gettid() == rustix::process::getpid() && with_gil(peek).unwrap_or(true)
     };
     crossrep::with_interrupt_check(is_pending, call)
 }

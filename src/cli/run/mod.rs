@@ -1,10 +1,10 @@
 //! `crossrep run`: runs a program from a file, and prints its results or writes them to a file.
 
+mod arguments;
 mod progress;
 mod trace;
 
 use std::convert::Infallible;
-use std::ffi::OsString;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -17,11 +17,17 @@ use super::check::ProgramArgs;
 use super::flags::{duration, label};
 use super::security::ClientArgs;
 use super::signals::StopSignals;
-use crate::cluster::client::inputs::{InputFile, OtherTypes};
 use crate::cluster::client::tensor_file;
-use crate::cluster::client::{Argument, Client, Cluster, Value, files, inputs};
+use crate::rank::variables;
+use crate::system::environment::variable;
+use self::arguments::Input;
+use super::names::{self, PublicationArgs};
+use super::output::write_value;
+use super::security::DEFAULT_SERVER;
+use crate::program::graph::Graph;
+use crate::cluster::client::{Publication, Argument, Client, Cluster, Value, files};
 use crate::collective::groups::Grid;
-use crate::error::{Quoted, Result, counted, error, listed, require};
+use crate::error::{Result, error, require};
 use crate::program::compile::Program;
 use crate::system::files::{check_replaceable, in_file};
 
@@ -29,19 +35,23 @@ use crate::system::files::{check_replaceable, in_file};
 pub(super) struct Args {
     #[command(flatten)]
     program: ProgramArgs,
-    /// The coordinator [default: a cluster inside this process]
+    /// The coordinator [default: a cluster inside this process, or for a name that of `put`]
     #[arg(long, value_name = "URL", value_parser = Cluster::remote)]
     server: Option<Cluster>,
     /// A .safetensors or .npz file, with tensors named after the parameters or arg0, arg1..., or a .npy file for one
-    /// parameter. It may be given several times
-    #[arg(long, value_name = "[NAME=]FILE", value_parser = OsStringValueParser::new().map(input_file))]
-    inputs: Vec<InputFile>,
+    /// parameter. Or a published version, as @NAME or @NAME:NUMBER. It may be given several times
+    #[arg(long, value_name = "[NAME=]FILE", value_parser = OsStringValueParser::new().try_map(arguments::input))]
+    inputs: Vec<Input>,
     /// Convert inputs to their parameters' types, such as NumPy's float64 to f32
     #[arg(long)]
     cast: bool,
-    /// A .safetensors or .npz file to write, with tensors named out0, out1... [default: print the results]
+    /// A .safetensors or .npz file to write, with tensors named out0, out1..., or @NAME to publish those [default:
+    /// print the results]
     #[arg(long, value_name = "FILE")]
     output: Option<PathBuf>,
+    /// With --output @NAME, print the run's handle and return at once
+    #[arg(long, conflicts_with_all = ["timeout", "trace"])]
+    detach: bool,
     /// A JSON file to write, with a timeline for each replica that Perfetto opens
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
@@ -66,24 +76,45 @@ pub(super) struct Args {
     /// Send all tensors through the coordinator, even if workers can be reached
     #[arg(long, requires = "server")]
     relay_only: bool,
+    #[command(flatten, next_help_heading = "With --output @NAME")]
+    publication: PublicationArgs,
     #[command(flatten)]
     security: ClientArgs,
 }
 
-/// Reads `FILE` or `NAME=FILE`. A file's own name may hold an `=`.
-fn input_file(text: OsString) -> InputFile {
-    match text.to_str().and_then(|text| text.split_once('=')).filter(|_| !Path::new(&text).exists()) {
-        Some((name, path)) => InputFile { parameter: Some(name.to_owned()), path: path.into() },
-        None => InputFile { parameter: None, path: text.into() },
+/// How long an interrupted command tries to cancel its background run.
+const CANCEL_WAIT_MAX: Duration = Duration::from_secs(2);
+
+impl Args {
+    /// Takes `--output` if that is a name.
+    fn take_publication(&mut self) -> Result<Option<Publication>> {
+        let Some(name) = self.output.take_if(|it| it.to_str().is_some_and(|it| it.starts_with('@'))) else {
+            require!(!self.detach, "--detach needs --output @NAME, by which to find the results later");
+            require!(!self.publication.are_given(), "--label, --if-latest, --keep and --copies need --output @NAME");
+            return Ok(None);
+        };
+        require!(self.trace.is_none(), "--trace cannot be used with --output @NAME");
+        self.publication.publication(&name.to_string_lossy().parse()?).map(Some)
+    }
+
+    /// Names are of no use in a cluster that ends with this process.
+    fn take_cluster(&mut self, publishes: bool) -> Result<Cluster> {
+        let uses_names = publishes || self.inputs.iter().any(|input| matches!(input, Input::Version(..)));
+        match self.server.take() {
+            Some(cluster) => Ok(cluster),
+            None if uses_names => Cluster::remote(&variable(variables::SERVER)?.unwrap_or(DEFAULT_SERVER.to_owned())),
+            None => Ok(Cluster::local()),
+        }
     }
 }
 
-pub(super) fn run(args: Args) -> Result<()> {
+pub(super) fn run(mut args: Args) -> Result<()> {
+    let publication = args.take_publication()?;
     let (graph, program) = args.program.load()?;
     check_files(&args, &program)?;
-    let arguments = arguments(&args, &program)?;
+    let arguments = arguments::from_files(&args.inputs, &program.signature, args.cast)?;
 
-    let cluster = args.server.unwrap_or_else(Cluster::local).with_relay_only(args.relay_only);
+    let cluster = args.take_cluster(publication.is_some())?.with_relay_only(args.relay_only);
     let cluster = cluster.with_credentials(args.security.credentials()?);
     let interrupted = Arc::new(AtomicBool::new(false));
     let mut client = Client::connect(cluster)?.with_interrupt({
@@ -106,7 +137,12 @@ pub(super) fn run(args: Args) -> Result<()> {
         client = client.recording(Arc::clone(&recording));
     }
     let progress = Arc::clone(&client.progress);
+    let arguments = arguments::with_versions(&client, &args.inputs, &program.signature.parameters, arguments)?;
     super::block_on(async {
+        if let Some(publication) = publication {
+            let run = move || run_and_publish(&client, &graph, arguments, &publication, args.detach);
+            return run_interruptibly(run, &interrupted, progress::show(&progress)).await;
+        }
         let results =
             run_interruptibly(move || client.run(&graph, arguments), &interrupted, progress::show(&progress))
                 .await?;
@@ -137,8 +173,8 @@ fn check_files(args: &Args, program: &Program) -> Result<()> {
         tensor_file::check_output(path, &stored.collect::<Result<Vec<_>>>().map_err(in_file(path))?)?;
     }
     if let Some(path) = &args.trace {
-        let mut others =
-            args.inputs.iter().map(|input| &input.path).chain([&args.program.path]).chain(&args.output);
+        let files = args.inputs.iter().filter_map(|it| if let Input::File(file) = it { Some(&file.path) } else { None });
+        let mut others = files.chain([&args.program.path]).chain(&args.output);
         let resolved = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
         require!(
             others.all(|other| resolved(other) != resolved(path)),
@@ -171,40 +207,22 @@ async fn run_interruptibly<T: Send + 'static>(
     }
 }
 
-/// Reads the program's arguments from the tensor files.
-fn arguments(args: &Args, program: &Program) -> Result<Vec<Argument>> {
-    let parameters = &program.signature.parameters;
-    if args.inputs.is_empty() {
-        require!(
-            parameters.is_empty(),
-            "the program takes {} ({}); give a tensor file with --inputs",
-            counted(parameters.len(), "argument"),
-            listed(parameters.iter().map(|it| format!("{} of {}", Quoted(&it.name), it.sharded.whole)))
-        );
-        return Ok(Vec::new());
+/// Starts a run that publishes its results. Unless it `is_detached`, it waits for that, and an interruption cancels the run.
+fn run_and_publish(client: &Client, graph: &Graph, arguments: Vec<Argument>, publication: &Publication, is_detached: bool) -> Result<()> {
+    let run = client.start(&client.compile(graph)?, arguments, publication, &[])?;
+    if is_detached {
+        return super::print(|output| writeln!(output, "{run}"));
     }
-    let other_types = if args.cast { OtherTypes::Cast } else { OtherTypes::SuggestCast };
-    let found = inputs::read(&args.inputs, parameters, program.signature.device_count(), other_types)?;
-    let arguments = found.values.into_iter().map(|value| value.map(Argument::from)).collect::<Result<_>>()?;
-    if !found.unused.is_empty() {
-        tracing::warn!("no parameter takes the input {}", found.unused);
+    let outcome = client.wait(&run);
+    if outcome.is_err() {
+        drop(client.with_interrupt(|| false).with_timeout(CANCEL_WAIT_MAX).cancel(&run));
     }
-    Ok(arguments)
+    names::announce(&outcome?)
 }
 
-/// Prints each result: once if it is one whole array, and else for each device.
 fn show(output: &mut dyn Write, grid: Grid, results: &[Value]) -> std::io::Result<()> {
-    for (index, result) in results.iter().enumerate() {
-        if let Value::Replicated(whole) = result {
-            writeln!(output, "out{index}: {whole}")?;
-            continue;
-        }
-        writeln!(output, "out{index}")?;
-        for (device, tensor) in result.tensors().iter().enumerate() {
-            writeln!(output, "  {}: {tensor}", device_name(grid, device))?;
-        }
-    }
-    Ok(())
+    let mut named = (0..).map(|index| format!("out{index}")).zip(results);
+    named.try_for_each(|(name, result)| write_value(output, &name, result, |device| device_name(grid, device)))
 }
 
 fn device_name(grid: Grid, device: usize) -> String {

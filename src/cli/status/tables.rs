@@ -11,6 +11,7 @@ use crate::cli::straggler::duration_or_zero;
 use crate::error::{counted, listed, named};
 use crate::system::net;
 use crate::wire::address::Address;
+use crate::wire::printable;
 use crate::wire::proto::v1;
 
 pub(super) fn write(
@@ -27,6 +28,13 @@ pub(super) fn write(
     )?;
     if status.buffers_short_of_copies > 0 {
         writeln!(output, "Short of copies: {}.", counted(status.buffers_short_of_copies as usize, "buffer"))?;
+    }
+    let names = counted(status.names as usize, "name");
+    match (status.store.as_str(), status.store_problem.as_str()) {
+        ("", _) if status.names == 0 => {}
+        ("", _) => writeln!(output, "Store: none, so all that is published is only in memory ({names}).")?,
+        (store, "") => writeln!(output, "Store: {}, with {names}.", printable(store))?,
+        (store, problem) => writeln!(output, "Store: {}; {}", printable(store), printable(problem))?,
     }
     writeln!(output)?;
     let in_use =

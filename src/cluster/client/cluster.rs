@@ -15,6 +15,11 @@ pub struct Cluster {
 }
 
 impl Cluster {
+    #[cfg(feature = "cli")]
+    pub(crate) fn at(server: Url) -> Self {
+        Self { server: Some(server), ..Self::local() }
+    }
+
     /// A cluster inside this process, with a thread for each running device. It starts when a client connects,
     /// listens on loopback, and stops when that client and its handles are gone. It serves only this process's user,
     /// unless the credentials are [`insecure`](Credentials::insecure).

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::argument::{Location, RunValue};
+use super::argument::{Location, Operand, RunOperand, RunValue};
 use super::call::ClientCall;
 use super::leases::{BufferLease, ProgramLease};
 use super::prepared::PreparedProgram;
@@ -78,7 +78,7 @@ impl ClientCall {
     pub(super) async fn execute(
         &self,
         program: &PreparedProgram,
-        arguments: Vec<RunValue>,
+        arguments: Vec<RunOperand>,
     ) -> Result<Vec<Value>> {
         // Results that were too large for the response stay on the workers, and leave a gap here until they are
         // downloaded.
@@ -101,7 +101,7 @@ impl ClientCall {
     pub(super) async fn execute_resident(
         &self,
         program: &PreparedProgram,
-        arguments: Vec<RunValue>,
+        arguments: Vec<RunOperand>,
     ) -> Result<Vec<Arc<BufferLease>>> {
         let resident = |result| match result {
             Location::Resident(lease) => Ok(lease),
@@ -117,7 +117,7 @@ impl ClientCall {
     async fn submit(
         &self,
         program: &PreparedProgram,
-        arguments: Vec<RunValue>,
+        arguments: Vec<RunOperand>,
         keep_results: bool,
     ) -> Result<Vec<RunValue>> {
         let request_id = RequestId::random();
@@ -161,7 +161,7 @@ impl ClientCall {
     async fn submit_once(
         &self,
         program: &PreparedProgram,
-        arguments: Vec<RunValue>,
+        arguments: Vec<RunOperand>,
         keep_results: bool,
         request_id: RequestId,
     ) -> Result<Vec<RunValue>> {
@@ -221,17 +221,18 @@ impl ClientCall {
     }
 
     /// Replaces the arguments that do not fit in the request with buffers, which it also returns.
-    async fn upload_large(
+    pub(super) async fn upload_large(
         &self,
         program: &PreparedProgram,
-        mut arguments: Vec<RunValue>,
-    ) -> Result<(Vec<RunValue>, Vec<Arc<BufferLease>>)> {
+        mut arguments: Vec<RunOperand>,
+    ) -> Result<(Vec<RunOperand>, Vec<Arc<BufferLease>>)> {
         let mut room = self.inline_room();
         // The new buffers go to the workers of the first argument that has a shard for each device.
         let mut beside = None;
         let mut places = Vec::new();
         let mut large = Vec::new();
         for (place, argument) in arguments.iter().enumerate() {
+            let Operand::Given(argument) = argument else { continue };
             match argument {
                 Location::Local(value) if value.byte_count() <= room => room -= value.byte_count(),
                 Location::Local(value) => {
@@ -250,7 +251,7 @@ impl ClientCall {
             _ => error,
         })?;
         for (place, lease) in places.into_iter().zip(&temporary) {
-            arguments[place] = Location::Resident(Arc::clone(lease));
+            arguments[place] = Operand::Given(Location::Resident(Arc::clone(lease)));
         }
         Ok((arguments, temporary))
     }
@@ -276,14 +277,18 @@ impl ClientCall {
 
 /// Whether a run's error may only mean that one of its arguments was lost. If the coordinator blames the loss of workers on
 /// the request, that must not be tried again.
-fn may_be_from_lost_buffer(error: &Error) -> bool {
+pub(super) fn may_be_from_lost_buffer(error: &Error) -> bool {
     match error.kind() {
         ErrorKind::PeerLost => error.culprit() != Culprit::Request,
         kind => matches!(kind, ErrorKind::FailedPrecondition | ErrorKind::NotFound),
     }
 }
 
-fn encode(argument: &RunValue) -> v1::Value {
+pub(super) fn encode(argument: &RunOperand) -> v1::Value {
+    let argument = match argument {
+        Operand::Given(argument) => argument,
+        Operand::Named(tensor) => return v1::Value { kind: Some(Kind::Named(tensor.clone())) },
+    };
     let kind = match argument {
         Location::Local(Value::Replicated(tensor)) => Kind::Replicated(tensor.into()),
         Location::Local(Value::PerDevice(tensors)) => {

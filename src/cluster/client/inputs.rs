@@ -43,14 +43,8 @@ struct Input<'a> {
     tensor: Tensor,
 }
 
-/// Gives each parameter the tensor that has its name, or `argN` or `arr_N` by its number. A `.npy` file goes by its own
-/// name. If no parameter has that, it goes to the first that is left.
-pub(crate) fn read(
-    files: &[InputFile],
-    parameters: &[Parameter],
-    device_count: usize,
-    other_types: OtherTypes,
-) -> Result<Found> {
+/// Returns a function that finds the parameter for a tensor's name.
+pub(crate) fn numbering(parameters: &[Parameter]) -> impl Fn(&str) -> Option<usize> {
     let numbers =
         BTreeMap::from_iter(parameters.iter().enumerate().map(|(number, it)| (it.name.as_str(), number)));
     // JAX calls the parameter for an argument `w` such as `w.1`.
@@ -61,7 +55,7 @@ pub(crate) fn read(
         }
     }
     // A parameter that is called `arg1` keeps that name to itself, wherever it stands.
-    let number_of = |name: &str| {
+    move |name: &str| {
         let numbered = || ["arg", "arr_"].iter().find_map(|start| name.strip_prefix(start)?.parse().ok());
         numbers
             .get(name)
@@ -69,7 +63,18 @@ pub(crate) fn read(
             .or_else(numbered)
             .or_else(|| *short_names.get(name)?)
             .filter(|&number| number < parameters.len())
-    };
+    }
+}
+
+/// Gives each parameter the tensor that has its name, or `argN` or `arr_N` by its number. A `.npy` file goes by its own
+/// name. If no parameter has that, it goes to the first that is left.
+pub(crate) fn read(
+    files: &[InputFile],
+    parameters: &[Parameter],
+    device_count: usize,
+    other_types: OtherTypes,
+) -> Result<Found> {
+    let number_of = numbering(parameters);
     let mut inputs = BTreeMap::<usize, Input<'_>>::new();
     let (mut held, mut unused, mut unnamed) = (Vec::new(), Vec::new(), VecDeque::new());
     for InputFile { parameter, path } in files {
@@ -121,7 +126,7 @@ pub(crate) fn read(
     for (number, Parameter { name, sharded }) in parameters.iter().enumerate() {
         let Some(input) = inputs.remove(&number).or_else(|| unnamed.pop_front()) else {
             let numbered =
-                Some(format!("arg{number}")).filter(|numbered| !numbers.contains_key(numbered.as_str()));
+                Some(format!("arg{number}")).filter(|numbered| parameters.iter().all(|it| it.name != *numbered));
             let or = numbered.map(|numbered| format!(" or {numbered:?}")).unwrap_or_default();
             let missing = |holder: &str| {
                 error!(InvalidArgument, "no tensor is named {}{or}; {holder} {held}", Quoted(name))

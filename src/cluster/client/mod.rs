@@ -29,6 +29,7 @@
 //! ```
 
 mod argument;
+mod background;
 mod call;
 mod callbacks;
 mod cluster;
@@ -38,6 +39,7 @@ pub(crate) mod files;
 mod handles;
 pub(crate) mod inputs;
 mod leases;
+mod names;
 mod prepared;
 pub(crate) mod progress;
 mod routes;
@@ -59,6 +61,7 @@ pub use self::callbacks::CallbackValues;
 pub use self::cluster::Cluster;
 pub use self::handles::{Buffer, Program};
 use self::leases::BufferLease;
+pub use self::names::{NamedTensor, Publication, Subscription, Version};
 use self::prepared::PreparedProgram;
 use self::progress::TransferProgress;
 use self::runtime::ClientRuntime;

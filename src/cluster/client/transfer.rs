@@ -12,7 +12,7 @@ use super::progress::{Direction, TransferProgress};
 use super::routes::Routes;
 use super::value::{Shards, Value, ValueLayout};
 use crate::cluster::model::id::BufferId;
-use crate::cluster::transfer::download::download;
+use crate::cluster::transfer::download::{download, download_changes};
 use crate::cluster::transfer::upload::{OnPiece, upload};
 use crate::error::{ErrorKind, Result, error};
 use crate::system::id::id_type;
@@ -35,7 +35,7 @@ id_type! {
 
 /// The upload or the download of one shard. It holds no lease, so that the lease ends as soon as the call does.
 #[derive(Clone)]
-struct ShardTransfer {
+pub(super) struct ShardTransfer {
     buffer: BufferId,
     /// The shard's number in its buffer.
     index: usize,
@@ -73,7 +73,7 @@ impl ClientCall {
                 if self.connection.routes.is_coordinator_far() {
                     *lease.known_shards.lock() = Some(shards.clone());
                 }
-                for (transfer, tensor) in self.transfers(&lease, shards)?.into_iter().zip(&value.tensors) {
+                for (transfer, tensor) in self.transfers(lease.id, &lease.layout, shards)?.into_iter().zip(&value.tensors) {
                     uploads.push((tensor.as_bytes().len(), transfer.upload(tensor.clone())));
                 }
                 if has_devices(value) {
@@ -137,7 +137,7 @@ impl ClientCall {
 
     pub(super) async fn download_shard(&self, lease: &BufferLease, shard: usize) -> Result<Tensor> {
         let attempt = async || {
-            let transfer = self.transfers(lease, self.locate(lease).await?)?.swap_remove(shard);
+            let transfer = self.transfers(lease.id, &lease.layout, self.locate(lease).await?)?.swap_remove(shard);
             transfer.download(lease.layout.sharded.shape.clone()).await
         };
         self.retry_while_unavailable(attempt).await
@@ -148,7 +148,7 @@ impl ClientCall {
         let located: Vec<_> = stream::iter(lookups).buffered(REQUESTS_AT_ONCE_MAX).try_collect().await?;
         let mut downloads = Vec::new();
         for (lease, shards) in leases.iter().zip(located) {
-            let transfers = self.transfers(lease, shards)?;
+            let transfers = self.transfers(lease.id, &lease.layout, shards)?;
             let shape = &lease.layout.sharded.shape;
             for shard in lease.layout.distinct_shards() {
                 downloads.push((shape.byte_count(), transfers[shard].clone().download(shape.clone())));
@@ -182,13 +182,13 @@ impl ClientCall {
     }
 
     /// A transfer for each shard of a buffer, as the coordinator has described them.
-    fn transfers(&self, lease: &BufferLease, shards: Vec<v1::Shard>) -> Result<Vec<ShardTransfer>> {
-        let (count, expected) = (shards.len(), lease.layout.shard_count());
+    pub(super) fn transfers(&self, buffer: BufferId, layout: &ValueLayout, shards: Vec<v1::Shard>) -> Result<Vec<ShardTransfer>> {
+        let (count, expected) = (shards.len(), layout.shard_count());
         if count != expected {
             return Err(error!(Internal, "the coordinator describes {count} shards, not {expected}"));
         }
         let transfer = |(index, shard)| ShardTransfer {
-            buffer: lease.id,
+            buffer,
             index,
             shard,
             routes: Arc::clone(&self.connection.routes),
@@ -199,7 +199,7 @@ impl ClientCall {
 
     /// Runs transfers a few at a time, and returns their outputs in order. Each comes with its size in bytes. The first
     /// failure stops the rest.
-    async fn run_transfers<T: Send + 'static>(
+    pub(super) async fn run_transfers<T: Send + 'static>(
         &self,
         direction: Direction,
         transfers: Vec<(usize, impl Future<Output = Result<T>> + Send + 'static)>,
@@ -239,7 +239,13 @@ impl ShardTransfer {
         sent.map_err(|error| error.context(format_args!("cannot upload shard {}", self.index)))
     }
 
-    async fn download(self, shape: Shape) -> Result<Tensor> {
+    pub(super) async fn download_changes(&self, base: (&str, &Tensor)) -> Result<Tensor> {
+        let receive = |connections, shard| async move { download_changes(&connections, shard, base).await };
+        let received = self.routes.transfer(self.buffer, self.index, &self.shard, receive).await;
+        received.map_err(|error| error.context(format_args!("cannot download shard {}", self.index)))
+    }
+
+    pub(super) async fn download(self, shape: Shape) -> Result<Tensor> {
         let (shape, on_piece) = (&shape, &|bytes| self.progress.advance(bytes));
         let receive =
             |connections, shard| async move { download(&connections, shard, Some(shape), on_piece).await };

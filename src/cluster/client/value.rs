@@ -54,7 +54,7 @@ impl From<Vec<Tensor>> for Value {
 }
 
 /// The shape of a value or a buffer, and how it is spread over devices.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct ValueLayout {
     pub(super) sharded: ShardedShape,
     /// None if one tensor serves all devices.

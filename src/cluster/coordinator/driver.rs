@@ -296,6 +296,17 @@ impl PoolDriver {
         })
     }
 
+    /// Submits a run that no call waits for, and follows its description as [`Self::watch`] does.
+    pub(super) fn start(&self, submission: Submission) -> Result<watch::Receiver<v1::Run>> {
+        self.with_inner(|inner, now| {
+            let id = submission.id;
+            inner.state.submit(now, submission)?;
+            let (sender, updates) = watch::channel(inner.state.describe_run(now, Caller::OPERATOR, id)?);
+            inner.watchers.insert(id, sender);
+            Ok(updates)
+        })
+    }
+
     /// Cancels a run from [`Self::execute`], unless a call waits for it.
     pub(super) fn cancel_if_abandoned(&self, run: RunId) {
         self.with_inner(|inner, now| {

@@ -2,19 +2,22 @@
 //!
 //! A request comes in at a `service`, is checked by `request`, and goes through the `driver` to the `state`
 //! machine, which makes all decisions about the pool. `groups` is apart from that: it introduces the ranks of
-//! a group to each other.
+//! a group to each other. `names` keeps published tensors, and `background` the runs that use those or the store.
 
 mod attachments;
+mod background;
 mod compile;
 mod digest;
 mod driver;
 mod groups;
+mod names;
 mod offload;
 mod protocol;
 mod request;
 mod service;
 mod state;
 
+use std::convert::Infallible;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant, UNIX_EPOCH};
@@ -22,6 +25,11 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
+use self::background::Background;
+use self::names::Catalog;
+use self::offload::Offload;
+use self::service::Parts;
+use super::store::Store;
 use self::driver::PoolDriver;
 use self::groups::Groups;
 #[cfg(feature = "cli")]
@@ -37,6 +45,7 @@ use crate::error::{Error, Result, error};
 use crate::security::{Authorizer, Caller, ClientCredentials};
 use crate::system::{limits, net};
 use crate::wire::address::Address;
+use crate::wire::backoff::Backoff;
 use crate::wire::heartbeats::HeartbeatTimeout;
 use crate::wire::proto::v1;
 use crate::wire::tuning::Window;
@@ -59,6 +68,8 @@ pub(crate) struct CoordinatorOptions {
     /// The memory that it must stay within, apart from its workers.
     pub(crate) memory_bytes: u64,
     pub(crate) caps: Caps,
+    /// Where names and background runs are durable.
+    pub(crate) store: Option<Store>,
     /// The workers to start inside this process.
     pub(crate) workers: Vec<Offer>,
 }
@@ -75,6 +86,7 @@ impl CoordinatorOptions {
             warm_up: Duration::ZERO,
             memory_bytes: limits::memory_bytes(),
             caps: Caps::default(),
+            store: None,
             workers: vec![Offer { slots, ..Offer::default() }],
         }
     }
@@ -111,6 +123,7 @@ impl Coordinator {
             warm_up,
             memory_bytes,
             caps,
+            store,
             workers,
         } = options;
         authorizer.check_exposure(listen.ip())?;
@@ -137,12 +150,12 @@ impl Coordinator {
             tasks: JoinSet::new(),
         };
 
-        let routes = service::routes(
-            Arc::clone(&driver),
-            coordinator.groups.clone(),
-            budget.clone(),
-            coordinator.address(),
-        );
+        let offload = Arc::new(Offload::new(budget.clone()));
+        let catalog = Arc::new(Catalog::new(Arc::clone(&driver), budget.clone(), store));
+        let background = Arc::new(Background::new(Arc::clone(&driver), Arc::clone(&offload), Arc::clone(&catalog)));
+        let parts = Parts { driver: Arc::clone(&driver), groups: coordinator.groups.clone(), offload, catalog, background };
+        let routes = service::routes(parts.clone(), coordinator.address());
+        coordinator.tasks.spawn(async move { match keep_names(&parts, warm_up.min(REGROUP_TIME)).await {} });
         let clock = Arc::clone(&driver);
         coordinator.tasks.spawn(async move { match clock.keep_time().await {} });
         let (told, tokens) = (Arc::clone(&driver), authorizer.clone());
@@ -264,6 +277,25 @@ impl Coordinator {
             None => std::future::pending().await,
         }
     }
+}
+
+/// Finds the names and the runs that an earlier coordinator has left, and then looks after the names.
+async fn keep_names(Parts { catalog, background, .. }: &Parts, regroup_time: Duration) -> Infallible {
+    match catalog.store() {
+        Some(store) => {
+            let read = async || background.resume(store, &catalog.read_store(store).await?).await;
+            let mut backoff = Backoff::default();
+            while let Err(cause) = read().await {
+                let cause = cause.context("cannot read the store");
+                catalog.declare(Err(cause.clone()));
+                backoff.wait(&cause).await;
+            }
+            catalog.prune_all();
+        }
+        None => catalog.read_pool(regroup_time).await,
+    }
+    catalog.declare(Ok(()));
+    catalog.keep_up().await
 }
 
 impl Drop for Coordinator {

@@ -10,6 +10,7 @@ use prost::Message;
 use super::compile::{ProgramForm, UncompiledProgram};
 use super::digest::{request_digest, result_digest};
 use super::driver::PoolDriver;
+use super::names::{Arguments, Catalog, HeldBuffers};
 use super::offload::{LIGHT_BYTES_MAX, Offload};
 use super::state::{
     CheckedChain, Choice, CompiledProgram, FoundProgram, LeasedDevices, RunArgument, RunProgram, Submission,
@@ -51,13 +52,43 @@ pub(super) fn ttl(field: &str, message: Option<prost_types::Duration>) -> Result
     Ok(duration::decode(field, message)?.unwrap_or(DEFAULT_TTL))
 }
 
+/// What a request names, and could lose while it waits to be submitted.
+#[derive(Default)]
+pub(super) struct Pinned {
+    pub programs: Vec<Arc<CompiledProgram>>,
+    pub versions: Arguments,
+}
+
+/// The parts of the coordinator that a request may need.
+#[derive(Clone, Copy)]
+pub(super) struct Submitter<'a> {
+    pub driver: &'a Arc<PoolDriver>,
+    pub offload: &'a Offload,
+    pub catalog: &'a Catalog,
+}
+
+impl Submitter<'_> {
+/// Finds the versions that a request names, and writes their numbers into it. It finds its programs too if it `may_wait`.
+pub(super) async fn pin(self, caller: Caller, request: &mut v1::ExecuteRequest, may_wait: bool) -> Result<Pinned> {
+    let handles = match request.source.as_ref().filter(|_| may_wait) {
+        Some(Source::Program(handle)) => vec![handle.parse()?],
+        Some(Source::Chain(message)) => Chain::try_from(message)?.programs,
+        Some(Source::Graph(_) | Source::Hlo(_)) | None => Vec::new(),
+    };
+    let mut programs = Vec::new();
+    for id in handles {
+        programs.push(self.held_program(caller, id).await?);
+    }
+    Ok(Pinned { programs, versions: self.catalog.pin(caller.owner, request).await? })
+}
+
 /// Finds a program by its handle. After a restart, it waits for the program's keepers.
 async fn held_program(
-    driver: &PoolDriver,
-    offload: &Offload,
+    self,
     caller: Caller,
     id: ProgramId,
 ) -> Result<Arc<CompiledProgram>> {
+    let Self { driver, offload, .. } = self;
     let find = || driver.with(|state, now| state.use_program(now, caller, id));
     loop {
         match driver.retry_while_workers_arrive(&[ErrorKind::NotFound], find).await? {
@@ -74,11 +105,16 @@ async fn held_program(
 
 /// Takes the program out of a request, and compiles it unless it is known.
 async fn program_for(
-    driver: &Arc<PoolDriver>,
-    offload: &Offload,
+    self,
     caller: Caller,
     request: &mut v1::ExecuteRequest,
+    pinned: &Pinned,
 ) -> Result<RunProgram> {
+    let Self { driver, offload, .. } = self;
+    let held = async |id| match pinned.programs.iter().find(|program| program.id == id) {
+        Some(program) => Ok(Arc::clone(program)),
+        None => self.held_program(caller, id).await,
+    };
     let (replicas, partitions) = (request.replicas, request.partitions);
     let compile = async |form| {
         let program = UncompiledProgram { owner: caller.owner, form, replicas, partitions };
@@ -89,13 +125,13 @@ async fn program_for(
         Source::Graph(graph) => return compile(ProgramForm::Graph(graph)).await,
         Source::Hlo(module) => return compile(ProgramForm::Hlo(module)).await,
         Source::Program(handle) => {
-            RunProgram::Single(held_program(driver, offload, caller, handle.parse()?).await?)
+            RunProgram::Single(held(handle.parse()?).await?)
         }
         Source::Chain(message) => {
             require!(request.named_arguments.is_empty(), "a chain takes its arguments by position");
             let (chain, mut programs) = (Chain::try_from(&message)?, Vec::new());
             for &id in &chain.programs {
-                programs.push(held_program(driver, offload, caller, id).await?);
+                programs.push(held(id).await?);
             }
             let (is_heavy, count) = (message.encoded_len() > LIGHT_BYTES_MAX, request.arguments.len());
             let check = move || CheckedChain::new(message, &chain, programs, count);
@@ -113,13 +149,15 @@ async fn program_for(
 }
 
 /// Checks all of a request that does not depend on the pool. `call_ends` is the deadline of a blocking call.
+/// Keep the buffers that it returns until the run has been submitted.
 pub(super) async fn submission(
-    driver: &Arc<PoolDriver>,
-    offload: &Offload,
+    self,
     caller: Caller,
     mut request: v1::ExecuteRequest,
+    pinned: &Pinned,
     call_ends: Option<Instant>,
-) -> Result<Submission> {
+) -> Result<(Submission, HeldBuffers)> {
+    let Self { driver, offload, catalog } = self;
     let now = Instant::now();
     check_name("the run's name", &request.name)?;
     let timeout = duration::decode("timeout", request.timeout)?;
@@ -145,10 +183,11 @@ pub(super) async fn submission(
     };
     let keeps_results = request.keep_results;
     let is_kept = |index: usize| keeps_results && inline_results.get(index) != Some(&true);
-    let program = program_for(driver, offload, caller, &mut request).await?;
+    let program = self.program_for(caller, &mut request, pinned).await?;
     let device_count = program.signature().device_count();
     let leased = request.leased_devices.map(|it| LeasedDevices::new(&it, device_count)).transpose()?;
-    let values = bind(&program, request.arguments, request.named_arguments)?;
+    let mut values = bind(&program, request.arguments, request.named_arguments)?;
+    let held = catalog.resolve(&pinned.versions, program.signature(), &mut values).await?;
     let inline_bytes = inline_bytes(&program, &values)?;
     let timeline_bytes = if request.record_timelines { TIMELINE_BYTES } else { 0 };
     let room = STOCK_MESSAGE_BYTES_MAX - timeline_bytes;
@@ -215,7 +254,8 @@ pub(super) async fn submission(
         leased,
     };
     driver.await_buffers(caller, &Vec::from_iter(submission.buffers())).await;
-    Ok(submission)
+    Ok((submission, held))
+}
 }
 
 /// About what a run takes on the coordinator besides its inline arguments: its record, the commands to its workers, and
@@ -237,7 +277,7 @@ fn coordinator_bytes(
             Kind::Replicated(_) => sharded.shape.byte_count() * devices,
             Kind::PerDevice(list) => sharded.shape.byte_count() * list.tensors.len(),
             Kind::Chosen(chosen) => sharded.shape.byte_count() * inline_count(chosen),
-            Kind::Buffer(_) | Kind::RunResult(_) => 0,
+            Kind::Buffer(_) | Kind::RunResult(_) | Kind::Named(_) => 0,
         });
     let inline = signature.results.iter().zip(destinations).filter(|(_, kept)| kept.is_none());
     let returned = inline
@@ -286,7 +326,7 @@ fn inline_bytes(program: &RunProgram, values: &[Kind]) -> Result<usize> {
             Kind::Replicated(_) => sharded.whole.byte_count(),
             Kind::PerDevice(list) => sharded.shape.byte_count().saturating_mul(list.tensors.len()),
             Kind::Chosen(chosen) => sharded.shape.byte_count().saturating_mul(inline_count(chosen)),
-            Kind::Buffer(_) | Kind::RunResult(_) => 0,
+            Kind::Buffer(_) | Kind::RunResult(_) | Kind::Named(_) => 0,
         },
     );
     let bytes = sizes.fold(0, usize::saturating_add);
@@ -337,6 +377,7 @@ fn argument(value: Kind, sharded: &ShardedShape, device_count: usize) -> Result<
             });
             Ok(RunArgument::Chosen(choices.collect::<Result<_>>()?))
         }
+        Kind::Named(_) => Err(error!(Internal, "a named tensor was not turned into a buffer")),
         Kind::RunResult(v1::RunResult { run, index }) => {
             Ok(RunArgument::Awaited { run: run.parse()?, index: index as usize })
         }

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::id::{BufferId, LeaseId, ResultDigest, RunId};
+use super::id::{BufferId, LeaseId, ResidenceId, ResultDigest, RunId};
 use super::labels::{Labels, labels};
 use crate::error::{Error, Result, error, require};
 use crate::program::codec::sharded_shape;
@@ -62,6 +62,16 @@ pub(crate) struct BufferSpec {
     pub(crate) run: Option<RunId>,
     /// The lease of devices that it ends with, if any.
     pub(crate) lease: Option<LeaseId>,
+    /// Set if it belongs to a version. It then never expires, and no client can release it.
+    pub(crate) residence: Option<ResidencePart>,
+}
+
+/// What a buffer is to the version that it belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct ResidencePart {
+    pub(crate) id: ResidenceId,
+    /// Whether it holds the version's manifest, and not a tensor.
+    pub(crate) is_manifest: bool,
 }
 
 impl BufferSpec {
@@ -90,13 +100,14 @@ impl BufferSpec {
             created_unix_nanos: 0,
             run: None,
             lease: None,
+            residence: None,
         })
     }
 
-    /// Whether both describe the same buffer. A worker of release 0.1.0 does not keep its time, its run or its lease.
+    /// Whether both describe the same buffer. A worker of release 0.1.0 does not keep its time, or what it belongs to.
     pub(crate) fn matches(&self, other: &Self) -> bool {
-        let Self { created_unix_nanos, run, lease, .. } = *self;
-        *self == Self { created_unix_nanos, run, lease, ..other.clone() }
+        let Self { created_unix_nanos, run, lease, residence, .. } = *self;
+        *self == Self { created_unix_nanos, run, lease, residence, ..other.clone() }
     }
 
     /// Whether all devices read the same shard. This has nothing to do with the number of copies.
@@ -134,6 +145,8 @@ impl BufferSpec {
             created_unix_nanos: self.created_unix_nanos,
             run: self.run.map(|run| run.to_string()).unwrap_or_default(),
             lease: self.lease.map(|lease| lease.to_string()).unwrap_or_default(),
+            residence: self.residence.map(|part| part.id.to_string()).unwrap_or_default(),
+            is_manifest: self.residence.is_some_and(|part| part.is_manifest),
         }
     }
 }
@@ -162,6 +175,7 @@ impl TryFrom<pool::Holding> for Holding {
             created_unix_nanos: message.created_unix_nanos,
             run: message.run.parse().ok(),
             lease: message.lease.parse().ok(),
+            residence: message.residence.parse().ok().map(|id| ResidencePart { id, is_manifest: message.is_manifest }),
             ..BufferSpec::new(message.buffer.parse()?, sharded, message.device_count as usize, ttl)?
         };
         let checked = |shards: Vec<u32>| {

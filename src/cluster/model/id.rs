@@ -58,3 +58,13 @@ id_type! {
     /// A hash of a [`RequestDigest`] and the index of one result. A repeat of the request finds that result by it.
     pub(crate) struct ResultDigest;
 }
+
+id_type! {
+    /// One version of a name. Unlike its number, it is never used again.
+    pub(crate) struct VersionId;
+}
+
+id_type! {
+    /// One stay of a version's tensors in the workers' memory.
+    pub(crate) struct ResidenceId;
+}

@@ -8,6 +8,7 @@ pub(crate) mod attach_log;
 pub(crate) mod buffer;
 pub(crate) mod call;
 pub(crate) mod chain;
+pub(crate) mod changes;
 pub(crate) mod end_reasons;
 pub(crate) mod id;
 pub(crate) mod labels;
@@ -23,3 +24,4 @@ use crate::error::{Error, ErrorKind};
 pub(crate) fn is_secondary(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Unavailable)
 }
+pub(crate) mod safetensors;

@@ -34,6 +34,11 @@ pub(crate) fn piece_ranges(bytes: usize) -> impl Iterator<Item = Range<usize>> {
     (0..bytes.max(1)).step_by(PIECE_BYTES).map(move |start| start..bytes.min(start + PIECE_BYTES))
 }
 
+/// The hash by which a version knows a shard's bytes.
+pub(crate) fn hash_of(bytes: &[u8]) -> String {
+    format!("{:032x}", xxhash_rust::xxh3::xxh3_128(bytes))
+}
+
 /// Joins pieces of any size, in any order, into a tensor, in place.
 pub(crate) struct Assembly {
     shape: Shape,

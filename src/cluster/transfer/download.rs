@@ -8,10 +8,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::connections::{Claim, Connections};
 use super::{RemoteShard, TransferId, is_server_busy};
+use crate::cluster::model::changes;
 use crate::cluster::model::shard::{Assembly, next_piece, within_stall_limit};
 use crate::cluster::services::transfer_service_client::TransferServiceClient;
 use crate::error::{Error, ErrorKind, Result, error};
-use crate::tensor::{Shape, Tensor};
+use crate::tensor::{Shape, Storage, Tensor};
 use crate::wire::GrpcChannel;
 use crate::wire::proto::v1;
 
@@ -57,6 +58,30 @@ pub(crate) async fn download(
     }
     outcome?;
     assembly.ok_or_else(|| error!(Internal, "the download has no messages"))?.finish().await
+}
+
+/// Reads a shard as its changes from `base`, which is this shard of `base_buffer`. The caller should check the result's hash.
+pub(crate) async fn download_changes(
+    connections: &Connections,
+    shard: RemoteShard,
+    (base_buffer, base): (&str, &Tensor),
+) -> Result<Tensor> {
+    let request = v1::DownloadShardRequest {
+        buffer: shard.buffer.to_string(),
+        shard: shard.index as u32,
+        base_buffer: base_buffer.to_owned(),
+        ..Default::default()
+    };
+    let (_claim, channel) = connections.claim();
+    let mut messages = TransferServiceClient::new(channel).download_shard(request).await?.into_inner();
+    let (mut storage, mut offset) = (Storage::to_overwrite(base.as_bytes().len())?, 0);
+    storage.copy_from_slice(base.as_bytes());
+    while let Some(message) = next_piece(&mut messages).await? {
+        offset = message.offset.map_or(offset, |given| given as usize);
+        changes::apply(&mut storage, offset, &message, base.shape().element_type().size())?;
+        offset = offset.saturating_add(message.data.len());
+    }
+    Ok(Tensor::from_foreign_storage(base.shape().clone(), storage))
 }
 
 /// Reads the pieces from the request's start on, in one call. It makes the assembly if there is none yet.

@@ -46,6 +46,7 @@ use super::server::metering::CallBudget;
 use super::server::{self, ServerPhase};
 use super::services::account::StreamCost;
 use super::services::rank_service_server::{self, RankServiceServer};
+use super::services::shard_service_server::ShardServiceServer;
 use super::services::transfer_service_server::{self, TransferServiceServer};
 use crate::collective::transport::{DataNode, Transport};
 use crate::error::{ErrorKind, Quoted, Result, error};
@@ -55,7 +56,7 @@ use crate::wire::address::Address;
 use crate::wire::backoff::Backoff;
 use crate::wire::proto::pool::v1 as pool;
 use crate::wire::reach::{bind_and_advertise, locate};
-use crate::wire::tuning::Window;
+use crate::wire::tuning::{MESSAGE_BYTES_MAX, Window};
 use crate::wire::version::{OLDEST_PROTOCOL_VERSION, PROTOCOL_VERSION};
 
 /// The memory that the process takes for itself: its code, threads, idle links and [`CALL_BYTES`].
@@ -266,9 +267,11 @@ impl Worker {
     /// runtime `transfers`.
     pub(crate) async fn run(self, transfers: Handle, drain_trigger: DrainTrigger) -> Result<()> {
         let _ranks_end_with_it = self.hosting.stop_on_drop();
+        let shards = transfer::Shards::new(Arc::clone(&self.context), self.server.clone());
         let routes =
             Routes::new(TransferServiceServer::new(transfer::Transfers::new(Arc::clone(&self.context))))
-                .add_service(RankServiceServer::from_arc(Arc::clone(&self.hosting)));
+                .add_service(RankServiceServer::from_arc(Arc::clone(&self.hosting)))
+.add_service(ShardServiceServer::new(shards).max_decoding_message_size(MESSAGE_BYTES_MAX));
         let services = [rank_service_server::SERVICE_NAME, transfer_service_server::SERVICE_NAME];
         let phase = self.context.phase.subscribe();
         let (context, authorizer) = (Arc::clone(&self.context), self.context.authorizer.clone());

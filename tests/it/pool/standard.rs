@@ -8,10 +8,11 @@ use tonic_types::StatusExt;
 
 use super::*;
 
-const SERVICES: [&str; 6] = [
+const SERVICES: [&str; 7] = [
     "crossrep.v1.BufferService",
     "crossrep.v1.ClusterService",
     "crossrep.v1.DeviceService",
+    "crossrep.v1.NameService",
     "crossrep.v1.ProgramService",
     "crossrep.v1.RankService",
     "crossrep.v1.TransferService",

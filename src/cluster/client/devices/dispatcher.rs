@@ -11,6 +11,7 @@ use tokio_util::sync::CancellationToken;
 use super::array::{DeviceArray, Place};
 use super::batch;
 use super::lease::DeviceLease;
+use super::program::refuse_in_callback;
 use super::promise::Promise;
 use super::queue::{Step, StepQueue};
 use crate::error::{Error, ErrorKind, Result, error};
@@ -81,6 +82,7 @@ impl Dispatcher {
     }
 
     pub(super) fn launch(self: &Arc<Self>, step: Step) -> Result<()> {
+        refuse_in_callback("compute on the pool's devices")?;
         let mut backlog = self.wait_for_room(|backlog| backlog.steps.is_full())?;
         if backlog.steps.push(step) {
             self.start_batches(&mut backlog);
@@ -152,6 +154,12 @@ impl Dispatcher {
 
     pub(super) fn read(self: &Arc<Self>, array: &DeviceArray) -> Promise<Tensor> {
         let tensor = Promise::open();
+        if matches!(array.place(), Place::Coming)
+            && let Err(error) = refuse_in_callback("read an array that is not ready")
+        {
+            tensor.settle(Err(error));
+            return tensor;
+        }
         // The clone makes the array's batch keep it.
         let (this, read, promise) = (Arc::clone(self), array.clone(), tensor.clone());
         array.ready().on_outcome(move |_| match read.place() {

@@ -15,7 +15,7 @@ use crate::cluster::client::leases::ProgramLease;
 use crate::cluster::client::value::{Shards, ValueLayout};
 use crate::cluster::model::id::LeaseId;
 use crate::cluster::services::device_service_client::DeviceServiceClient;
-use crate::error::{ErrorKind, Result, error};
+use crate::error::{Error, ErrorKind, Result, error};
 use crate::tensor::Tensor;
 use crate::wire::GrpcChannel;
 use crate::wire::proto::v1;
@@ -37,6 +37,14 @@ pub(super) struct DeviceLease {
     /// The programs that the pool has been given, oldest first.
     compiled: Mutex<VecDeque<Weak<ProgramState>>>,
     ended: CancellationToken,
+}
+
+/// Leased arrays do not expire, so one that the pool does not know has ended with its lease.
+fn explain_loss(error: Error) -> Error {
+    if error.kind() != ErrorKind::NotFound {
+        return error;
+    }
+    error!(NotFound, "{error}; the pool frees the arrays of a process that is suspended or cut off for over a minute")
 }
 
 impl DeviceLease {
@@ -147,7 +155,7 @@ impl DeviceLease {
                     has_released = true;
                     self.call.connection.leases.release_dropped().await;
                 }
-                outcome => return outcome,
+                outcome => return outcome.map_err(explain_loss),
             }
         }
     }
@@ -181,6 +189,6 @@ impl DeviceLease {
     }
 
     pub(super) async fn download(&self, resident: &ResidentShard) -> Result<Tensor> {
-        self.call.download_shard(&resident.buffer, resident.shard).await
+        self.call.download_shard(&resident.buffer, resident.shard).await.map_err(explain_loss)
     }
 }

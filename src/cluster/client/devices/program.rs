@@ -1,5 +1,6 @@
 //! A program for leased devices.
 
+use std::cell::Cell;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -16,6 +17,17 @@ use crate::tensor::{Shape, Tensor};
 
 /// How long a program is taken to run until it has been timed.
 const FIRST_ESTIMATE: Duration = Duration::from_millis(1);
+
+thread_local!(static IS_IN_CALLBACK: Cell<bool> = const { Cell::new(false) });
+
+/// Fails on a thread that handles a callback. The callback's step holds up all later ones, so it must not wait for them.
+pub(super) fn refuse_in_callback(action: &str) -> Result<()> {
+    require!(
+        !IS_IN_CALLBACK.get(),
+        "a host callback cannot {action}, since the devices wait for it; pass it what it needs as an argument"
+    );
+    Ok(())
+}
 
 pub(super) struct ProgramState {
     pub(super) prepared: Arc<PreparedProgram>,
@@ -52,12 +64,18 @@ impl DeviceProgram {
     }
 
     /// The same program with a handler of its own, as in [`Client::with_callbacks`](crate::client::Client::with_callbacks).
-    /// It returns the answer, for the callbacks that have one.
+    /// It returns the answer, for the callbacks that have one. It can neither launch a step nor read an array that is not ready.
     #[must_use]
     pub fn with_callbacks(
         self,
         handle: impl Fn(CallbackValues) -> Result<Vec<Tensor>> + Send + Sync + 'static,
     ) -> Self {
+        let handle = move |values| {
+            IS_IN_CALLBACK.set(true);
+            let answer = handle(values);
+            IS_IN_CALLBACK.set(false);
+            answer
+        };
         Self { callbacks: CallbackHandler(Arc::new(handle)), ..self }
     }
 

@@ -57,7 +57,7 @@ impl TensorFileFormat {
     /// Fails if the format has no way to store this shape's element type.
     fn check(self, shape: &Shape) -> Result<()> {
         match self {
-            Self::Safetensors => safetensors::dtype(shape.element_type()).map(drop),
+            Self::Safetensors => safetensors::check_type(shape.element_type()),
             Self::Npz => npz::descriptor(shape.element_type()).map(drop),
         }
     }

@@ -30,7 +30,7 @@ pub(super) fn descriptor(element_type: ElementType) -> Result<&'static str> {
         ElementType::F64 => "f8",
         ElementType::C64 => "c8",
         ElementType::C128 => "c16",
-        _ if safetensors::dtype(element_type).is_ok() => {
+        _ if safetensors::check_type(element_type).is_ok() => {
             return Err(error!(InvalidArgument, ".npz cannot hold {element_type}; use .safetensors"));
         }
         _ => return Err(in_no_file(element_type)),

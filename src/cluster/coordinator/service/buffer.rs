@@ -44,7 +44,8 @@ impl BufferService for Services {
         self.driver.await_buffers(caller, beside.as_slice()).await;
         let leased = leased_devices.map(|it| LeasedDevices::new(&it, spec.shard_count())).transpose()?;
         let wishes = BufferWishes { beside, leased, temporary_for };
-        let create = || self.driver.create_buffer(caller, spec.clone(), wishes.clone());
+        let attempt = || self.driver.create_buffer(caller, spec.clone(), wishes.clone());
+        let create = || attempt().or_else(|refusal| if self.catalog.can_make_room(&refusal) { attempt() } else { Err(refusal) });
         let created = self.driver.retry_while_workers_arrive(&[ErrorKind::ResourceExhausted], create).await?;
         let buffer = created.await.map_err(|_| stopping())??;
         Ok(Response::new(v1::CreateBufferResponse { buffer: Some(buffer) }))
@@ -77,7 +78,10 @@ impl BufferService for Services {
             .iter()
             .map(|handle| handle.parse())
             .collect::<Result<Vec<BufferId>>>()?;
-        self.driver.with(|state, now| state.release_buffers(now, caller_of(&request), &ids));
+        self.driver.with(|state, now| {
+            let own = Vec::from_iter(ids.into_iter().filter(|&id| !state.is_of_version(id)));
+            state.release_buffers(now, caller_of(&request), &own);
+        });
         Ok(Response::new(v1::ReleaseBuffersResponse {}))
     }
 }

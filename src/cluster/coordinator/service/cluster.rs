@@ -45,13 +45,17 @@ pub(in crate::cluster::coordinator) fn status(
         buffers_short_of_copies: state.buffers_short_of_copies(caller) as u32,
         owners: state.describe_owners(caller),
         coordinator_memory_bytes: state.budget_bytes(),
+        ..Default::default()
     })
 }
 
 #[tonic::async_trait]
 impl ClusterService for Services {
     async fn get_status(&self, request: Request<v1::GetStatusRequest>) -> RpcResult<v1::GetStatusResponse> {
-        Ok(Response::new(status(&self.driver, &self.groups, caller_of(&request))))
+        let caller = caller_of(&request);
+        let mut status = status(&self.driver, &self.groups, caller);
+        self.background.correct(&mut status.runs);
+        Ok(Response::new(self.catalog.describe(caller, status)))
     }
 
     async fn drain_worker(

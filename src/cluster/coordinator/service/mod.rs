@@ -3,6 +3,7 @@
 mod buffer;
 mod cluster;
 mod device;
+mod name;
 mod pool;
 mod program;
 mod rank;
@@ -15,15 +16,17 @@ use tonic::service::Routes;
 
 pub(super) use self::cluster::status;
 pub(super) use self::relay::stream_cost;
+use super::background::Background;
 use super::driver::PoolDriver;
 use super::groups::Groups;
+use super::names::Catalog;
 use super::offload::Offload;
-use crate::cluster::budget::Budget;
 use crate::cluster::model::rpc::{ResponseStream, RpcResult};
 use crate::cluster::services::buffer_service_server::{self, BufferServiceServer};
 use crate::cluster::services::cluster_service_server::{self, ClusterServiceServer};
 use crate::cluster::services::device_service_server::{self, DeviceServiceServer};
 use crate::cluster::services::group_service_server::GroupServiceServer;
+use crate::cluster::services::name_service_server::{self, NameServiceServer};
 use crate::cluster::services::pool_service_server::PoolServiceServer;
 use crate::cluster::services::program_service_server::{self, ProgramServiceServer};
 use crate::cluster::services::rank_service_server::{self, RankServiceServer};
@@ -33,10 +36,11 @@ use crate::wire::address::Address;
 use crate::wire::tuning::{MESSAGE_BYTES_MAX, REQUEST_BYTES_MAX};
 
 /// The services that health and reflection show.
-pub(super) const PUBLIC: [&str; 6] = [
+pub(super) const PUBLIC: [&str; 7] = [
     buffer_service_server::SERVICE_NAME,
     cluster_service_server::SERVICE_NAME,
     device_service_server::SERVICE_NAME,
+    name_service_server::SERVICE_NAME,
     program_service_server::SERVICE_NAME,
     rank_service_server::SERVICE_NAME,
     transfer_service_server::SERVICE_NAME,
@@ -46,24 +50,32 @@ pub(super) const PUBLIC: [&str; 6] = [
 struct Services {
     driver: Arc<PoolDriver>,
     groups: Groups,
-    offload: Offload,
+    offload: Arc<Offload>,
+    catalog: Arc<Catalog>,
+    background: Arc<Background>,
     /// Where the coordinator reaches itself. A worker that advertises no host is at the same host.
     address: Address,
     relays: relay::Relays,
 }
 
-pub(super) fn routes(driver: Arc<PoolDriver>, groups: Groups, budget: Budget, address: Address) -> Routes {
-    let services = Arc::new(Services {
-        driver,
-        groups: groups.clone(),
-        offload: Offload::new(budget),
-        address,
-        relays: relay::Relays::default(),
-    });
+/// The parts of a coordinator that its services use.
+#[derive(Clone)]
+pub(super) struct Parts {
+    pub driver: Arc<PoolDriver>,
+    pub groups: Groups,
+    pub offload: Arc<Offload>,
+    pub catalog: Arc<Catalog>,
+    pub background: Arc<Background>,
+}
+
+pub(super) fn routes(Parts { driver, groups, offload, catalog, background }: Parts, address: Address) -> Routes {
+    let relays = relay::Relays::default();
+    let services = Arc::new(Services { driver, groups: groups.clone(), offload, catalog, background, address, relays });
     let shared = || Arc::clone(&services);
     Routes::new(ProgramServiceServer::from_arc(shared()).max_decoding_message_size(REQUEST_BYTES_MAX))
         .add_service(BufferServiceServer::from_arc(shared()))
         .add_service(DeviceServiceServer::from_arc(shared()))
+        .add_service(NameServiceServer::from_arc(shared()).max_decoding_message_size(REQUEST_BYTES_MAX))
         .add_service(TransferServiceServer::from_arc(shared()))
         .add_service(RankServiceServer::from_arc(shared()))
         .add_service(ClusterServiceServer::from_arc(shared()))

@@ -5,8 +5,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use futures_util::{StreamExt, stream};
 use tokio::runtime::Handle;
-use tokio_stream::StreamExt;
 use tokio_stream::wrappers::WatchStream;
 use tonic::{Request, Response};
 
@@ -14,7 +14,8 @@ use super::{ResponseStream, RpcResult, Services, page, page_token, stopping};
 use crate::cluster::coordinator::compile::{ProgramForm, UncompiledProgram};
 use crate::cluster::coordinator::driver::PoolDriver;
 use crate::cluster::coordinator::offload::LIGHT_BYTES_MAX;
-use crate::cluster::coordinator::request;
+use crate::cluster::coordinator::background::has_finished;
+use crate::cluster::coordinator::request::{self, Pinned, Submitter};
 use crate::cluster::coordinator::state::{CompiledProgram, RunOutput};
 use crate::cluster::model::id::RunId;
 use crate::cluster::server::access::ConnectionInfo;
@@ -64,6 +65,12 @@ impl Drop for CancelOnDrop<'_> {
     }
 }
 
+impl Services {
+    fn submitter(&self) -> Submitter<'_> {
+        Submitter { driver: &self.driver, offload: &self.offload, catalog: &self.catalog }
+    }
+}
+
 #[tonic::async_trait]
 impl ProgramService for Services {
     async fn compile(&self, request: Request<v1::CompileRequest>) -> RpcResult<v1::CompileResponse> {
@@ -96,14 +103,15 @@ impl ProgramService for Services {
         let was_reset = connection.map(|it| Arc::clone(&it.was_reset)).unwrap_or_default();
         let encoding = request.get_ref().result_encoding();
         let caller = caller_of(&request);
-        let submission =
-            request::submission(&self.driver, &self.offload, caller, request.into_inner(), call_ends).await?;
+        let mut execution = request.into_inner();
+        let pinned = self.submitter().pin(caller, &mut execution, false).await?;
+        let (submission, _held) = self.submitter().submission(caller, execution, &pinned, call_ends).await?;
         release_request();
         let program = submission.program.clone();
         let may_be_repeated = !submission.request_id.is_empty();
         // It is made before the receiver, so that it is dropped after it.
         let mut cancel_on_drop = CancelOnDrop { driver: &self.driver, run: None, may_be_repeated, was_reset };
-        let (id, result) = self.driver.execute(submission)?;
+        let (id, result) = self.driver.execute(submission).map_err(|refusal| self.catalog.make_room(refusal))?;
         cancel_on_drop.run = Some(id);
         let outcome = result.await;
         cancel_on_drop.run = None;
@@ -130,8 +138,8 @@ impl ProgramService for Services {
 
     async fn start_run(&self, request: Request<v1::StartRunRequest>) -> RpcResult<v1::StartRunResponse> {
         let caller = caller_of(&request);
-        let execution =
-            request.into_inner().execution.ok_or_else(|| error!(InvalidArgument, "execution is not set"))?;
+        let mut request = request.into_inner();
+        let execution = request.execution.take().ok_or_else(|| error!(InvalidArgument, "execution is not set"))?;
         if execution.read_callbacks {
             return Err(error!(
                 InvalidArgument,
@@ -148,8 +156,12 @@ impl ProgramService for Services {
             )
             .into());
         }
+        if self.background.is_needed_for(&request, &execution) {
+            let run = self.background.start(caller, request, execution).await?;
+            return Ok(Response::new(v1::StartRunResponse { run: Some(run) }));
+        }
         let execution = v1::ExecuteRequest { keep_results: true, ..execution };
-        let submission = request::submission(&self.driver, &self.offload, caller, execution, None).await?;
+        let (submission, _) = self.submitter().submission(caller, execution, &Pinned::default(), None).await?;
         let run = self.driver.with(|state, now| {
             if let Some(earlier) = state.run_of(&submission) {
                 return state.describe_run(now, caller, earlier);
@@ -157,29 +169,36 @@ impl ProgramService for Services {
             let id = submission.id;
             state.submit(now, submission)?;
             state.describe_run(now, caller, id)
-        })?;
+        });
+        let run = run.map_err(|refusal| self.catalog.make_room(refusal))?;
         Ok(Response::new(v1::StartRunResponse { run: Some(run) }))
     }
 
     async fn get_run(&self, request: Request<v1::GetRunRequest>) -> RpcResult<v1::GetRunResponse> {
         let id = request.get_ref().run.parse()?;
-        let run = self.driver.with(|state, now| state.describe_run(now, caller_of(&request), id))?;
+        let run = self.background.get(caller_of(&request), id).await?;
         Ok(Response::new(v1::GetRunResponse { run: Some(run) }))
     }
 
     async fn list_runs(&self, request: Request<v1::ListRunsRequest>) -> RpcResult<v1::ListRunsResponse> {
         let (from, size) = page(&request.get_ref().page_token, request.get_ref().page_size)?;
-        let (runs, next) =
-            self.driver.with(|state, now| state.list_runs(now, caller_of(&request), from, size));
+        let (runs, next) = self.background.list(caller_of(&request), from, size).await;
         Ok(Response::new(v1::ListRunsResponse { runs, next_page_token: page_token(next) }))
     }
 
     type WatchRunStream = ResponseStream<v1::WatchRunResponse>;
 
     async fn watch_run(&self, request: Request<v1::WatchRunRequest>) -> RpcResult<Self::WatchRunStream> {
-        let states =
-            WatchStream::new(self.driver.watch(caller_of(&request), request.get_ref().run.parse()?)?);
-        Ok(Response::new(Box::pin(states.map(|run| Ok(v1::WatchRunResponse { run: Some(run) })))))
+        let updates = self.background.watch(caller_of(&request), request.get_ref().run.parse()?).await?;
+        // The stream ends after the finished run, or with the coordinator.
+        let stopped = self.driver.stopped.clone().cancelled_owned();
+        let states = stream::unfold(Some(WatchStream::new(updates)), async |updates| {
+            let mut updates = updates?;
+            let run = updates.next().await?;
+            let rest = (!has_finished(&run)).then_some(updates);
+            Some((Ok(v1::WatchRunResponse { run: Some(run) }), rest))
+        });
+        Ok(Response::new(Box::pin(states.take_until(stopped))))
     }
 
     async fn read_callbacks(
@@ -192,7 +211,7 @@ impl ProgramService for Services {
 
     async fn cancel_run(&self, request: Request<v1::CancelRunRequest>) -> RpcResult<v1::CancelRunResponse> {
         let id = request.get_ref().run.parse()?;
-        let run = self.driver.with(|state, now| state.cancel_run(now, caller_of(&request), id))?;
+        let run = self.background.cancel(caller_of(&request), id).await?;
         Ok(Response::new(v1::CancelRunResponse { run: Some(run) }))
     }
 }

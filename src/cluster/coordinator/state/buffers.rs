@@ -10,7 +10,7 @@ use super::workers::WorkerRecord;
 use super::{Command, Effect, LeasedDevices, PoolState, placement};
 use crate::cluster::budget::Purpose;
 use crate::cluster::model::buffer::{BufferSpec, Holding};
-use crate::cluster::model::id::{BufferId, ResultDigest, WorkerId};
+use crate::cluster::model::id::{BufferId, ResidenceId, ResultDigest, WorkerId};
 use crate::cluster::model::ledger::{Claim, Claimant, Ledger, Resources, Usage};
 use crate::error::{Culprit, Error, Quoted, Result, counted, error, require};
 use crate::security::{Caller, Owner};
@@ -37,6 +37,8 @@ pub(super) struct BufferTable {
     pub(super) by_id: BTreeMap<BufferId, BufferRecord>,
     /// The buffers that are not released, by the times at which they were made.
     pub(super) listed: BTreeSet<(u64, BufferId)>,
+    /// Those that belong to versions are here instead.
+    pub(super) of_residences: BTreeSet<(ResidenceId, BufferId)>,
     /// The results that a repeated request can find.
     by_origin: BTreeSet<(ResultDigest, BufferId)>,
     /// The buffers that lack a copy of a shard.
@@ -219,7 +221,10 @@ impl PoolState {
             self.buffers.last_created_unix_nanos.max(spec.created_unix_nanos);
         self.expect_lease(now, spec.owner, spec.lease);
         self.buffers.add_shard_count(spec.owner, spec.shard_count());
-        self.buffers.listed.insert((spec.created_unix_nanos, spec.id));
+        match spec.residence {
+            Some(part) => self.buffers.of_residences.insert((part.id, spec.id)),
+            None => self.buffers.listed.insert((spec.created_unix_nanos, spec.id)),
+        };
         self.buffers.by_origin.extend(spec.origin.map(|origin| (origin, spec.id)));
         self.timers.set(Timer::Buffer(spec.id), now + spec.ttl);
         self.buffers.by_id.entry(spec.id).or_insert(BufferRecord::new(&self.settings.budget, spec))
@@ -363,7 +368,7 @@ impl PoolState {
                 self.timers.set(Timer::Buffer(id), now + self.settings.heartbeat_timeout.0)
             }
             // The last reader sets the timer again.
-            Some(buffer) if buffer.readers == 0 => {
+            Some(buffer) if buffer.readers == 0 && buffer.spec.residence.is_none() => {
                 self.release_buffers(now, Caller::client(buffer.spec.owner), &[id])
             }
             _ => {}
@@ -389,6 +394,9 @@ impl PoolState {
         let Some(buffer) = self.buffers.by_id.get_mut(&id) else { return };
         buffer.is_released = true;
         self.buffers.listed.remove(&(buffer.spec.created_unix_nanos, id));
+        if let Some(part) = buffer.spec.residence {
+            self.buffers.of_residences.remove(&(part.id, id));
+        }
         if let Some(origin) = buffer.spec.origin {
             self.buffers.by_origin.remove(&(origin, id));
         }

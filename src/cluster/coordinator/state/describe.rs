@@ -36,10 +36,10 @@ fn page<T: Message>(items: impl Iterator<Item = (u64, T)>, size: usize) -> (Vec<
 }
 
 /// A finished run as lists show it. Those are shown to people, so they leave out the handles of buffers.
-fn for_a_list(run: &v1::Run) -> v1::Run {
+pub(crate) fn for_a_list(run: &v1::Run) -> v1::Run {
     let failure =
         run.failure.clone().map(|failure| v1::Failure { message: abridged(&failure.message), ..failure });
-    v1::Run { result_buffers: Vec::new(), failure, ..run.clone() }
+    v1::Run { result_buffers: Vec::new(), timelines: Vec::new(), failure, ..run.clone() }
 }
 
 impl PoolState {
@@ -50,6 +50,11 @@ impl PoolState {
         let finished = self.runs.finished(caller).find(|finished| finished.id == id);
         let unknown = || error!(NotFound, "run {id} is unknown; only the latest runs are remembered");
         finished.map(|finished| finished.description.clone()).ok_or_else(unknown)
+    }
+
+    /// The runs that it can describe to a caller.
+    pub(crate) fn run_ids(&self, caller: Caller) -> impl Iterator<Item = RunId> {
+        self.active_runs(caller).map(|run| run.submission.id).chain(self.runs.finished(caller).map(|run| run.id))
     }
 
     fn active_runs(&self, caller: Caller) -> impl Iterator<Item = &ActiveRun> {

@@ -385,6 +385,7 @@ impl PoolState {
         for buffer in run.submission.buffers() {
             self.unpin_buffer(now, buffer);
         }
+        self.touch_programs(now, run.submission.program.programs());
         let mut description = self.describe_finished(now, &run, outcome.as_ref().err());
         for awaited in run.submission.awaited_runs() {
             self.runs.dependents.entry(awaited).and_modify(|dependents| _ = dependents.remove(&id));

@@ -235,15 +235,20 @@ impl PoolState {
         homes.unwrap_or_default()
     }
 
-    /// Gives a new home to each device that has none, or whose home is leaving or has more devices than it can run.
+    /// Gives a new home to each device that has none, or whose home is leaving or has more than its share of devices.
     fn choose_homes(&mut self, owner: Owner, id: LeaseId) -> Result<()> {
         let lease = self.lease(owner, id)?;
         let (selector, per_slot) = (Arc::clone(&lease.selector), self.devices_per_slot(owner, lease));
         let possible = BTreeMap::from_iter(self.possible_homes(owner, &selector));
         let mut own_counts = BTreeMap::<WorkerId, usize>::new();
+        let capacity = |record: &&WorkerRecord| record.ledger.capacity().slots * per_slot;
+        // The fewest devices for each worker with which those that are present can take all.
+        let present = Vec::from_iter(possible.values().filter(|record| !record.is_away).map(capacity));
+        let count = lease.homes.len();
+        let takes_all = |&share: &usize| present.iter().map(|&it| it.min(share)).sum::<usize>() >= count;
+        let share = (count / present.len().max(1)..count).find(takes_all).unwrap_or(count);
         let has_room = |worker: &WorkerId, counts: &BTreeMap<WorkerId, usize>| {
-            let capacity = possible.get(worker).map_or(0, |record| record.ledger.capacity().slots * per_slot);
-            counts.get(worker).copied().unwrap_or_default() < capacity
+            counts.get(worker).copied().unwrap_or_default() < possible.get(worker).map_or(0, capacity).min(share)
         };
         let mut homeless = Vec::new();
         for (device, home) in lease.homes.iter().enumerate() {

@@ -26,6 +26,7 @@ mod presence;
 mod programs;
 mod queue;
 mod recalls;
+mod residences;
 mod run_program;
 mod run_table;
 mod runs;
@@ -48,6 +49,8 @@ use bytes::Bytes;
 
 pub(super) use self::arguments::{Choice, RunArgument};
 pub(super) use self::buffers::BufferWishes;
+pub(super) use self::describe::for_a_list;
+pub(super) use self::queue::QUEUED_MAX;
 pub(super) use self::leases::{LeaseRequest, LeasedDevices};
 #[cfg(any(test, feature = "cli"))]
 pub(crate) use self::owners::Cap;
@@ -241,7 +244,7 @@ impl PoolState {
                 }
                 Timer::Buffer(buffer) => self.expire_buffer(now, buffer),
                 Timer::Lease((owner, lease)) => self.end_lease(now, owner, lease),
-                Timer::Program(program) => self.drop_program(program),
+                Timer::Program(program) => self.expire_program(now, program),
             }
         }
     }

@@ -97,9 +97,20 @@ impl CompiledProgram {
         };
         StoredProgram { id: self.id, owner: self.owner, source, ttl, lease: None }
     }
+
+    /// The form in which a background run stores it. The ttl means nothing there.
+    pub(crate) fn to_message(&self) -> pool::KeptProgram {
+        self.kept(CACHED_TTL).to_message()
+    }
 }
 
 impl StoredProgram {
+    fn to_message(&self) -> pool::KeptProgram {
+        let (ttl, owner) = (Some(duration::encode(self.ttl)), self.owner.to_string());
+        let lease = self.lease.map(|lease| lease.to_string()).unwrap_or_default();
+        pool::KeptProgram { load: Some(self.load()), ttl, owner, lease }
+    }
+
     fn load(&self) -> pool::Load {
         let ProgramSource { replicas, partitions, graph } = self.source.clone();
         let [replicas, partitions] = [replicas, partitions].map(|count| count.unwrap_or(1) as u32);
@@ -201,10 +212,7 @@ impl PoolState {
         keepers.extend(&chosen);
         for worker in chosen {
             self.workers.entry(worker).and_modify(|record| record.programs.keep(&mut record.ledger, kept));
-            let (ttl, owner) = (Some(duration::encode(kept.ttl)), kept.owner.to_string());
-            let lease = kept.lease.map(|lease| lease.to_string()).unwrap_or_default();
-            let message = pool::KeptProgram { load: Some(kept.load()), ttl, owner, lease };
-            self.effects.push_back(Effect::Send { worker, command: Command::Keep(message) });
+            self.effects.push_back(Effect::Send { worker, command: Command::Keep(kept.to_message()) });
         }
     }
 
@@ -369,6 +377,24 @@ impl PoolState {
             Vec::from_iter(all.filter(|it| it.owner == owner && it.lease == Some(lease)).map(|it| it.id))
         {
             self.drop_program(id);
+        }
+    }
+
+    /// Drops a program whose ttl has passed, unless a run uses it.
+    pub(super) fn expire_program(&mut self, now: Instant, id: ProgramId) {
+        let mut used = self.runs.active.values().flat_map(|run| run.submission.program.programs());
+        match self.programs.entries.get(&id).filter(|_| used.any(|program| program.id == id)) {
+            Some(entry) => self.timers.set(Timer::Program(id), now + entry.kept.ttl.max(Duration::from_millis(100))),
+            None => self.drop_program(id),
+        }
+    }
+
+    /// Restarts the ttl of the programs that a run has used.
+    pub(super) fn touch_programs(&mut self, now: Instant, used: &[Arc<CompiledProgram>]) {
+        for entry in used.iter().filter_map(|program| self.programs.entries.get(&program.id)) {
+            if entry.keepers.is_some() {
+                self.timers.set(Timer::Program(entry.kept.id), now + entry.kept.ttl);
+            }
         }
     }
 

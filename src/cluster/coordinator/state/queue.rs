@@ -17,7 +17,7 @@ use crate::program::compile::Parameter;
 use crate::security::Caller;
 
 /// The most runs of one owner that may wait.
-pub(super) const QUEUED_MAX: usize = 4096;
+pub(crate) const QUEUED_MAX: usize = 4096;
 /// A request that has been on this many workers that died may be what kills them.
 const CASUALTIES_MAX: usize = 2;
 

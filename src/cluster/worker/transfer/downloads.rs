@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tonic::Response;
 
+use crate::cluster::model::changes;
+use crate::cluster::model::id::BufferId;
 use crate::cluster::model::rpc::ResponseStream;
 use crate::cluster::model::shard::piece_ranges;
 use crate::cluster::services::account::CallAccount;
@@ -16,6 +18,7 @@ use crate::cluster::transfer::cursor::{PIECE_BYTES_MIN, PieceCursor};
 use crate::cluster::transfer::pacing::Paced;
 use crate::cluster::worker::WorkerContext;
 use crate::error::{Result, require};
+use crate::security::Caller;
 use crate::wire::proto::v1;
 
 /// How long a cursor is kept at least. A call may arrive after the others have sent everything, and without the cursor
@@ -58,16 +61,27 @@ impl Downloads {
                     piece_ranges(bytes - start).map(move |piece| start + piece.start..start + piece.end),
                 ),
             };
+        let base = request.base_buffer.parse().ok().filter(|_| !is_parallel && start == 0);
+        let base = base.filter(|&base| can_be_base(&context, base, buffer, shard));
+        let has_base = !request.base_buffer.is_empty();
+        let element_bytes = tensor.shape().element_type().size();
         let mut shape: Option<v1::Shape> = Some(tensor.shape().into());
         // The tensor is looked up for each piece, so that a client that stops reading cannot keep it alive.
         let messages = pieces.map(move |piece| {
             let mut state = context.state.lock();
             state.touch(buffer)?;
-            Ok(v1::DownloadShardResponse {
-                shape: if is_parallel { shape.clone() } else { shape.take() },
-                offset: (is_parallel || start > 0).then_some(piece.start as u64),
-                data: state.read(buffer, shard)?.to_shared_bytes().slice(piece),
-            })
+            let bytes = state.read(buffer, shard)?.to_shared_bytes();
+            let base = base.and_then(|base| state.read(base, shard).ok());
+            drop(state);
+            let message = match base {
+                Some(base) => changes::piece(base.as_bytes(), &bytes, piece, element_bytes),
+                None => v1::DownloadShardResponse {
+                    offset: (is_parallel || start > 0 || has_base).then_some(piece.start as u64),
+                    data: bytes.slice(piece),
+                    ..Default::default()
+                },
+            };
+            Ok(v1::DownloadShardResponse { shape: if is_parallel { shape.clone() } else { shape.take() }, ..message })
         });
         let mut response = Response::<ResponseStream<_>>::new(Box::pin(tokio_stream::iter(messages)));
         if is_parallel {
@@ -89,4 +103,11 @@ impl Downloads {
         cursors.insert(key, (Arc::clone(&cursor), now));
         cursor
     }
+}
+
+/// Whether this worker has that shard of `base` too, with the same owner and shape.
+fn can_be_base(context: &WorkerContext, base: BufferId, buffer: BufferId, shard: usize) -> bool {
+    let mut state = context.state.lock();
+    let mut facts = |id| Some((state.owner_of(Caller::OPERATOR, id).ok()?, state.read(id, shard).ok()?.shape().clone()));
+    facts(base).is_some_and(|of_base| Some(of_base) == facts(buffer))
 }

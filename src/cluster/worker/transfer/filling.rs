@@ -10,8 +10,8 @@ use crate::cluster::model::id::BufferId;
 use crate::cluster::model::shard::Assembly;
 use crate::cluster::worker::WorkerContext;
 use crate::error::{Error, Result, error};
-use crate::security::Caller;
-use crate::tensor::{self, Tensor};
+use crate::security::{Caller, Owner};
+use crate::tensor::{self, Shape, Tensor};
 
 /// How long an upload waits for another of the same shard to end. A client's second try may get here before
 /// the worker has noticed that the first has failed.
@@ -26,11 +26,28 @@ pub(super) struct Filling {
 
 /// The exclusive right to fill a shard. Dropping it stores the tensor, or leaves the shard empty if there is
 /// none.
-struct Turn {
+pub(super) struct Turn {
     context: Arc<WorkerContext>,
     buffer: BufferId,
     shard: usize,
     tensor: Option<Tensor>,
+}
+
+impl Turn {
+    /// Returns the turn, with the shard's shape and its owner. None if another upload has the shard.
+    pub(super) fn try_take(
+        context: &Arc<WorkerContext>,
+        buffer: BufferId,
+        shard: usize,
+    ) -> Result<Option<(Self, Shape, Owner)>> {
+        let owner = context.state.lock().owner_of(Caller::OPERATOR, buffer)?;
+        let shape = context.state.lock().begin_upload(buffer, shard)?;
+        Ok(shape.map(|shape| (Self { context: Arc::clone(context), buffer, shard, tensor: None }, shape, owner)))
+    }
+
+    pub(super) fn fill(mut self, tensor: Tensor) {
+        self.tensor = Some(tensor);
+    }
 }
 
 impl Drop for Turn {
@@ -48,19 +65,16 @@ impl Filling {
         buffer: BufferId,
         shard: usize,
     ) -> Result<Option<Self>> {
-        let owner = context.state.lock().owner_of(Caller::OPERATOR, buffer)?;
-        let Some(shape) = context.state.lock().begin_upload(buffer, shard)? else { return Ok(None) };
-        let turn = Turn { context: Arc::clone(context), buffer, shard, tensor: None };
+        let Some((turn, shape, owner)) = Turn::try_take(context, buffer, shard)? else { return Ok(None) };
         let assembly = tensor::in_domain(owner.memory_domain(), || Assembly::new(shape));
         Ok(Some(Self { assembly: assembly.map_err(in_upload_of(buffer, shard))?, turn }))
     }
 
     /// Stores the shard, and waits for its copies. Fails unless all bytes have come.
     pub(super) async fn finish(self) -> Result<()> {
-        let Self { assembly, mut turn } = self;
+        let Self { assembly, turn } = self;
         let (context, buffer, shard) = (Arc::clone(&turn.context), turn.buffer, turn.shard);
-        turn.tensor = Some(assembly.finish().await.map_err(in_upload_of(buffer, shard))?);
-        drop(turn);
+        turn.fill(assembly.finish().await.map_err(in_upload_of(buffer, shard))?);
         let is_copied = context.state.lock().is_copied(buffer);
         context.uploads.announce(buffer, shard, is_copied).await
     }

@@ -4,6 +4,7 @@
 mod downloads;
 mod filling;
 mod parallel_uploads;
+mod shard_service;
 
 use std::sync::Arc;
 
@@ -14,6 +15,7 @@ use tonic::{Request, Response, Streaming};
 use self::downloads::Downloads;
 use self::filling::Filling;
 use self::parallel_uploads::ParallelUploads;
+pub(super) use self::shard_service::Shards;
 use super::WorkerContext;
 use crate::cluster::model::id::BufferId;
 use crate::cluster::model::rpc::{ResponseStream, RpcResult};

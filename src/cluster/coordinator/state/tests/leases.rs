@@ -54,10 +54,12 @@ fn devices_share_slots_while_the_pool_is_short_of_them() {
 }
 
 #[test]
-fn a_lease_that_goes_on_keeps_its_homes() {
-    let mut pool = TestPool::new(&[(2, 100); 3]);
-    let lease = pool.lease(3, &["w2", "gone", "w2"]).unwrap();
-    assert_eq!(pool.homes(lease), "w2 w0 w2");
+fn a_lease_that_goes_on_keeps_its_homes_unless_they_are_uneven() {
+    let mut pool = TestPool::new(&[(4, 100); 3]);
+    let lease = pool.lease(4, &["w2", "gone", "w2", "w1"]).unwrap();
+    assert_eq!(pool.homes(lease), "w2 w0 w2 w1");
+    let piled_up = pool.lease(3, &["w2"; 3]).unwrap();
+    assert_eq!(pool.homes(piled_up), "w2 w0 w1");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-"""The arrays of a state, each as a description and a block of bytes. It uses only the frameworks that are imported."""
+"""The arrays of any framework, each as a description and a block of bytes. It uses only the frameworks that are imported."""
 
 import importlib
 import sys
@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .. import _kinds
-from .._arrays import Array
+from . import _kinds
+from ._arrays import Array
 
 Description = dict[str, Any]
 
