@@ -37,7 +37,7 @@ def torch_ranks(network: Network, _crossrep: Sequence[str]) -> Processes:
     return [network.start(host, command, {**variables, "RANK": str(host)}) for host in range(link.hosts)]
 
 
-def _start_pool(network: Network, crossrep: Sequence[str], workers: Sequence[tuple[int, str, int]]) -> None:
+def start_pool(network: Network, crossrep: Sequence[str], workers: Sequence[tuple[int, str, int]]) -> None:
     """Starts a coordinator on host 0, and waits for its workers. Each is given by its host, its server and its GiB."""
     flags = ["--insecure", "--log=error"]
     network.start(0, [*crossrep, "serve", "--workers=0", "--listen=0.0.0.0:7420", "--warm-up=0s", *flags])
@@ -60,25 +60,25 @@ def _client(network: Network, host: int, copies: int) -> Processes:
 
 def direct_client(network: Network, crossrep: Sequence[str]) -> Processes:
     """A client on host 1, and the pool on host 0."""
-    _start_pool(network, crossrep, [(0, SERVER, 1)])
+    start_pool(network, crossrep, [(0, SERVER, 1)])
     return _client(network, host=1, copies=1)
 
 
 def relayed_client(network: Network, crossrep: Sequence[str]) -> Processes:
     """The same, but the worker listens on loopback, so the client can reach only the coordinator."""
-    _start_pool(network, crossrep, [(0, "127.0.0.1:7420", 1)])
+    start_pool(network, crossrep, [(0, "127.0.0.1:7420", 1)])
     return _client(network, host=1, copies=1)
 
 
 def copying_client(network: Network, crossrep: Sequence[str]) -> Processes:
     """An upload within host 0, which ends when a worker on host 1 has a copy. Once both hold a buffer, the worker with more memory is filled first."""
-    _start_pool(network, crossrep, [(0, SERVER, 8), (1, SERVER, 1)])
+    start_pool(network, crossrep, [(0, SERVER, 8), (1, SERVER, 1)])
     return _client(network, host=0, copies=2)
 
 
 def hosted_ranks(network: Network, crossrep: Sequence[str]) -> Processes:
     """One client beside the pool on host 0, and one on host 1."""
-    _start_pool(network, crossrep, [(0, SERVER, 1)])
+    start_pool(network, crossrep, [(0, SERVER, 1)])
     command = [
         os.environ["GRPC_PYTHON"],
         str(HERE / "hosted_rank.py"),

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 import cases
+import subscribers
 from network import Link
 from timing import Times
 
@@ -99,10 +100,16 @@ def main() -> None:
     parser.add_argument(
         "--quick", action="store_true", help="one link and a small tensor, only to see that it runs"
     )
+    parser.add_argument(
+        "--subscribers", action="store_true", help="time subscribers to a name, and nothing else"
+    )
     options = parser.parse_args()
     if options.calls < 1:
         parser.error("--calls must be at least 1")
     crossrep = [options.crossrep] if options.crossrep else [sys.executable, "-m", "crossrep"]
+    if options.subscribers:
+        link = dataclasses.replace(subscribers.LINK, tensor_mib=1) if options.quick else subscribers.LINK
+        return subscribers.run(link, 1 if options.quick else options.calls, crossrep)
     links = [LINKS[name] for name in options.links]
     if options.quick:
         links, options.calls = [dataclasses.replace(links[-1], tensor_mib=2)], 1

@@ -53,7 +53,7 @@ def _ask(processes: Sequence[subprocess.Popen[str]], line: str) -> list[str]:
     return answers
 
 
-def _time_once(processes: Sequence[subprocess.Popen[str]], case: str) -> float:
+def time_once(processes: Sequence[subprocess.Popen[str]], case: str) -> float:
     _ask(processes, case)
     moments = [float(moment) for answer in _ask(processes, "call") for moment in answer.split()]
     if set(_ask(processes, "check")) != {"right"}:
@@ -63,5 +63,5 @@ def _time_once(processes: Sequence[subprocess.Popen[str]], case: str) -> float:
 
 def measure(processes: Sequence[subprocess.Popen[str]], case: str, calls: int) -> Times:
     """Times a first call, and then `calls` more."""
-    first = _time_once(processes, case)
-    return Times(first, statistics.median(_time_once(processes, case) for _ in range(calls)))
+    first = time_once(processes, case)
+    return Times(first, statistics.median(time_once(processes, case) for _ in range(calls)))

@@ -119,7 +119,9 @@ class Names:
         chosen = settings(name, "", labels, if_latest, keep, copies)
         return _version(self._names.publish_checkpoint(chosen, str(path)))
 
-    def fetch(self, name: str, version: int | None = None, *, resident: bool = False, like: Any = None) -> Any:
+    def fetch(
+        self, name: str, version: int | None = None, *, resident: bool = False, like: Any = None
+    ) -> Any:
         """Returns a version's tree. If it is `resident`, the tree has `Buffer`s, and no array comes to this process.
 
         `like` is a tree of the same form, whose classes and kinds of array the result then has.

@@ -51,7 +51,9 @@ class _Encoder:
         fields = _fields(value)
         if fields or isinstance(value, Mapping):
             items = (fields[0] if fields else value).items()
-            node = {"dict": [[self._encode_key(key), self.encode(it, (*path, str(key)))] for key, it in items]}
+            node = {
+                "dict": [[self._encode_key(key), self.encode(it, (*path, str(key)))] for key, it in items]
+            }
             if isinstance(value, collections.OrderedDict):
                 # PyTorch keeps the versions of a module's layers there.
                 node["ordered"] = self.encode(getattr(value, "_metadata", None), (*path, "_metadata"))
@@ -69,7 +71,9 @@ class _Encoder:
         if isinstance(key, tuple):
             return {"tuple": list(map(self._encode_key, key))}
         if key is not None and not isinstance(key, int | float | str):
-            raise InvalidArgumentError(f"a key is a {type(key).__name__}, but must be text, a number or a tuple")
+            raise InvalidArgumentError(
+                f"a key is a {type(key).__name__}, but must be text, a number or a tuple"
+            )
         return key
 
     def _encode_array(self, value: Any, name: str) -> dict[str, Any] | None:
@@ -119,7 +123,9 @@ def _array(node: dict[str, Any], source: Block | Buffer, like: Any) -> Any:
         kind = "torch"
     elif kind == "jax" or kind == "torch" and (like is not None or not importlib.util.find_spec("torch")):
         kind = "numpy"
-    array = _leaves.rebuild(node | {"kind": kind, "dtype": dtype, "shape": shape, "is_weak": False}, data, None)
+    array = _leaves.rebuild(
+        node | {"kind": kind, "dtype": dtype, "shape": shape, "is_weak": False}, data, None
+    )
     if jax and is_like_jax:
         return jax.device_put(array, like.sharding if like.committed else None)
     return array.to(like.device) if _kinds.is_tensor(like) and not like.is_meta else array

@@ -37,7 +37,9 @@ fn blocks(py: Python<'_>, (version, values): (Version, Vec<Value>)) -> PyResult<
     let block = |(tensor, value): (&NamedTensor, Value)| {
         let (shape, tensors) = (tensor.shape(), value.tensors());
         let leading = matches!(value, Value::PerDevice(_)).then_some(tensors.len());
-        let bytes = py.import("crossrep._arrays")?.call_method1("empty", ("u8", [shape.byte_count() * tensors.len()]))?;
+        let bytes = py
+            .import("crossrep._arrays")?
+            .call_method1("empty", ("u8", [shape.byte_count() * tensors.len()]))?;
         let mut memory = ArrayMemory::writable(&bytes).map_err(exception)?;
         let rows = memory.bytes_mut().chunks_mut(shape.byte_count().max(1));
         py.detach(|| rows.zip(tensors).for_each(|(row, tensor)| row.copy_from_slice(tensor.as_bytes())));
@@ -69,7 +71,11 @@ fn argument(given: &Bound<'_, PyAny>) -> PyResult<Argument> {
 pub(crate) struct PyNames(Unforked<client::Client>);
 
 impl PyNames {
-    fn call<T: Send>(&self, py: Python<'_>, call: impl FnOnce(&client::Client) -> Result<T> + Send) -> PyResult<T> {
+    fn call<T: Send>(
+        &self,
+        py: Python<'_>,
+        call: impl FnOnce(&client::Client) -> Result<T> + Send,
+    ) -> PyResult<T> {
         let client = self.0.get()?;
         blocking(py, None, || call(client))
     }
@@ -82,7 +88,12 @@ impl PyNames {
         Ok(Self(Unforked::new(client.get()?.clone())))
     }
 
-    fn publish(&self, py: Python<'_>, settings: Settings, tensors: Vec<(String, Bound<'_, PyAny>)>) -> PyResult<Facts> {
+    fn publish(
+        &self,
+        py: Python<'_>,
+        settings: Settings,
+        tensors: Vec<(String, Bound<'_, PyAny>)>,
+    ) -> PyResult<Facts> {
         let tensors = tensors.into_iter().map(|(name, given)| Ok((name, argument(&given)?)));
         let tensors = tensors.collect::<PyResult<Vec<_>>>()?;
         self.call(py, |client| client.publish(&publication(settings), tensors)).map(|it| facts(&it))
@@ -92,17 +103,34 @@ impl PyNames {
         self.call(py, |client| client.publish_checkpoint(&publication(settings), path)).map(|it| facts(&it))
     }
 
-    fn fetch<'py>(&self, py: Python<'py>, name: &str, number: Option<u64>) -> PyResult<(Facts, Vec<Block<'py>>)> {
+    fn fetch<'py>(
+        &self,
+        py: Python<'py>,
+        name: &str,
+        number: Option<u64>,
+    ) -> PyResult<(Facts, Vec<Block<'py>>)> {
         blocks(py, self.call(py, |client| client.fetch(name, number))?)
     }
 
-    fn fetch_resident(&self, py: Python<'_>, name: &str, number: Option<u64>) -> PyResult<(Facts, Vec<(String, PyBuffer)>)> {
-        let ((version, buffers), client) = (self.call(py, |client| client.fetch_resident(name, number))?, self.0.get()?);
-        let named = |(tensor, buffer): (&NamedTensor, _)| (tensor.name().to_owned(), PyBuffer::new(client, buffer));
+    fn fetch_resident(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        number: Option<u64>,
+    ) -> PyResult<(Facts, Vec<(String, PyBuffer)>)> {
+        let ((version, buffers), client) =
+            (self.call(py, |client| client.fetch_resident(name, number))?, self.0.get()?);
+        let named =
+            |(tensor, buffer): (&NamedTensor, _)| (tensor.name().to_owned(), PyBuffer::new(client, buffer));
         Ok((facts(&version), version.tensors.iter().zip(buffers).map(named).collect()))
     }
 
-    fn refer(&self, py: Python<'_>, name: &str, number: Option<u64>) -> PyResult<(Facts, Vec<(String, PyNamedTensor)>)> {
+    fn refer(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        number: Option<u64>,
+    ) -> PyResult<(Facts, Vec<(String, PyNamedTensor)>)> {
         let version = self.call(py, |client| client.version(name, number))?;
         let named = |tensor: &NamedTensor| (tensor.name().to_owned(), PyNamedTensor(tensor.clone()));
         Ok((facts(&version), version.tensors.iter().map(named).collect()))
@@ -113,7 +141,8 @@ impl PyNames {
     }
 
     fn list(&self, py: Python<'_>, name: Option<&str>) -> PyResult<Vec<Facts>> {
-        let versions = self.call(py, |client| name.map_or_else(|| client.names(), |name| client.versions(name)))?;
+        let versions =
+            self.call(py, |client| name.map_or_else(|| client.names(), |name| client.versions(name)))?;
         Ok(versions.iter().map(facts).collect())
     }
 
@@ -135,7 +164,8 @@ impl PyNames {
 
     fn wait(&self, py: Python<'_>, run: &str, timeout: Option<f64>) -> PyResult<Facts> {
         let timeout = timeout.map(crate::rank::duration).transpose()?;
-        let wait = |client: &client::Client| timeout.map_or(client.clone(), |it| client.with_timeout(it)).wait(run);
+        let wait =
+            |client: &client::Client| timeout.map_or(client.clone(), |it| client.with_timeout(it)).wait(run);
         self.call(py, wait).map(|it| facts(&it))
     }
 
@@ -152,7 +182,10 @@ impl PySubscription {
     fn next<'py>(&self, py: Python<'py>) -> PyResult<(Facts, Vec<Block<'py>>)> {
         let subscription = self.0.get()?;
         let busy = || invalid("another thread is waiting for this subscription");
-        blocks(py, blocking(py, None, || subscription.try_lock().and_then(|mut it| it.next()).ok_or_else(busy)?)?)
+        blocks(
+            py,
+            blocking(py, None, || subscription.try_lock().and_then(|mut it| it.next()).ok_or_else(busy)?)?,
+        )
     }
 }
 
@@ -173,10 +206,15 @@ impl PyNamedTensor {
     }
 
     fn tiling(&self) -> Option<(usize, Cuts)> {
-        self.0.tiling().map(|(count, tiling)| (count, tiling.axes())).map(|(count, (mesh, axes))| (count, (mesh.into(), axes.into())))
+        self.0
+            .tiling()
+            .map(|(count, tiling)| (count, tiling.axes()))
+            .map(|(count, (mesh, axes))| (count, (mesh.into(), axes.into())))
     }
 
     fn download(&self) -> PyResult<()> {
-        Err(exception(invalid("it only refers to a tensor of a version, for a run to take; fetch gives the values")))
+        Err(exception(invalid(
+            "it only refers to a tensor of a version, for a run to take; fetch gives the values",
+        )))
     }
 }

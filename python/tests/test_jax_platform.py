@@ -1,7 +1,5 @@
 """`JAX_PLATFORMS=crossrep`, in scripts that do not import crossrep, on pools of worker processes."""
 
-import contextlib
-import json
 import re
 import signal
 import sys

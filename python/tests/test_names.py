@@ -86,7 +86,11 @@ def test_like_gives_classes_and_kinds_of_array_back(client, name):
     import optax
 
     weights = {"w": jax.numpy.ones(2)}
-    tree = {"optimizer": optax.adam(1).init(weights), "key": jax.random.key(3), "more": Moments(np.ones(2), 4)}
+    tree = {
+        "optimizer": optax.adam(1).init(weights),
+        "key": jax.random.key(3),
+        "more": Moments(np.ones(2), 4),
+    }
     client.publish(name, tree)
     assert_equal(client.fetch(name)["more"], {"mean": np.ones(2), "count": 4})
     fetched = client.fetch(name, like=tree)

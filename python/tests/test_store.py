@@ -46,7 +46,7 @@ ENTRY main { n = s64[] parameter(0)
 
 
 def pool_on(store, workers, *flags, **variables):
-    return Pool(workers, flags=[f"--store={store}", "--warm-up=0s", *flags], **variables)
+    return Pool(workers, flags=[f"--store={store}", *flags], **variables)
 
 
 class Bucket(contextlib.ExitStack):
@@ -58,11 +58,23 @@ class Bucket(contextlib.ExitStack):
         identity["credentials"] = [dict(zip(["accessKey", "secretKey"], KEYS.values()))]
         (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
         with contextlib.ExitStack() as sockets:
-            names = [f"{part}.port{kind}" for part in ["master", "volume", "filer", "s3"] for kind in ["", ".grpc"]]
-            ports = {it: sockets.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for it in names}
+            names = [
+                f"{part}.port{kind}" for part in ["master", "volume", "filer", "s3"] for kind in ["", ".grpc"]
+            ]
+            ports = {
+                it: sockets.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+                for it in names
+            }
         command = ["weed", "server", "-s3", f"-dir={folder}", f"-s3.config={folder}/s3.json", "-ip=127.0.0.1"]
-        command += ["-ip.bind=127.0.0.1", "-master.telemetry=false", "-s3.port.iceberg=0", "-master.volumeSizeLimitMB=256"]
-        self.server = self.enter_context(Process([*command, *(f"-{it}={port}" for it, port in ports.items())]))
+        command += [
+            "-ip.bind=127.0.0.1",
+            "-master.telemetry=false",
+            "-s3.port.iceberg=0",
+            "-master.volumeSizeLimitMB=256",
+        ]
+        self.server = self.enter_context(
+            Process([*command, *(f"-{it}={port}" for it, port in ports.items())])
+        )
         self.callback(self.server.child.kill)
         self.filer = f"http://127.0.0.1:{ports['filer.port']}/buckets/weights"
         address = f"http://127.0.0.1:{ports['s3.port']}"
@@ -103,7 +115,9 @@ def needed_files(folder):
     needed = set()
     for path in folder.glob("*/names/*/*.json"):
         with contextlib.suppress(FileNotFoundError):
-            shards = [shard for tensor in json.loads(path.read_text())["tensors"] for shard in tensor["shards"]]
+            shards = [
+                shard for tensor in json.loads(path.read_text())["tensors"] for shard in tensor["shards"]
+            ]
             needed |= {path, *(path.with_name(shard["file"]) for shard in shards)}
     return sorted(str(path.relative_to(folder)) for path in needed)
 
@@ -124,7 +138,8 @@ def test_versions_and_runs_outlive_every_process(store):
         program = client.load(SLOW)
         endless = client.start(program, np.int64(1 << 62), large, output="never")
         waiting = crossrep.Client(pool.url, selector={"zone": "new"}, wait_for_pool=True)
-        queued = waiting.start(waiting.load(SLOW), np.int64(5), large, output="later")
+        client.publish("large", large)
+        queued = waiting.start(waiting.load(SLOW), np.int64(5), client.refer("large"), output="later")
         pool.kill()
 
     with pool_on(url, 2, CROSSREP_LABELS="zone=new", **variables) as pool:
@@ -134,14 +149,16 @@ def test_versions_and_runs_outlive_every_process(store):
         assert_equal([it[0] for it in client.fetch("later")], [5, large * 2])
         assert_array_equal(client.fetch("tiles")["x"], tiled)
         assert client.compile(lambda x: x[5, -1], tiled)(client.refer("tiles")["x"]) == tiled[5, -1]
-        assert list(client.names()) == ["in", "later", "out", "tiles"]
+        assert list(client.names()) == ["in", "large", "later", "out", "tiles"]
         assert client.names()["tiles"].labels == {"a": "b"}
-        wait_for(lambda: any(endless.id[:8] in it and "running" in it for it in pool.command("runs").splitlines()))
+        wait_for(
+            lambda: any(endless.id[:8] in it and "running" in it for it in pool.command("runs").splitlines())
+        )
         client.run(endless.id).cancel()
         with pytest.raises(crossrep.Error, match="cancelled"):
             client.run(endless.id).wait()
         if isinstance(url, Path):
-            wait_for(lambda: len(os.listdir(url / "default/names")) == 4)
+            wait_for(lambda: len(os.listdir(url / "default/names")) == 5)
 
 
 def tree_of(number):
@@ -200,7 +217,10 @@ def test_versions_leave_memory_and_come_back(tmp_path):
 
 
 def test_other_tools_read_a_version_and_write_a_checkpoint_for_one(tmp_path):
-    tensors, checkpoint = {"a.w": np.arange(6.0).reshape(2, 3), "b": np.ones(2, "f")}, tmp_path / "default/model"
+    tensors, checkpoint = (
+        {"a.w": np.arange(6.0).reshape(2, 3), "b": np.ones(2, "f")},
+        tmp_path / "default/model",
+    )
     checkpoint.mkdir(parents=True)
     files = {name: f"model-{name}.safetensors" for name in tensors}
     for name, file in files.items():
@@ -225,9 +245,15 @@ def test_each_owner_has_names_of_its_own(tmp_path):
     tokens = {owner: f"token-of-{owner}-for-a-test" for owner in ["alice", "bob", "worker"]}
     (tmp_path / "clients").write_text(f"alice:{tokens['alice']}\nbob:{tokens['bob']}\n")
     (tmp_path / "workers").write_text(tokens["worker"])
-    files = {"CROSSREP_CLIENT_TOKEN_FILE": tmp_path / "clients", "CROSSREP_WORKER_TOKEN_FILE": tmp_path / "workers"}
+    files = {
+        "CROSSREP_CLIENT_TOKEN_FILE": tmp_path / "clients",
+        "CROSSREP_WORKER_TOKEN_FILE": tmp_path / "workers",
+    }
     with pool_on(tmp_path / "store", 1, CROSSREP_TOKEN=tokens["worker"], **files) as pool:
-        alice, bob = (crossrep.Client(pool.url, credentials=crossrep.Credentials(token=tokens[it])) for it in ["alice", "bob"])
+        alice, bob = (
+            crossrep.Client(pool.url, credentials=crossrep.Credentials(token=tokens[it]))
+            for it in ["alice", "bob"]
+        )
         alice.publish("policy", np.ones(1))
         assert bob.names() == {}
         for attempt in [bob.fetch, bob.delete]:

@@ -61,7 +61,8 @@ impl PublicationArgs {
 
     pub(super) fn publication(&self, name: &VersionName) -> Result<Publication> {
         require!(name.number.is_none(), "a new version gets the next number, so give only its name");
-        let settings = Publication::new(&name.name).keep(self.keep.unwrap_or(0)).copies(self.copies.unwrap_or(0));
+        let settings =
+            Publication::new(&name.name).keep(self.keep.unwrap_or(0)).copies(self.copies.unwrap_or(0));
         let labelled = self.label.iter().fold(settings, |it, (key, value)| it.label(key, value));
         Ok(self.if_latest.into_iter().fold(labelled, Publication::if_latest))
     }
@@ -69,8 +70,14 @@ impl PublicationArgs {
 
 /// Says what has been published, and whether it will last.
 pub(super) fn announce(version: &Version) -> Result<()> {
-    let place = if version.is_durable { "in the store" } else { "only in memory, since the coordinator has no store" };
-    super::print(|output| writeln!(output, "Published version {} of {}, {place}.", version.number, Quoted(&version.name)))
+    let place = if version.is_durable {
+        "in the store"
+    } else {
+        "only in memory, since the coordinator has no store"
+    };
+    super::print(|output| {
+        writeln!(output, "Published version {} of {}, {place}.", version.number, Quoted(&version.name))
+    })
 }
 
 #[derive(clap::Args)]
@@ -92,10 +99,14 @@ pub(super) struct PutArgs {
 pub(super) fn put(PutArgs { name, file, from_store, settings, coordinator }: PutArgs) -> Result<()> {
     let publication = settings.publication(&name)?;
     let Some(path) = file else {
-        return announce(&coordinator.client()?.publish_checkpoint(&publication, &from_store.unwrap_or_default())?);
+        return announce(
+            &coordinator.client()?.publish_checkpoint(&publication, &from_store.unwrap_or_default())?,
+        );
     };
     let entries = match tensor_file::read_unnamed(&path) {
-        Some(tensor) => vec![(path.file_stem().unwrap_or_default().to_string_lossy().into_owned(), Some(tensor?))],
+        Some(tensor) => {
+            vec![(path.file_stem().unwrap_or_default().to_string_lossy().into_owned(), Some(tensor?))]
+        }
         None => tensor_file::read(&path, &|_| true)?,
     };
     let tensors = entries.into_iter().filter_map(|(name, tensor)| Some((name, Argument::from(tensor?))));
@@ -118,7 +129,11 @@ pub(super) fn get(GetArgs { name, file, coordinator }: GetArgs) -> Result<()> {
     let mut named = version.tensors.iter().map(|tensor| tensor.name().to_owned()).zip(&values);
     match file {
         Some(path) => files::write(&path, named),
-        None => super::print(|output| named.try_for_each(|(name, value)| write_value(output, &name, value, |device| format!("device {device}")))),
+        None => super::print(|output| {
+            named.try_for_each(|(name, value)| {
+                write_value(output, &name, value, |device| format!("device {device}"))
+            })
+        }),
     }
 }
 
@@ -137,11 +152,15 @@ pub(super) fn list(ListArgs { name, json, coordinator }: ListArgs) -> Result<()>
     let server = coordinator.address()?;
     let (name, number) = name.map_or((String::new(), None), |it| (it.name, it.number));
     let versions = super::block_on(async {
-        let mut client = NameServiceClient::new(server.connect().await?).max_decoding_message_size(MESSAGE_BYTES_MAX);
+        let mut client =
+            NameServiceClient::new(server.connect().await?).max_decoding_message_size(MESSAGE_BYTES_MAX);
         if let Some(version) = number {
-            return Ok(Vec::from_iter(answer(&server, client.get_version(v1::GetVersionRequest { name, version })).await?.version));
+            return Ok(Vec::from_iter(
+                answer(&server, client.get_version(v1::GetVersionRequest { name, version })).await?.version,
+            ));
         }
-        let (mut request, mut versions) = (v1::ListVersionsRequest { name, page_size: PAGE_SIZE, ..Default::default() }, Vec::new());
+        let (mut request, mut versions) =
+            (v1::ListVersionsRequest { name, page_size: PAGE_SIZE, ..Default::default() }, Vec::new());
         loop {
             let page = answer(&server, client.list_versions(request.clone())).await?;
             versions.extend(page.versions);
@@ -166,7 +185,8 @@ pub(super) fn list(ListArgs { name, json, coordinator }: ListArgs) -> Result<()>
 
 fn version_row(version: &v1::Version) -> [String; 7] {
     let created = version.created.and_then(|time| SystemTime::try_from(time).ok());
-    let labels = BTreeMap::from_iter(&version.labels).into_iter().map(|(key, value)| format!("{key}={value}"));
+    let labels =
+        BTreeMap::from_iter(&version.labels).into_iter().map(|(key, value)| format!("{key}={value}"));
     [
         owned_name(&version.owner, &version.name),
         version.number.to_string(),
@@ -180,7 +200,11 @@ fn version_row(version: &v1::Version) -> [String; 7] {
 
 fn tensor_row(entry: &v1::version::Entry) -> [String; 3] {
     let shape = entry.buffer.as_ref().and_then(|buffer| Shape::try_from(buffer.whole_shape.as_ref()?).ok());
-    [entry.name.clone(), shape.map(|shape| shape.to_string()).unwrap_or_default(), entry.hashes.len().to_string()]
+    [
+        entry.name.clone(),
+        shape.map(|shape| shape.to_string()).unwrap_or_default(),
+        entry.hashes.len().to_string(),
+    ]
 }
 
 #[derive(clap::Args)]

@@ -8,10 +8,10 @@ use prost_reflect::{DescriptorPool, DynamicMessage, SerializeOptions};
 use serde_json::ser::Formatter;
 use tabwriter::TabWriter;
 
+use crate::cluster::client::Value;
 use crate::cluster::model::rpc::RpcResult;
 use crate::error::{Result, error};
 use crate::security::Owner;
-use crate::cluster::client::Value;
 use crate::wire::address::Address;
 use crate::wire::printable;
 use crate::wire::proto::DESCRIPTORS;

@@ -99,7 +99,18 @@ impl Service {
 }
 
 pub(super) fn run(
-    Args { listen, workers, heartbeat_timeout, warm_up, store, sharing, monitoring, offer, security, kubernetes }: Args,
+    Args {
+        listen,
+        workers,
+        heartbeat_timeout,
+        warm_up,
+        store,
+        sharing,
+        monitoring,
+        offer,
+        security,
+        kubernetes,
+    }: Args,
 ) -> Result<()> {
     let authorizer = security.authorizer(None)?;
     let tls = authorizer.tls().cloned();

@@ -7,6 +7,6 @@ pub(crate) mod model;
 pub(crate) mod server;
 pub(crate) mod services;
 mod shares;
+pub(crate) mod store;
 mod transfer;
 pub(crate) mod worker;
-pub(crate) mod store;

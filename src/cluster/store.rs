@@ -50,7 +50,8 @@ impl Store {
             return Ok(Self { objects: open_bucket(url, scheme, place)?, url: url.to_owned(), folder: None });
         }
         require!(!place.is_empty(), "the store's folder has no name");
-        let unusable = |cause: io::Error| error!(Io, "cannot use the folder {} as a store: {cause}", Quoted(place));
+        let unusable =
+            |cause: io::Error| error!(Io, "cannot use the folder {} as a store: {cause}", Quoted(place));
         std::fs::create_dir_all(place).and_then(|()| tempfile::tempfile_in(place)).map_err(unusable)?;
         let files = LocalFileSystem::new_with_prefix(place).map_err(failure)?.with_fsync(true);
         Ok(Self { objects: Arc::new(files), url: url.to_owned(), folder: Some(place.into()) })
@@ -71,7 +72,12 @@ impl Store {
     }
 
     /// Writes a file of this many bytes from its pieces. A write that fails leaves nothing.
-    pub(crate) async fn write(&self, path: &str, bytes: u64, pieces: impl Stream<Item = Result<Bytes>>) -> Result<()> {
+    pub(crate) async fn write(
+        &self,
+        path: &str,
+        bytes: u64,
+        pieces: impl Stream<Item = Result<Bytes>>,
+    ) -> Result<()> {
         if bytes <= PART_BYTES {
             return self.put(path, PutPayload::from_iter(pieces.try_collect::<Vec<_>>().await?)).await;
         }
@@ -93,10 +99,15 @@ impl Store {
     }
 
     /// The bytes of a range, in parts. It fails if the file ends before the range does.
-    pub(crate) fn read(&self, path: &str, range: Range<u64>) -> impl Stream<Item = Result<Bytes>> + Send + use<> {
+    pub(crate) fn read(
+        &self,
+        path: &str,
+        range: Range<u64>,
+    ) -> impl Stream<Item = Result<Bytes>> + Send + use<> {
         let (objects, path, end) = (Arc::clone(&self.objects), path.to_owned(), range.end);
         let read_part = move |start: u64| {
-            let (objects, path, part) = (Arc::clone(&objects), path.clone(), start..end.min(start + PART_BYTES));
+            let (objects, path, part) =
+                (Arc::clone(&objects), path.clone(), start..end.min(start + PART_BYTES));
             async move {
                 let bytes = limited(objects.get_range(&checked(&path)?, part.clone())).await?;
                 if bytes.len() as u64 == part.end - part.start {
@@ -116,7 +127,8 @@ impl Store {
     /// The files and the folders that lie directly in a folder.
     pub(crate) async fn list(&self, folder: &str) -> Result<(Vec<StoredFile>, Vec<String>)> {
         let listed = limited(self.objects.list_with_delimiter(Some(&checked(folder)?))).await?;
-        let files = listed.objects.into_iter().map(|it| StoredFile { path: it.location.into(), bytes: it.size });
+        let files =
+            listed.objects.into_iter().map(|it| StoredFile { path: it.location.into(), bytes: it.size });
         Ok((files.collect(), listed.common_prefixes.into_iter().map(String::from).collect()))
     }
 
@@ -140,7 +152,8 @@ impl Store {
         };
         limited(deleted).await?;
         // Without this, a file that was deleted could come back after a loss of power.
-        let Some(parent) = self.folder.as_ref().and_then(|it| Some(it.join(path).parent()?.to_owned())) else {
+        let Some(parent) = self.folder.as_ref().and_then(|it| Some(it.join(path).parent()?.to_owned()))
+        else {
             return Ok(());
         };
         on_a_thread(move || std::fs::File::open(parent).map_or(Ok(()), |folder| folder.sync_all())).await
@@ -172,7 +185,8 @@ impl Store {
 
 /// Fails unless the path stays within the store.
 fn checked(path: &str) -> Result<Path> {
-    Path::parse(path).map_err(|cause| error!(InvalidArgument, "{} is not a path in the store: {cause}", Quoted(path)))
+    Path::parse(path)
+        .map_err(|cause| error!(InvalidArgument, "{} is not a path in the store: {cause}", Quoted(path)))
 }
 
 async fn limited<T>(call: impl Future<Output = object_store::Result<T>>) -> Result<T> {
@@ -182,7 +196,10 @@ async fn limited<T>(call: impl Future<Output = object_store::Result<T>>) -> Resu
 
 async fn on_a_thread(work: impl FnOnce() -> io::Result<()> + Send + 'static) -> Result<()> {
     let done = async { tokio::task::spawn_blocking(work).await.unwrap_or_else(|cause| Err(cause.into())) };
-    limited(async { done.await.map_err(|it| object_store::Error::Generic { store: "folder", source: it.into() }) }).await
+    limited(async {
+        done.await.map_err(|it| object_store::Error::Generic { store: "folder", source: it.into() })
+    })
+    .await
 }
 
 /// Its kind is `Io` and not `Unavailable`, since the library has tried again already.
@@ -193,7 +210,9 @@ fn failure(cause: object_store::Error) -> Error {
         Some(root) if matches!(root.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) => {
             error!(ResourceExhausted, "the store is full: {root}")
         }
-        Some(root) if !cause.to_string().contains(&root.to_string()) => error!(Io, "the store failed: {cause}: {root}"),
+        Some(root) if !cause.to_string().contains(&root.to_string()) => {
+            error!(Io, "the store failed: {cause}: {root}")
+        }
         _ => error!(Io, "the store failed: {cause}"),
     }
 }
@@ -209,7 +228,8 @@ fn open_bucket(url: &str, scheme: &str, place: &str) -> Result<Arc<dyn ObjectSto
     // It fails if the process has chosen its cryptography already, which is as good.
     #[allow(deprecated, reason = "the other provider takes minutes to build")]
     drop(rustls::crypto::ring::default_provider().install_default());
-    let retry = object_store::RetryConfig { max_retries: 4, retry_timeout: CALL_TIME_MAX / 3, ..Default::default() };
+    let retry =
+        object_store::RetryConfig { max_retries: 4, retry_timeout: CALL_TIME_MAX / 3, ..Default::default() };
     fn boxed(store: impl ObjectStore) -> Box<dyn ObjectStore> {
         Box::new(store)
     }
@@ -217,7 +237,9 @@ fn open_bucket(url: &str, scheme: &str, place: &str) -> Result<Arc<dyn ObjectSto
         "s3" => AmazonS3Builder::from_env().with_url(url).with_retry(retry).build().map(boxed),
         "gs" => GoogleCloudStorageBuilder::from_env().with_url(url).with_retry(retry).build().map(boxed),
         "az" => MicrosoftAzureBuilder::from_env().with_url(url).with_retry(retry).build().map(boxed),
-        _ => return Err(error!(InvalidArgument, "a store is a folder, or starts with s3://, gs:// or az://")),
+        _ => {
+            return Err(error!(InvalidArgument, "a store is a folder, or starts with s3://, gs:// or az://"));
+        }
     };
     let bucket = bucket.map_err(|cause| error!(InvalidArgument, "cannot use the store: {cause}"))?;
     Ok(Arc::new(PrefixStore::new(bucket, checked(place.split_once('/').map_or("", |(_, prefix)| prefix))?)))
@@ -225,5 +247,8 @@ fn open_bucket(url: &str, scheme: &str, place: &str) -> Result<Arc<dyn ObjectSto
 
 #[cfg(not(feature = "cloud"))]
 fn open_bucket(_: &str, scheme: &str, _: &str) -> Result<Arc<dyn ObjectStore>> {
-    Err(error!(InvalidArgument, "a store at {scheme}:// needs a crossrep that was built with the feature `cloud`"))
+    Err(error!(
+        InvalidArgument,
+        "a store at {scheme}:// needs a crossrep that was built with the feature `cloud`"
+    ))
 }

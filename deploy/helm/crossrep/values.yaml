@@ -48,6 +48,18 @@ worker:
   topologySpreadConstraints:
     - {topologyKey: kubernetes.io/hostname, maxSkew: 1, whenUnsatisfiable: ScheduleAnyway}
 
+# Where names and background runs are durable. Give a bucket or a volume. With neither, they are only in memory.
+store:
+  # Such as s3://bucket/crossrep. Put its settings under `env`, such as AWS_ACCESS_KEY_ID: {secretKeyRef: {name: s3, key: id}}.
+  url: ""
+  # The size of a volume that the chart claims for the coordinator, such as 100Gi. It stays when the release is removed.
+  size: ""
+  storageClassName: ""
+  # A claim of your own, in place of that.
+  existingClaim: ""
+  # The volume's. Only with ReadWriteMany is there a standby coordinator.
+  accessMode: ReadWriteOnce
+
 autoscaling:
   enabled: false
   minReplicas: 2

@@ -109,7 +109,9 @@ def _find_first_holder(group: Group, replica: Replica) -> int:
             replica.restore(saved := replica.checkpoints.read_latest())
             if (loaded := replica.take()).digest() != saved.digest():
                 # A new release of a library may have added to its objects' state, so this is no error.
-                _log.warning("job %r: %s changed as it was loaded", replica.name, _first_difference(loaded, saved))
+                _log.warning(
+                    "job %r: %s changed as it was loaded", replica.name, _first_difference(loaded, saved)
+                )
             _log.warning("job %r resumes from its checkpoint of step %d", replica.name, replica.step)
     elif stances.max() == MAY_START and stances.min() != MUST_NOT_START:
         first = int(stances.argmax())

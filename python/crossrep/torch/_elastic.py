@@ -44,9 +44,16 @@ class _Buffers(Part):
     """
 
     def __init__(self, state: dict[Any, Any]) -> None:
-        layers = dict.fromkeys(layer for module in _objects_in(state, nn.Module) for layer in module.modules())
+        layers = dict.fromkeys(
+            layer for module in _objects_in(state, nn.Module) for layer in module.modules()
+        )
         # A layer may replace a buffer, so each is looked up by its name.
-        self._places = [(layer._buffers, name) for layer in layers for name in layer._buffers if name not in layer._non_persistent_buffers_set]
+        self._places = [
+            (layer._buffers, name)
+            for layer in layers
+            for name in layer._buffers
+            if name not in layer._non_persistent_buffers_set
+        ]
         self._before: list[Tensor | None] = []
         self._agreed: list[Tensor | None] = []
 

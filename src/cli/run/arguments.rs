@@ -33,7 +33,11 @@ pub(super) fn input(text: OsString) -> Result<Input> {
 }
 
 /// For each parameter, its argument from the files, or the error if no version has one either.
-pub(super) fn from_files(inputs: &[Input], signature: &ProgramSignature, may_cast: bool) -> Result<Vec<Result<Argument>>> {
+pub(super) fn from_files(
+    inputs: &[Input],
+    signature: &ProgramSignature,
+    may_cast: bool,
+) -> Result<Vec<Result<Argument>>> {
     let parameters = &signature.parameters;
     require!(
         parameters.is_empty() || !inputs.is_empty(),
@@ -41,7 +45,9 @@ pub(super) fn from_files(inputs: &[Input], signature: &ProgramSignature, may_cas
         counted(parameters.len(), "argument"),
         listed(parameters.iter().map(|it| format!("{} of {}", Quoted(&it.name), it.sharded.whole)))
     );
-    let files = Vec::from_iter(inputs.iter().filter_map(|it| if let Input::File(file) = it { Some(file.clone()) } else { None }));
+    let files = Vec::from_iter(
+        inputs.iter().filter_map(|it| if let Input::File(file) = it { Some(file.clone()) } else { None }),
+    );
     let other_types = if may_cast { OtherTypes::Cast } else { OtherTypes::SuggestCast };
     let found = inputs::read(&files, parameters, signature.device_count(), other_types)?;
     let arguments = Vec::from_iter(found.values.into_iter().map(|value| value.map(Argument::from)));
@@ -70,20 +76,38 @@ pub(super) fn with_versions(
         let known = listed(version.tensors.iter().map(|tensor| Quoted(tensor.name())));
         held.push(format!("{} has {known}", Quoted(&name.name)));
         let taken = match (parameter, &version.tensors[..]) {
-            (None, tensors) => Vec::from_iter(tensors.iter().filter_map(|it| Some((number_of(it.name())?, it)))),
+            (None, tensors) => {
+                Vec::from_iter(tensors.iter().filter_map(|it| Some((number_of(it.name())?, it))))
+            }
             (Some(parameter), tensors) => {
                 let number = number_of(parameter);
-                let number = number.ok_or_else(|| error!(InvalidArgument, "the program has no parameter {}", Quoted(parameter)))?;
-                Vec::from_iter(tensors.iter().find(|it| tensors.len() == 1 || it.name() == parameter).map(|it| (number, it)))
+                let number = number.ok_or_else(|| {
+                    error!(InvalidArgument, "the program has no parameter {}", Quoted(parameter))
+                })?;
+                Vec::from_iter(
+                    tensors
+                        .iter()
+                        .find(|it| tensors.len() == 1 || it.name() == parameter)
+                        .map(|it| (number, it)),
+                )
             }
         };
         for (number, tensor) in taken {
             let is_first = std::mem::replace(&mut arguments[number], Ok(tensor.into())).is_err();
-            require!(is_first, "two inputs have a tensor for the parameter {}", Quoted(&parameters[number].name));
+            require!(
+                is_first,
+                "two inputs have a tensor for the parameter {}",
+                Quoted(&parameters[number].name)
+            );
         }
     }
     let missing = |parameter: &Parameter| {
-        error!(InvalidArgument, "no tensor is named {}; {}", Quoted(&parameter.name), held.join(", and ")).at_node(&parameter.name)
+        error!(InvalidArgument, "no tensor is named {}; {}", Quoted(&parameter.name), held.join(", and "))
+            .at_node(&parameter.name)
     };
-    arguments.into_iter().zip(parameters).map(|(argument, parameter)| argument.map_err(|_| missing(parameter))).collect()
+    arguments
+        .into_iter()
+        .zip(parameters)
+        .map(|(argument, parameter)| argument.map_err(|_| missing(parameter)))
+        .collect()
 }

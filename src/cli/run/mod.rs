@@ -13,22 +13,22 @@ use std::time::Duration;
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
 
+use self::arguments::Input;
 use super::check::ProgramArgs;
 use super::flags::{duration, label};
-use super::security::ClientArgs;
-use super::signals::StopSignals;
-use crate::cluster::client::tensor_file;
-use crate::rank::variables;
-use crate::system::environment::variable;
-use self::arguments::Input;
 use super::names::{self, PublicationArgs};
 use super::output::write_value;
+use super::security::ClientArgs;
 use super::security::DEFAULT_SERVER;
-use crate::program::graph::Graph;
-use crate::cluster::client::{Publication, Argument, Client, Cluster, Value, files};
+use super::signals::StopSignals;
+use crate::cluster::client::tensor_file;
+use crate::cluster::client::{Argument, Client, Cluster, Publication, Value, files};
 use crate::collective::groups::Grid;
 use crate::error::{Result, error, require};
 use crate::program::compile::Program;
+use crate::program::graph::Graph;
+use crate::rank::variables;
+use crate::system::environment::variable;
 use crate::system::files::{check_replaceable, in_file};
 
 #[derive(clap::Args)]
@@ -90,7 +90,10 @@ impl Args {
     fn take_publication(&mut self) -> Result<Option<Publication>> {
         let Some(name) = self.output.take_if(|it| it.to_str().is_some_and(|it| it.starts_with('@'))) else {
             require!(!self.detach, "--detach needs --output @NAME, by which to find the results later");
-            require!(!self.publication.are_given(), "--label, --if-latest, --keep and --copies need --output @NAME");
+            require!(
+                !self.publication.are_given(),
+                "--label, --if-latest, --keep and --copies need --output @NAME"
+            );
             return Ok(None);
         };
         require!(self.trace.is_none(), "--trace cannot be used with --output @NAME");
@@ -102,7 +105,9 @@ impl Args {
         let uses_names = publishes || self.inputs.iter().any(|input| matches!(input, Input::Version(..)));
         match self.server.take() {
             Some(cluster) => Ok(cluster),
-            None if uses_names => Cluster::remote(&variable(variables::SERVER)?.unwrap_or(DEFAULT_SERVER.to_owned())),
+            None if uses_names => {
+                Cluster::remote(&variable(variables::SERVER)?.unwrap_or(DEFAULT_SERVER.to_owned()))
+            }
             None => Ok(Cluster::local()),
         }
     }
@@ -137,7 +142,8 @@ pub(super) fn run(mut args: Args) -> Result<()> {
         client = client.recording(Arc::clone(&recording));
     }
     let progress = Arc::clone(&client.progress);
-    let arguments = arguments::with_versions(&client, &args.inputs, &program.signature.parameters, arguments)?;
+    let arguments =
+        arguments::with_versions(&client, &args.inputs, &program.signature.parameters, arguments)?;
     super::block_on(async {
         if let Some(publication) = publication {
             let run = move || run_and_publish(&client, &graph, arguments, &publication, args.detach);
@@ -173,7 +179,10 @@ fn check_files(args: &Args, program: &Program) -> Result<()> {
         tensor_file::check_output(path, &stored.collect::<Result<Vec<_>>>().map_err(in_file(path))?)?;
     }
     if let Some(path) = &args.trace {
-        let files = args.inputs.iter().filter_map(|it| if let Input::File(file) = it { Some(&file.path) } else { None });
+        let files = args
+            .inputs
+            .iter()
+            .filter_map(|it| if let Input::File(file) = it { Some(&file.path) } else { None });
         let mut others = files.chain([&args.program.path]).chain(&args.output);
         let resolved = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
         require!(
@@ -208,7 +217,13 @@ async fn run_interruptibly<T: Send + 'static>(
 }
 
 /// Starts a run that publishes its results. Unless it `is_detached`, it waits for that, and an interruption cancels the run.
-fn run_and_publish(client: &Client, graph: &Graph, arguments: Vec<Argument>, publication: &Publication, is_detached: bool) -> Result<()> {
+fn run_and_publish(
+    client: &Client,
+    graph: &Graph,
+    arguments: Vec<Argument>,
+    publication: &Publication,
+    is_detached: bool,
+) -> Result<()> {
     let run = client.start(&client.compile(graph)?, arguments, publication, &[])?;
     if is_detached {
         return super::print(|output| writeln!(output, "{run}"));
@@ -222,7 +237,8 @@ fn run_and_publish(client: &Client, graph: &Graph, arguments: Vec<Argument>, pub
 
 fn show(output: &mut dyn Write, grid: Grid, results: &[Value]) -> std::io::Result<()> {
     let mut named = (0..).map(|index| format!("out{index}")).zip(results);
-    named.try_for_each(|(name, result)| write_value(output, &name, result, |device| device_name(grid, device)))
+    named
+        .try_for_each(|(name, result)| write_value(output, &name, result, |device| device_name(grid, device)))
 }
 
 fn device_name(grid: Grid, device: usize) -> String {

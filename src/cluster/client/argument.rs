@@ -76,7 +76,9 @@ pub(super) fn bind(
     for (Argument(operand), parameter) in arguments.iter().zip(&signature.parameters) {
         let fit = match operand {
             Operand::Given(Location::Local(value)) => program.check(parameter, value),
-            Operand::Given(Location::Resident(buffer)) => buffer.lease.layout.check(parameter, signature.device_count()),
+            Operand::Given(Location::Resident(buffer)) => {
+                buffer.lease.layout.check(parameter, signature.device_count())
+            }
             Operand::Named(_) => Ok(()),
         };
         fit.map_err(|error| parameter.blame(error))?;

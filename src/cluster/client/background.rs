@@ -24,7 +24,11 @@ impl Client {
     ) -> Result<String> {
         let program = self.own(program)?;
         let (arguments, _handles) = argument::bind(&program, arguments)?;
-        let request = v1::StartRunRequest { execution: None, publication: Some(publication.message.clone()), result_names: result_names.into() };
+        let request = v1::StartRunRequest {
+            execution: None,
+            publication: Some(publication.message.clone()),
+            result_names: result_names.into(),
+        };
         let located = Arc::clone(&program);
         let started = self.call("start", |call| async move {
             let upload = || call.upload_large(&program, arguments.clone());
@@ -36,8 +40,14 @@ impl Client {
                 ..call.execute_request(RequestId::random())
             };
             let start = async |program: &PreparedProgram| {
-                let execution = Some(v1::ExecuteRequest { source: Some(program.source()), ..execution.clone() });
-                Ok::<_, Error>(call.programs().start_run(v1::StartRunRequest { execution, ..request.clone() }).await?.into_inner())
+                let execution =
+                    Some(v1::ExecuteRequest { source: Some(program.source()), ..execution.clone() });
+                Ok::<_, Error>(
+                    call.programs()
+                        .start_run(v1::StartRunRequest { execution, ..request.clone() })
+                        .await?
+                        .into_inner(),
+                )
             };
             let answer = match call.retry_while_crowded("the run", || start(&program)).await {
                 // The program may have expired.
@@ -69,7 +79,9 @@ impl Client {
             match (finished.failure, finished.version) {
                 (Some(failure), _) => Err(failure.into()),
                 (None, Some(version)) => Version::decode(version),
-                (None, None) => Err(error!(FailedPrecondition, "run {} has left buffers, and no version", finished.id)),
+                (None, None) => {
+                    Err(error!(FailedPrecondition, "run {} has left buffers, and no version", finished.id))
+                }
             }
         })
     }
@@ -78,7 +90,9 @@ impl Client {
     pub fn cancel(&self, run: &str) -> Result<()> {
         let request = v1::CancelRunRequest { run: run.to_owned() };
         self.call_at_once("cancel", |call| async move {
-            call.retry_while_unavailable(async || Ok(call.programs().cancel_run(request.clone()).await?)).await.map(drop)
+            call.retry_while_unavailable(async || Ok(call.programs().cancel_run(request.clone()).await?))
+                .await
+                .map(drop)
         })
     }
 }

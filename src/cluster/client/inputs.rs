@@ -125,8 +125,8 @@ pub(crate) fn read(
     let mut values = Vec::new();
     for (number, Parameter { name, sharded }) in parameters.iter().enumerate() {
         let Some(input) = inputs.remove(&number).or_else(|| unnamed.pop_front()) else {
-            let numbered =
-                Some(format!("arg{number}")).filter(|numbered| parameters.iter().all(|it| it.name != *numbered));
+            let numbered = Some(format!("arg{number}"))
+                .filter(|numbered| parameters.iter().all(|it| it.name != *numbered));
             let or = numbered.map(|numbered| format!(" or {numbered:?}")).unwrap_or_default();
             let missing = |holder: &str| {
                 error!(InvalidArgument, "no tensor is named {}{or}; {holder} {held}", Quoted(name))

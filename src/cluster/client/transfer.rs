@@ -73,7 +73,9 @@ impl ClientCall {
                 if self.connection.routes.is_coordinator_far() {
                     *lease.known_shards.lock() = Some(shards.clone());
                 }
-                for (transfer, tensor) in self.transfers(lease.id, &lease.layout, shards)?.into_iter().zip(&value.tensors) {
+                for (transfer, tensor) in
+                    self.transfers(lease.id, &lease.layout, shards)?.into_iter().zip(&value.tensors)
+                {
                     uploads.push((tensor.as_bytes().len(), transfer.upload(tensor.clone())));
                 }
                 if has_devices(value) {
@@ -137,7 +139,8 @@ impl ClientCall {
 
     pub(super) async fn download_shard(&self, lease: &BufferLease, shard: usize) -> Result<Tensor> {
         let attempt = async || {
-            let transfer = self.transfers(lease.id, &lease.layout, self.locate(lease).await?)?.swap_remove(shard);
+            let transfer =
+                self.transfers(lease.id, &lease.layout, self.locate(lease).await?)?.swap_remove(shard);
             transfer.download(lease.layout.sharded.shape.clone()).await
         };
         self.retry_while_unavailable(attempt).await
@@ -182,7 +185,12 @@ impl ClientCall {
     }
 
     /// A transfer for each shard of a buffer, as the coordinator has described them.
-    pub(super) fn transfers(&self, buffer: BufferId, layout: &ValueLayout, shards: Vec<v1::Shard>) -> Result<Vec<ShardTransfer>> {
+    pub(super) fn transfers(
+        &self,
+        buffer: BufferId,
+        layout: &ValueLayout,
+        shards: Vec<v1::Shard>,
+    ) -> Result<Vec<ShardTransfer>> {
         let (count, expected) = (shards.len(), layout.shard_count());
         if count != expected {
             return Err(error!(Internal, "the coordinator describes {count} shards, not {expected}"));

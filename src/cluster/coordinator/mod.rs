@@ -26,12 +26,11 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use self::background::Background;
+use self::driver::PoolDriver;
+use self::groups::Groups;
 use self::names::Catalog;
 use self::offload::Offload;
 use self::service::Parts;
-use super::store::Store;
-use self::driver::PoolDriver;
-use self::groups::Groups;
 #[cfg(feature = "cli")]
 pub(crate) use self::state::Cap;
 pub(crate) use self::state::Caps;
@@ -39,6 +38,7 @@ use self::state::{PoolSettings, PoolState, REGROUP_TIME};
 use super::budget::Budget;
 use super::server::metering::CallBudget;
 use super::server::{self, ServerPhase};
+use super::store::Store;
 use super::worker::{DrainTrigger, ListenOptions, Offer, Worker};
 use crate::cluster::model::id::CoordinatorId;
 use crate::error::{Error, Result, error};
@@ -152,8 +152,15 @@ impl Coordinator {
 
         let offload = Arc::new(Offload::new(budget.clone()));
         let catalog = Arc::new(Catalog::new(Arc::clone(&driver), budget.clone(), store));
-        let background = Arc::new(Background::new(Arc::clone(&driver), Arc::clone(&offload), Arc::clone(&catalog)));
-        let parts = Parts { driver: Arc::clone(&driver), groups: coordinator.groups.clone(), offload, catalog, background };
+        let background =
+            Arc::new(Background::new(Arc::clone(&driver), Arc::clone(&offload), Arc::clone(&catalog)));
+        let parts = Parts {
+            driver: Arc::clone(&driver),
+            groups: coordinator.groups.clone(),
+            offload,
+            catalog,
+            background,
+        };
         let routes = service::routes(parts.clone(), coordinator.address());
         coordinator.tasks.spawn(async move { match keep_names(&parts, warm_up.min(REGROUP_TIME)).await {} });
         let clock = Arc::clone(&driver);

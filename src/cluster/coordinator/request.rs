@@ -68,194 +68,200 @@ pub(super) struct Submitter<'a> {
 }
 
 impl Submitter<'_> {
-/// Finds the versions that a request names, and writes their numbers into it. It finds its programs too if it `may_wait`.
-pub(super) async fn pin(self, caller: Caller, request: &mut v1::ExecuteRequest, may_wait: bool) -> Result<Pinned> {
-    let handles = match request.source.as_ref().filter(|_| may_wait) {
-        Some(Source::Program(handle)) => vec![handle.parse()?],
-        Some(Source::Chain(message)) => Chain::try_from(message)?.programs,
-        Some(Source::Graph(_) | Source::Hlo(_)) | None => Vec::new(),
-    };
-    let mut programs = Vec::new();
-    for id in handles {
-        programs.push(self.held_program(caller, id).await?);
+    /// Finds the versions that a request names, and writes their numbers into it. It finds its programs too if it `may_wait`.
+    pub(super) async fn pin(
+        self,
+        caller: Caller,
+        request: &mut v1::ExecuteRequest,
+        may_wait: bool,
+    ) -> Result<Pinned> {
+        let handles = match request.source.as_ref().filter(|_| may_wait) {
+            Some(Source::Program(handle)) => vec![handle.parse()?],
+            Some(Source::Chain(message)) => Chain::try_from(message)?.programs,
+            Some(Source::Graph(_) | Source::Hlo(_)) | None => Vec::new(),
+        };
+        let mut programs = Vec::new();
+        for id in handles {
+            programs.push(self.held_program(caller, id).await?);
+        }
+        Ok(Pinned { programs, versions: self.catalog.pin(caller.owner, request).await? })
     }
-    Ok(Pinned { programs, versions: self.catalog.pin(caller.owner, request).await? })
-}
 
-/// Finds a program by its handle. After a restart, it waits for the program's keepers.
-async fn held_program(
-    self,
-    caller: Caller,
-    id: ProgramId,
-) -> Result<Arc<CompiledProgram>> {
-    let Self { driver, offload, .. } = self;
-    let find = || driver.with(|state, now| state.use_program(now, caller, id));
-    loop {
-        match driver.retry_while_workers_arrive(&[ErrorKind::NotFound], find).await? {
-            FoundProgram::Compiled(program) => return Ok(program),
-            FoundProgram::Uncompiled(stored) => {
-                let program = UncompiledProgram::of_stored(stored).compile(offload).await?;
-                driver.with(|state, _| state.restore_program(Arc::clone(&program)));
-                return Ok(program);
+    /// Finds a program by its handle. After a restart, it waits for the program's keepers.
+    async fn held_program(self, caller: Caller, id: ProgramId) -> Result<Arc<CompiledProgram>> {
+        let Self { driver, offload, .. } = self;
+        let find = || driver.with(|state, now| state.use_program(now, caller, id));
+        loop {
+            match driver.retry_while_workers_arrive(&[ErrorKind::NotFound], find).await? {
+                FoundProgram::Compiled(program) => return Ok(program),
+                FoundProgram::Uncompiled(stored) => {
+                    let program = UncompiledProgram::of_stored(stored).compile(offload).await?;
+                    driver.with(|state, _| state.restore_program(Arc::clone(&program)));
+                    return Ok(program);
+                }
+                FoundProgram::Arriving => tokio::time::sleep(ARRIVAL_POLL_INTERVAL).await,
             }
-            FoundProgram::Arriving => tokio::time::sleep(ARRIVAL_POLL_INTERVAL).await,
         }
     }
-}
 
-/// Takes the program out of a request, and compiles it unless it is known.
-async fn program_for(
-    self,
-    caller: Caller,
-    request: &mut v1::ExecuteRequest,
-    pinned: &Pinned,
-) -> Result<RunProgram> {
-    let Self { driver, offload, .. } = self;
-    let held = async |id| match pinned.programs.iter().find(|program| program.id == id) {
-        Some(program) => Ok(Arc::clone(program)),
-        None => self.held_program(caller, id).await,
-    };
-    let (replicas, partitions) = (request.replicas, request.partitions);
-    let compile = async |form| {
-        let program = UncompiledProgram { owner: caller.owner, form, replicas, partitions };
-        program.compile_cached(offload, driver).await.map(RunProgram::Single)
-    };
-    let source = request.source.take();
-    let program = match source.ok_or_else(|| error!(InvalidArgument, "set one of graph, hlo and program"))? {
-        Source::Graph(graph) => return compile(ProgramForm::Graph(graph)).await,
-        Source::Hlo(module) => return compile(ProgramForm::Hlo(module)).await,
-        Source::Program(handle) => {
-            RunProgram::Single(held(handle.parse()?).await?)
-        }
-        Source::Chain(message) => {
-            require!(request.named_arguments.is_empty(), "a chain takes its arguments by position");
-            let (chain, mut programs) = (Chain::try_from(&message)?, Vec::new());
-            for &id in &chain.programs {
-                programs.push(held(id).await?);
+    /// Takes the program out of a request, and compiles it unless it is known.
+    async fn program_for(
+        self,
+        caller: Caller,
+        request: &mut v1::ExecuteRequest,
+        pinned: &Pinned,
+    ) -> Result<RunProgram> {
+        let Self { driver, offload, .. } = self;
+        let held = async |id| match pinned.programs.iter().find(|program| program.id == id) {
+            Some(program) => Ok(Arc::clone(program)),
+            None => self.held_program(caller, id).await,
+        };
+        let (replicas, partitions) = (request.replicas, request.partitions);
+        let compile = async |form| {
+            let program = UncompiledProgram { owner: caller.owner, form, replicas, partitions };
+            program.compile_cached(offload, driver).await.map(RunProgram::Single)
+        };
+        let source = request.source.take();
+        let program = match source
+            .ok_or_else(|| error!(InvalidArgument, "set one of graph, hlo and program"))?
+        {
+            Source::Graph(graph) => return compile(ProgramForm::Graph(graph)).await,
+            Source::Hlo(module) => return compile(ProgramForm::Hlo(module)).await,
+            Source::Program(handle) => RunProgram::Single(held(handle.parse()?).await?),
+            Source::Chain(message) => {
+                require!(request.named_arguments.is_empty(), "a chain takes its arguments by position");
+                let (chain, mut programs) = (Chain::try_from(&message)?, Vec::new());
+                for &id in &chain.programs {
+                    programs.push(held(id).await?);
+                }
+                let (is_heavy, count) = (message.encoded_len() > LIGHT_BYTES_MAX, request.arguments.len());
+                let check = move || CheckedChain::new(message, &chain, programs, count);
+                RunProgram::Chain(Arc::new(offload.run(caller.owner, is_heavy, check).await?))
             }
-            let (is_heavy, count) = (message.encoded_len() > LIGHT_BYTES_MAX, request.arguments.len());
-            let check = move || CheckedChain::new(message, &chain, programs, count);
-            RunProgram::Chain(Arc::new(offload.run(caller.owner, is_heavy, check).await?))
+        };
+        for (noun, asked, compiled) in [
+            ("replica", replicas, program.signature().replicas()),
+            ("partition", partitions, program.signature().partitions()),
+        ] {
+            let matches = asked == 0 || asked as usize == compiled;
+            require!(matches, "the program was compiled for {}, not {asked}", counted(compiled, noun));
         }
-    };
-    for (noun, asked, compiled) in [
-        ("replica", replicas, program.signature().replicas()),
-        ("partition", partitions, program.signature().partitions()),
-    ] {
-        let matches = asked == 0 || asked as usize == compiled;
-        require!(matches, "the program was compiled for {}, not {asked}", counted(compiled, noun));
+        Ok(program)
     }
-    Ok(program)
-}
 
-/// Checks all of a request that does not depend on the pool. `call_ends` is the deadline of a blocking call.
-/// Keep the buffers that it returns until the run has been submitted.
-pub(super) async fn submission(
-    self,
-    caller: Caller,
-    mut request: v1::ExecuteRequest,
-    pinned: &Pinned,
-    call_ends: Option<Instant>,
-) -> Result<(Submission, HeldBuffers)> {
-    let Self { driver, offload, catalog } = self;
-    let now = Instant::now();
-    check_name("the run's name", &request.name)?;
-    let timeout = duration::decode("timeout", request.timeout)?;
-    let stall_timeout =
-        duration::decode("stall_timeout", request.stall_timeout)?.unwrap_or(DEFAULT_STALL_TIMEOUT);
-    let retries = request.retries.unwrap_or(RETRIES_DEFAULT);
-    require!(retries <= RETRIES_MAX, "retries is {retries}, but may be at most {RETRIES_MAX}");
-    check_name("request_id", &request.request_id)?;
-    let replication = ReplicationPolicy::new(request.copies, std::mem::take(&mut request.selector))?;
-    let result_ttl = ttl("result_ttl", request.result_ttl)?;
-    let encoding = TensorEncoding::try_from(request.result_encoding)
-        .map_err(|_| error!(InvalidArgument, "result_encoding {} is unknown", request.result_encoding))?;
-    // The run stops a little before the call does, so that the client still hears who was late.
-    let margin = |ends: Instant| (ends.saturating_duration_since(now) / 10).min(Duration::from_millis(200));
-    let deadlines = [timeout.map(|timeout| now + timeout), call_ends.map(|ends| ends - margin(ends))];
+    /// Checks all of a request that does not depend on the pool. `call_ends` is the deadline of a blocking call.
+    /// Keep the buffers that it returns until the run has been submitted.
+    pub(super) async fn submission(
+        self,
+        caller: Caller,
+        mut request: v1::ExecuteRequest,
+        pinned: &Pinned,
+        call_ends: Option<Instant>,
+    ) -> Result<(Submission, HeldBuffers)> {
+        let Self { driver, offload, catalog } = self;
+        let now = Instant::now();
+        check_name("the run's name", &request.name)?;
+        let timeout = duration::decode("timeout", request.timeout)?;
+        let stall_timeout =
+            duration::decode("stall_timeout", request.stall_timeout)?.unwrap_or(DEFAULT_STALL_TIMEOUT);
+        let retries = request.retries.unwrap_or(RETRIES_DEFAULT);
+        require!(retries <= RETRIES_MAX, "retries is {retries}, but may be at most {RETRIES_MAX}");
+        check_name("request_id", &request.request_id)?;
+        let replication = ReplicationPolicy::new(request.copies, std::mem::take(&mut request.selector))?;
+        let result_ttl = ttl("result_ttl", request.result_ttl)?;
+        let encoding = TensorEncoding::try_from(request.result_encoding)
+            .map_err(|_| error!(InvalidArgument, "result_encoding {} is unknown", request.result_encoding))?;
+        // The run stops a little before the call does, so that the client still hears who was late.
+        let margin =
+            |ends: Instant| (ends.saturating_duration_since(now) / 10).min(Duration::from_millis(200));
+        let deadlines = [timeout.map(|timeout| now + timeout), call_ends.map(|ends| ends - margin(ends))];
 
-    // A chain says which of its results are inline even if the others are kept.
-    let (chain_bytes, inline_results) = match &request.source {
-        Some(Source::Chain(chain)) => {
-            (chain.encoded_len(), chain.results.iter().map(|it| it.is_inline).collect())
+        // A chain says which of its results are inline even if the others are kept.
+        let (chain_bytes, inline_results) = match &request.source {
+            Some(Source::Chain(chain)) => {
+                (chain.encoded_len(), chain.results.iter().map(|it| it.is_inline).collect())
+            }
+            _ => (0, Vec::new()),
+        };
+        let keeps_results = request.keep_results;
+        let is_kept = |index: usize| keeps_results && inline_results.get(index) != Some(&true);
+        let program = self.program_for(caller, &mut request, pinned).await?;
+        let device_count = program.signature().device_count();
+        let leased = request.leased_devices.map(|it| LeasedDevices::new(&it, device_count)).transpose()?;
+        let mut values = bind(&program, request.arguments, request.named_arguments)?;
+        let held = catalog.resolve(&pinned.versions, program.signature(), &mut values).await?;
+        let inline_bytes = inline_bytes(&program, &values)?;
+        let timeline_bytes = if request.record_timelines { TIMELINE_BYTES } else { 0 };
+        let room = STOCK_MESSAGE_BYTES_MAX - timeline_bytes;
+        let mut destinations = destinations(&program, is_kept, encoding, result_ttl, room)?;
+        let workers = driver.with(|state, _| state.worker_count());
+        let bytes = coordinator_bytes(&program, &values, &destinations, encoding, workers);
+        let chain_copies = CHAIN_COPIES + workers.min(device_count);
+        let bytes =
+            bytes.saturating_add(inline_bytes + RESULT_COPIES * timeline_bytes + chain_copies * chain_bytes);
+        require!(
+            !request.read_callbacks || !request.request_id.is_empty(),
+            "read_callbacks needs a request_id"
+        );
+        let callback_bytes = program.signature().callback_bytes.filter(|_| request.read_callbacks);
+        // Each worker has one batch here, and the client is sent a copy of one.
+        let batches = 1 + workers.clamp(1, program.signature().device_count()) as u64;
+        let batch_bytes = callback_bytes.map_or(0, |bytes| batches * (bytes + CALLBACK_BATCH_BYTES));
+        let memory =
+            offload.budget.reserve(caller.owner, Purpose::Run, (bytes as u64).saturating_add(batch_bytes))?;
+        // A run that leaves no buffer behind can simply run twice, so it is spared the digest.
+        let has_effect = request.keep_results || destinations.iter().any(Option::is_some);
+        let repeatable = (has_effect && !request.request_id.is_empty())
+            .then(|| (request.request_id.clone(), replication.clone()));
+        let checked = program.clone();
+        let (arguments, digest) = offload
+            .run(caller.owner, inline_bytes > LIGHT_BYTES_MAX, move || {
+                let arguments =
+                    checked.signature().parameters.iter().zip(values).map(|(parameter, value)| {
+                        argument(value, &parameter.sharded, checked.signature().device_count())
+                            .map_err(|error| parameter.blame(error))
+                    });
+                let arguments = arguments.collect::<Result<Vec<_>>>()?;
+                let digest = repeatable.map(|(id, replication)| {
+                    request_digest(caller.owner, &id, &replication, checked.digest(), &arguments)
+                });
+                Ok((arguments, digest))
+            })
+            .await?;
+        for (index, destination) in destinations.iter_mut().enumerate() {
+            let Some(spec) = destination else { continue };
+            spec.owner = caller.owner;
+            spec.lease = leased.as_ref().map(|leased| leased.lease);
+            spec.replication = replication.clone();
+            spec.origin = digest.map(|digest| result_digest(digest, index));
         }
-        _ => (0, Vec::new()),
-    };
-    let keeps_results = request.keep_results;
-    let is_kept = |index: usize| keeps_results && inline_results.get(index) != Some(&true);
-    let program = self.program_for(caller, &mut request, pinned).await?;
-    let device_count = program.signature().device_count();
-    let leased = request.leased_devices.map(|it| LeasedDevices::new(&it, device_count)).transpose()?;
-    let mut values = bind(&program, request.arguments, request.named_arguments)?;
-    let held = catalog.resolve(&pinned.versions, program.signature(), &mut values).await?;
-    let inline_bytes = inline_bytes(&program, &values)?;
-    let timeline_bytes = if request.record_timelines { TIMELINE_BYTES } else { 0 };
-    let room = STOCK_MESSAGE_BYTES_MAX - timeline_bytes;
-    let mut destinations = destinations(&program, is_kept, encoding, result_ttl, room)?;
-    let workers = driver.with(|state, _| state.worker_count());
-    let bytes = coordinator_bytes(&program, &values, &destinations, encoding, workers);
-    let chain_copies = CHAIN_COPIES + workers.min(device_count);
-    let bytes =
-        bytes.saturating_add(inline_bytes + RESULT_COPIES * timeline_bytes + chain_copies * chain_bytes);
-    require!(!request.read_callbacks || !request.request_id.is_empty(), "read_callbacks needs a request_id");
-    let callback_bytes = program.signature().callback_bytes.filter(|_| request.read_callbacks);
-    // Each worker has one batch here, and the client is sent a copy of one.
-    let batches = 1 + workers.clamp(1, program.signature().device_count()) as u64;
-    let batch_bytes = callback_bytes.map_or(0, |bytes| batches * (bytes + CALLBACK_BATCH_BYTES));
-    let memory =
-        offload.budget.reserve(caller.owner, Purpose::Run, (bytes as u64).saturating_add(batch_bytes))?;
-    // A run that leaves no buffer behind can simply run twice, so it is spared the digest.
-    let has_effect = request.keep_results || destinations.iter().any(Option::is_some);
-    let repeatable = (has_effect && !request.request_id.is_empty())
-        .then(|| (request.request_id.clone(), replication.clone()));
-    let checked = program.clone();
-    let (arguments, digest) = offload
-        .run(caller.owner, inline_bytes > LIGHT_BYTES_MAX, move || {
-            let arguments = checked.signature().parameters.iter().zip(values).map(|(parameter, value)| {
-                argument(value, &parameter.sharded, checked.signature().device_count())
-                    .map_err(|error| parameter.blame(error))
-            });
-            let arguments = arguments.collect::<Result<Vec<_>>>()?;
-            let digest = repeatable.map(|(id, replication)| {
-                request_digest(caller.owner, &id, &replication, checked.digest(), &arguments)
-            });
-            Ok((arguments, digest))
-        })
-        .await?;
-    for (index, destination) in destinations.iter_mut().enumerate() {
-        let Some(spec) = destination else { continue };
-        spec.owner = caller.owner;
-        spec.lease = leased.as_ref().map(|leased| leased.lease);
-        spec.replication = replication.clone();
-        spec.origin = digest.map(|digest| result_digest(digest, index));
+        let submission = Submission {
+            id: RunId::random(),
+            caller,
+            priority: request.priority,
+            _memory: memory,
+            stall_timeout,
+            secret: Id::random(),
+            retries,
+            selector: replication.selector,
+            waits_for_pool: request.wait_for_pool,
+            request_id: request.request_id,
+            request: digest,
+            name: if request.name.is_empty() { program.signature().name.clone() } else { request.name },
+            arguments,
+            keeps_results: request.keep_results,
+            destinations,
+            deadline: deadlines.into_iter().flatten().min(),
+            answer_by: call_ends.map(|ends| ends - margin(ends) / 2),
+            trace: trace::carrier(&tracing::Span::current()),
+            timeline_bytes: timeline_bytes / program.signature().device_count(),
+            reads_callbacks: callback_bytes.is_some(),
+            program,
+            leased,
+        };
+        driver.await_buffers(caller, &Vec::from_iter(submission.buffers())).await;
+        Ok((submission, held))
     }
-    let submission = Submission {
-        id: RunId::random(),
-        caller,
-        priority: request.priority,
-        _memory: memory,
-        stall_timeout,
-        secret: Id::random(),
-        retries,
-        selector: replication.selector,
-        waits_for_pool: request.wait_for_pool,
-        request_id: request.request_id,
-        request: digest,
-        name: if request.name.is_empty() { program.signature().name.clone() } else { request.name },
-        arguments,
-        keeps_results: request.keep_results,
-        destinations,
-        deadline: deadlines.into_iter().flatten().min(),
-        answer_by: call_ends.map(|ends| ends - margin(ends) / 2),
-        trace: trace::carrier(&tracing::Span::current()),
-        timeline_bytes: timeline_bytes / program.signature().device_count(),
-        reads_callbacks: callback_bytes.is_some(),
-        program,
-        leased,
-    };
-    driver.await_buffers(caller, &Vec::from_iter(submission.buffers())).await;
-    Ok((submission, held))
-}
 }
 
 /// About what a run takes on the coordinator besides its inline arguments: its record, the commands to its workers, and

@@ -175,7 +175,11 @@ impl TryFrom<pool::Holding> for Holding {
             created_unix_nanos: message.created_unix_nanos,
             run: message.run.parse().ok(),
             lease: message.lease.parse().ok(),
-            residence: message.residence.parse().ok().map(|id| ResidencePart { id, is_manifest: message.is_manifest }),
+            residence: message
+                .residence
+                .parse()
+                .ok()
+                .map(|id| ResidencePart { id, is_manifest: message.is_manifest }),
             ..BufferSpec::new(message.buffer.parse()?, sharded, message.device_count as usize, ttl)?
         };
         let checked = |shards: Vec<u32>| {

@@ -11,7 +11,12 @@ use crate::wire::proto::v1;
 const STRETCH_BYTES: usize = 32;
 
 /// The piece for a range of `new`, whose ends lie between elements. It is dense if that is shorter.
-pub(crate) fn piece(base: &[u8], new: &Bytes, range: Range<usize>, element_bytes: usize) -> v1::DownloadShardResponse {
+pub(crate) fn piece(
+    base: &[u8],
+    new: &Bytes,
+    range: Range<usize>,
+    element_bytes: usize,
+) -> v1::DownloadShardResponse {
     let offset = Some(range.start as u64);
     let (old, dense) = (&base[range.clone()], new.slice(range));
     let (mut gaps, mut values, mut next) = (Vec::new(), Vec::new(), 0);
@@ -42,7 +47,9 @@ pub(crate) fn apply(
 ) -> Result<()> {
     let mut write = |start: usize, bytes: &[u8]| {
         let place = target.get_mut(start..).and_then(|rest| rest.get_mut(..bytes.len()));
-        place.map(|place| place.copy_from_slice(bytes)).ok_or_else(|| error!(Internal, "a piece passes the shard's end"))
+        place
+            .map(|place| place.copy_from_slice(bytes))
+            .ok_or_else(|| error!(Internal, "a piece passes the shard's end"))
     };
     if !piece.is_sparse {
         return write(offset, &piece.data);
@@ -81,8 +88,15 @@ mod tests {
 
     #[test]
     fn a_piece_that_passes_the_end_is_refused() {
-        let piece = v1::DownloadShardResponse { is_sparse: true, gaps: vec![2], data: vec![1, 1].into(), ..Default::default() };
+        let piece = v1::DownloadShardResponse {
+            is_sparse: true,
+            gaps: vec![2],
+            data: vec![1, 1].into(),
+            ..Default::default()
+        };
         assert!(apply(&mut [0; 6], 0, &piece, 2).is_ok());
-        assert!(apply(&mut [0; 6], 2, &piece, 2).is_err() && apply(&mut [0; 6], usize::MAX, &piece, 2).is_err());
+        assert!(
+            apply(&mut [0; 6], 2, &piece, 2).is_err() && apply(&mut [0; 6], usize::MAX, &piece, 2).is_err()
+        );
     }
 }

@@ -64,9 +64,8 @@ fn bearer_token(header: &HeaderValue) -> Option<&[u8]> {
 fn role_for(path: &str) -> AccessRole {
     match path.trim_start_matches('/').split_once('/').unwrap_or_default() {
         ("grpc.health.v1.Health", _) => AccessRole::Anonymous,
-        ("crossrep.pool.v1.PoolService" | "crossrep.pool.v1.ShardService", _) | ("crossrep.v1.ClusterService", "DrainWorker") => {
-            AccessRole::Worker
-        }
+        ("crossrep.pool.v1.PoolService" | "crossrep.pool.v1.ShardService", _)
+        | ("crossrep.v1.ClusterService", "DrainWorker") => AccessRole::Worker,
         _ => AccessRole::Client,
     }
 }

@@ -58,7 +58,9 @@ fn flow_of(path: &str) -> Option<Flow> {
     match path.trim_start_matches('/').split_once('/').unwrap_or_default() {
         ("grpc.health.v1.Health" | "crossrep.pool.v1.PoolService", _) => None,
         ("crossrep.v1.TransferService", _) | (_, "Session") => Some(Flow::Tensors),
-        (_, "Join" | "LeaseDevices" | "ReadVersion" | "WatchRun" | "ServerReflectionInfo") => Some(Flow::Messages),
+        (_, "Join" | "LeaseDevices" | "ReadVersion" | "WatchRun" | "ServerReflectionInfo") => {
+            Some(Flow::Messages)
+        }
         _ => Some(Flow::Unary),
     }
 }

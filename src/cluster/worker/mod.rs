@@ -271,7 +271,7 @@ impl Worker {
         let routes =
             Routes::new(TransferServiceServer::new(transfer::Transfers::new(Arc::clone(&self.context))))
                 .add_service(RankServiceServer::from_arc(Arc::clone(&self.hosting)))
-.add_service(ShardServiceServer::new(shards).max_decoding_message_size(MESSAGE_BYTES_MAX));
+                .add_service(ShardServiceServer::new(shards).max_decoding_message_size(MESSAGE_BYTES_MAX));
         let services = [rank_service_server::SERVICE_NAME, transfer_service_server::SERVICE_NAME];
         let phase = self.context.phase.subscribe();
         let (context, authorizer) = (Arc::clone(&self.context), self.context.authorizer.clone());

@@ -135,7 +135,12 @@ impl Calls for Cluster {
     }
 
     async fn start_run(&self, request: proto::ExecuteRequest) -> proto::Run {
-        ok(self.programs().start_run(proto::StartRunRequest { execution: Some(request), ..Default::default() }).await).run.unwrap()
+        ok(self
+            .programs()
+            .start_run(proto::StartRunRequest { execution: Some(request), ..Default::default() })
+            .await)
+        .run
+        .unwrap()
     }
 
     async fn empty_buffer(&self, device_count: u32, length: usize) -> proto::Buffer {

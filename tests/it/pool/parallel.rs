@@ -137,7 +137,8 @@ async fn the_calls_of_a_download_share_its_pieces() {
                 buffer: buffer.id.clone(),
                 shard: 0,
                 transfer_id: id.to_owned(),
-            ..Default::default() };
+                ..Default::default()
+            };
             ok(client.download_shard(request).await)
         };
         // Nobody reads the first call until the second has ended, so the second must take over.

@@ -220,7 +220,8 @@ fn a_busy_relay_takes_a_large_tensor_on_one_call() {
                     buffer: buffer.clone(),
                     shard: 0,
                     transfer_id: unread.len().to_string(),
-                ..Default::default() };
+                    ..Default::default()
+                };
                 match cluster.transfers().download_shard(request).await {
                     Ok(messages) => unread.push(messages),
                     Err(refusal) => {

@@ -44,7 +44,17 @@ labels:
 
 {{/* The Lease's name, or nothing if there is no standby. `--reuse-values` leaves a new value unset, which counts as true. */}}
 {{- define "crossrep.lease" -}}
-{{ if ne (toString .Values.coordinator.standby) "false" }}{{ include "crossrep.name" . }}-coordinator{{ end }}
+{{- $canShare := or (not (include "crossrep.storeClaim" .)) (eq (dig "store" "accessMode" "" .Values.AsMap) "ReadWriteMany") -}}
+{{ if and $canShare (ne (toString .Values.coordinator.standby) "false") }}{{ include "crossrep.name" . }}-coordinator{{ end }}
+{{- end }}
+
+{{/* The claim of the store's volume, or nothing if there is none. */}}
+{{- define "crossrep.storeClaim" -}}
+{{- $store := .Values.store | default dict }}
+{{- if gt (len (compact (list $store.url $store.size $store.existingClaim))) 1 }}
+{{- fail "give only one of store.url, store.size and store.existingClaim" }}
+{{- end -}}
+{{ if $store.size }}{{ include "crossrep.name" . }}-store{{ else }}{{ $store.existingClaim | default "" }}{{ end }}
 {{- end }}
 
 {{/* The workers' Deployment, or nothing if the coordinator leaves it alone. */}}

@@ -33,6 +33,11 @@ enableServiceLinks: false
 securityContext:
   runAsNonRoot: true
   seccompProfile: {type: RuntimeDefault}
+  {{- if and (eq (last .) "coordinator") (include "crossrep.storeClaim" $root) }}
+  {{- /* The image's group, so that it may write to the store's volume. */}}
+  fsGroup: 65532
+  fsGroupChangePolicy: OnRootMismatch
+  {{- end }}
 {{- with $root.Values.imagePullSecrets }}
 imagePullSecrets:
   {{- toYaml . | nindent 2 }}

@@ -1,5 +1,6 @@
 {{- /* A Deployment would start a deleted pod's successor while that pod still runs. A StatefulSet never does. */ -}}
 {{- $lease := include "crossrep.lease" . }}
+{{- $claim := include "crossrep.storeClaim" . }}
 {{- $guarded := include "crossrep.guardedDeployment" . }}
 {{- $account := or $lease $guarded | empty | ternary "" (printf "%s-coordinator" (include "crossrep.name" .)) -}}
 apiVersion: apps/v1
@@ -30,17 +31,22 @@ spec:
               {{- include "crossrep.selector" . | nindent 14 }}
               app.kubernetes.io/component: coordinator
       {{- end }}
-      {{- /* It has nothing to save, and its successor waits for it. */}}
+      {{- /* What it has acknowledged is stored already, and its successor waits for it. */}}
       terminationGracePeriodSeconds: 5
       containers:
         - name: coordinator
           {{- include "crossrep.container" . | nindent 10 }}
+          {{- if $claim }}
+            - {name: store, mountPath: /var/lib/crossrep}
+          {{- end }}
           args: [serve, --workers=0]
           env:
             {{- $shared := include "crossrep.serverVariables" . | fromYaml }}
             {{- /* For some seconds the Service may still send workers to the old pod. */}}
             {{- $own := dict "CROSSREP_LISTEN" "0.0.0.0:7420" "CROSSREP_WARM_UP" "30s" }}
             {{- with $lease }}{{ $_ := set $own "CROSSREP_LEASE" . }}{{ end }}
+            {{- with dig "store" "url" "" .Values.AsMap }}{{ $_ := set $own "CROSSREP_STORE" . }}{{ end }}
+            {{- if $claim }}{{ $_ := set $own "CROSSREP_STORE" "/var/lib/crossrep/store" }}{{ end }}
             {{- with $guarded }}{{ $_ := set $own "CROSSREP_WORKER_DEPLOYMENT" . }}{{ end }}
             {{- with include "crossrep.caps" (list . "slots") }}{{ $_ := set $own "CROSSREP_OWNER_SLOTS" . }}{{ end }}
             {{- with include "crossrep.caps" (list . "memory") }}{{ $_ := set $own "CROSSREP_OWNER_MEMORY" . }}{{ end }}
@@ -52,3 +58,7 @@ spec:
           resources:
             {{- toYaml .Values.coordinator.resources | nindent 12 }}
       {{- include "crossrep.volumes" . | nindent 6 }}
+      {{- with $claim }}
+        - name: store
+          persistentVolumeClaim: {claimName: {{ . | quote }}}
+      {{- end }}

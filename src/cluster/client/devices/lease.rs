@@ -44,7 +44,10 @@ fn explain_loss(error: Error) -> Error {
     if error.kind() != ErrorKind::NotFound {
         return error;
     }
-    error!(NotFound, "{error}; the pool frees the arrays of a process that is suspended or cut off for over a minute")
+    error!(
+        NotFound,
+        "{error}; the pool frees the arrays of a process that is suspended or cut off for over a minute"
+    )
 }
 
 impl DeviceLease {

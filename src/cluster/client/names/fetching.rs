@@ -34,7 +34,11 @@ pub struct Subscription {
 impl Client {
     /// Copies a version's tensors into this process, and checks their hashes. Tiles come back as their whole array.
     pub fn fetch(&self, name: &str, number: Option<u64>) -> Result<(Version, Vec<Value>)> {
-        let request = v1::ReadVersionRequest { name: name.to_owned(), version: number_field(number)?, ..Default::default() };
+        let request = v1::ReadVersionRequest {
+            name: name.to_owned(),
+            version: number_field(number)?,
+            ..Default::default()
+        };
         self.read(request, Arc::default()).map(|(version, values, _)| (version, values))
     }
 
@@ -44,7 +48,11 @@ impl Client {
         Subscription { client: self.clone(), name: name.to_owned(), held: Arc::default() }
     }
 
-    fn read(&self, request: v1::ReadVersionRequest, held: Arc<HeldVersion>) -> Result<(Version, Vec<Value>, HeldVersion)> {
+    fn read(
+        &self,
+        request: v1::ReadVersionRequest,
+        held: Arc<HeldVersion>,
+    ) -> Result<(Version, Vec<Value>, HeldVersion)> {
         self.call_at_once("fetch", |call| async move {
             call.retry_while_crowded("the version", || call.read_once(&request, &held)).await
         })
@@ -55,7 +63,12 @@ impl Iterator for Subscription {
     type Item = Result<(Version, Vec<Value>)>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let request = v1::ReadVersionRequest { name: self.name.clone(), version: 0, subscribe: true, after: self.held.id.clone() };
+        let request = v1::ReadVersionRequest {
+            name: self.name.clone(),
+            version: 0,
+            subscribe: true,
+            after: self.held.id.clone(),
+        };
         Some(self.client.read(request, Arc::clone(&self.held)).map(|(version, values, held)| {
             self.held = Arc::new(held);
             (version, values)
@@ -71,7 +84,10 @@ impl std::fmt::Debug for Subscription {
 
 impl ClientCall {
     /// Returns the version, and the call that keeps its buffers.
-    async fn open(&self, request: &v1::ReadVersionRequest) -> Result<(v1::Version, Streaming<v1::ReadVersionResponse>), tonic::Status> {
+    async fn open(
+        &self,
+        request: &v1::ReadVersionRequest,
+    ) -> Result<(v1::Version, Streaming<v1::ReadVersionResponse>), tonic::Status> {
         let mut answers = self.names().read_version(request.clone()).await?.into_inner();
         while let Some(answer) = answers.message().await? {
             if let Some(version) = answer.version {
@@ -81,7 +97,11 @@ impl ClientCall {
         Err(tonic::Status::unavailable("the coordinator ended the read"))
     }
 
-    async fn read_once(&self, request: &v1::ReadVersionRequest, held: &HeldVersion) -> Result<(Version, Vec<Value>, HeldVersion)> {
+    async fn read_once(
+        &self,
+        request: &v1::ReadVersionRequest,
+        held: &HeldVersion,
+    ) -> Result<(Version, Vec<Value>, HeldVersion)> {
         let (message, _keeps_the_buffers) = self.repeat_while_cut_short(|| self.open(request)).await?;
         let version = Version::decode(message.clone())?;
         let (mut downloads, mut keys) = (Vec::new(), Vec::new());
@@ -89,22 +109,32 @@ impl ClientCall {
             let (buffer, shape) = (entry.buffer.unwrap_or_default(), &tensor.layout.sharded.shape);
             let transfers = self.transfers(buffer.id.parse()?, &tensor.layout, buffer.shards)?;
             for shard in tensor.layout.distinct_shards() {
-                let (key, hash) = ((entry.name.clone(), shard), entry.hashes.get(shard).cloned().unwrap_or_default());
+                let (key, hash) =
+                    ((entry.name.clone(), shard), entry.hashes.get(shard).cloned().unwrap_or_default());
                 let base = held.shards.get(&key).filter(|(_, base)| base.shape() == shape).cloned();
-                let wanted = WantedShard { tensor: entry.name.clone(), shape: shape.clone(), hash: hash.clone() };
-                downloads.push((shape.byte_count(), wanted.download(transfers[shard].clone(), base, entry.base_buffer.clone())));
+                let wanted =
+                    WantedShard { tensor: entry.name.clone(), shape: shape.clone(), hash: hash.clone() };
+                downloads.push((
+                    shape.byte_count(),
+                    wanted.download(transfers[shard].clone(), base, entry.base_buffer.clone()),
+                ));
                 keys.push((key, hash));
             }
         }
         // The buffers go away only with a worker or a coordinator, and another read then gets others.
-        let tensors = self.run_transfers(Direction::Download, downloads).await.map_err(|error| match error.kind() {
-            ErrorKind::NotFound | ErrorKind::FailedPrecondition => error!(Unavailable, "{error}"),
-            _ => error,
-        })?;
+        let tensors =
+            self.run_transfers(Direction::Download, downloads).await.map_err(|error| match error.kind() {
+                ErrorKind::NotFound | ErrorKind::FailedPrecondition => error!(Unavailable, "{error}"),
+                _ => error,
+            })?;
         let mut rest = tensors.iter().cloned();
-        let values = version.tensors.iter().map(|it| it.layout.value(rest.by_ref().take(it.layout.distinct_shards().len()).collect()));
+        let values = version
+            .tensors
+            .iter()
+            .map(|it| it.layout.value(rest.by_ref().take(it.layout.distinct_shards().len()).collect()));
         let values = values.collect::<Result<_>>()?;
-        let shards = keys.into_iter().zip(tensors).map(|((key, hash), tensor)| (key, (hash, tensor))).collect();
+        let shards =
+            keys.into_iter().zip(tensors).map(|((key, hash), tensor)| (key, (hash, tensor))).collect();
         Ok((version, values, HeldVersion { id: message.id, shards }))
     }
 }
@@ -118,7 +148,12 @@ struct WantedShard {
 
 impl WantedShard {
     /// `base` is the same shard of the version that is held, with its hash. The pool has that in `base_buffer`, unless it is empty.
-    async fn download(self, transfer: ShardTransfer, base: Option<(String, Tensor)>, base_buffer: String) -> Result<Tensor> {
+    async fn download(
+        self,
+        transfer: ShardTransfer,
+        base: Option<(String, Tensor)>,
+        base_buffer: String,
+    ) -> Result<Tensor> {
         match base {
             Some((hash, base)) if hash == self.hash => return Ok(base),
             Some((_, base)) if !base_buffer.is_empty() => {
@@ -131,7 +166,11 @@ impl WantedShard {
         }
         let whole = transfer.download(self.shape).await?;
         if hash_of(whole.as_bytes()) != self.hash {
-            return Err(error!(Io, "tensor {} does not have the hash that it was published with", Quoted(&self.tensor)));
+            return Err(error!(
+                Io,
+                "tensor {} does not have the hash that it was published with",
+                Quoted(&self.tensor)
+            ));
         }
         Ok(whole)
     }

@@ -46,11 +46,13 @@ impl Client {
         publication: &Publication,
         tensors: impl IntoIterator<Item = (impl Into<String>, Argument)>,
     ) -> Result<Version> {
-        let (names, arguments): (Vec<String>, _) = tensors.into_iter().map(|(name, it)| (name.into(), it)).unzip();
+        let (names, arguments): (Vec<String>, _) =
+            tensors.into_iter().map(|(name, it)| (name.into(), it)).unzip();
         let (operands, _handles) = argument::detach(arguments);
         let request = publication.request();
         self.call("publish", |call| async move {
-            call.retry_while_crowded("the version", || call.publish_once(request.clone(), &names, &operands)).await
+            call.retry_while_crowded("the version", || call.publish_once(request.clone(), &names, &operands))
+                .await
         })
     }
 
@@ -60,12 +62,15 @@ impl Client {
         if path.is_empty() {
             return Err(error!(InvalidArgument, "the checkpoint's path is empty"));
         }
-        self.call("publish", |call| async move { call.retry_while_crowded("the version", || call.send_publication(&request)).await })
+        self.call("publish", |call| async move {
+            call.retry_while_crowded("the version", || call.send_publication(&request)).await
+        })
     }
 
     /// Describes a version. Its tensors can be the arguments of runs.
     pub fn version(&self, name: &str, number: Option<u64>) -> Result<Version> {
-        let request = v1::GetVersionRequest { name: name.to_owned(), version: version::number_field(number)? };
+        let request =
+            v1::GetVersionRequest { name: name.to_owned(), version: version::number_field(number)? };
         self.call_at_once("version", |call| async move {
             let get = async || Ok(call.names().get_version(request.clone()).await?.into_inner().version);
             Version::decode(call.retry_while_unavailable(get).await?.unwrap_or_default())
@@ -84,9 +89,11 @@ impl Client {
         let (version, leases) = self.call("fetch", |call| async move {
             let copy = async || Ok(call.names().copy_version(request.clone()).await?.into_inner().version);
             let message = call.retry_while_crowded("the buffers", copy).await?.unwrap_or_default();
-            let ids = message.tensors.iter().map(|it| it.buffer.as_ref().map_or("", |buffer| &buffer.id).parse());
+            let ids =
+                message.tensors.iter().map(|it| it.buffer.as_ref().map_or("", |buffer| &buffer.id).parse());
             let (ids, version) = (ids.collect::<Result<Vec<_>>>()?, Version::decode(message)?);
-            let lease = |(id, tensor): (_, &NamedTensor)| call.connection.leases.buffer(id, tensor.layout.clone());
+            let lease =
+                |(id, tensor): (_, &NamedTensor)| call.connection.leases.buffer(id, tensor.layout.clone());
             let leases = Vec::from_iter(ids.into_iter().zip(&version.tensors).map(lease));
             Ok((version, leases))
         })?;
@@ -100,12 +107,17 @@ impl Client {
 
     /// The versions that a name keeps, oldest first, without their tensors and trees.
     pub fn versions(&self, name: &str) -> Result<Vec<Version>> {
-        if name.is_empty() { Err(error!(InvalidArgument, "the name is empty")) } else { self.list(name.to_owned()) }
+        if name.is_empty() {
+            Err(error!(InvalidArgument, "the name is empty"))
+        } else {
+            self.list(name.to_owned())
+        }
     }
 
     fn list(&self, name: String) -> Result<Vec<Version>> {
         self.call_at_once("list", |call| async move {
-            let (mut request, mut versions) = (v1::ListVersionsRequest { name, page_size: 1000, ..Default::default() }, Vec::new());
+            let (mut request, mut versions) =
+                (v1::ListVersionsRequest { name, page_size: 1000, ..Default::default() }, Vec::new());
             loop {
                 let list = async || Ok(call.names().list_versions(request.clone()).await?.into_inner());
                 let page = call.retry_while_unavailable(list).await?;
@@ -120,9 +132,12 @@ impl Client {
 
     /// Deletes one version, or with `None` the name and all its versions.
     pub fn delete(&self, name: &str, number: Option<u64>) -> Result<()> {
-        let request = v1::DeleteVersionsRequest { name: name.to_owned(), version: version::number_field(number)? };
+        let request =
+            v1::DeleteVersionsRequest { name: name.to_owned(), version: version::number_field(number)? };
         self.call_at_once("delete", |call| async move {
-            call.retry_while_unavailable(async || Ok(call.names().delete_versions(request.clone()).await?)).await.map(drop)
+            call.retry_while_unavailable(async || Ok(call.names().delete_versions(request.clone()).await?))
+                .await
+                .map(drop)
         })
     }
 }
@@ -137,16 +152,24 @@ impl Publication {
 impl ClientCall {
     /// It accepts large answers, because a version may have many tensors.
     fn names(&self) -> NameServiceClient<GrpcChannel> {
-        NameServiceClient::new(self.connection.coordinator.clone()).max_decoding_message_size(MESSAGE_BYTES_MAX)
+        NameServiceClient::new(self.connection.coordinator.clone())
+            .max_decoding_message_size(MESSAGE_BYTES_MAX)
     }
 
     /// Uploads the large tensors, and makes one request to publish.
-    async fn publish_once(&self, mut request: v1::PublishRequest, names: &[String], operands: &[RunOperand]) -> Result<Version> {
+    async fn publish_once(
+        &self,
+        mut request: v1::PublishRequest,
+        names: &[String],
+        operands: &[RunOperand],
+    ) -> Result<Version> {
         let (mut room, mut large, mut places) = (self.inline_room(), Vec::new(), Vec::new());
         for (name, operand) in names.iter().zip(operands) {
             let in_tensor = |error: Error| error.context(format_args!("tensor {}", Quoted(name)));
             let kind = match operand {
-                Operand::Given(Location::Local(value @ Value::Replicated(tensor))) if value.byte_count() <= room => {
+                Operand::Given(Location::Local(value @ Value::Replicated(tensor)))
+                    if value.byte_count() <= room =>
+                {
                     room -= value.byte_count();
                     Some(Kind::Tensor(tensor.into()))
                 }
@@ -156,7 +179,12 @@ impl ClientCall {
                     None
                 }
                 Operand::Given(Location::Resident(lease)) => Some(Kind::Buffer(lease.id.to_string())),
-                Operand::Named(_) => return Err(in_tensor(error!(InvalidArgument, "it is of another version; take that as buffers first"))),
+                Operand::Named(_) => {
+                    return Err(in_tensor(error!(
+                        InvalidArgument,
+                        "it is of another version; take that as buffers first"
+                    )));
+                }
             };
             request.tensors.push(Source { name: name.clone(), kind });
         }
@@ -179,7 +207,8 @@ impl ClientCall {
     }
 
     async fn send_publication(&self, request: &v1::PublishRequest) -> Result<Version> {
-        let answer = self.repeat_while_cut_short(async || self.names().publish(request.clone()).await).await?;
+        let answer =
+            self.repeat_while_cut_short(async || self.names().publish(request.clone()).await).await?;
         Version::decode(answer.into_inner().version.unwrap_or_default())
     }
 }

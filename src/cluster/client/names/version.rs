@@ -85,11 +85,13 @@ pub struct NamedTensor {
 
 impl NamedTensor {
     /// Its name within its version.
+    #[allow(clippy::misnamed_getters, reason = "the message's `name` is its version's")]
     pub fn name(&self) -> &str {
         &self.message.tensor
     }
 
     /// As [`Buffer::shape`](crate::client::Buffer::shape).
+    #[allow(clippy::misnamed_getters, reason = "the layout's `shape` is that of one shard")]
     pub fn shape(&self) -> &Shape {
         &self.layout.sharded.whole
     }
@@ -105,8 +107,12 @@ impl Version {
         let tensor = |entry: v1::version::Entry| {
             let buffer = entry.buffer.unwrap_or_default();
             let sharded = sharded_shape(&buffer.shape.unwrap_or_default(), buffer.tiling.as_ref())?;
-            let layout = ValueLayout { sharded, device_count: Some(buffer.device_count as usize).filter(|&count| count > 0) };
-            let message = v1::NamedTensor { name: message.name.clone(), version: message.number, tensor: entry.name };
+            let layout = ValueLayout {
+                sharded,
+                device_count: Some(buffer.device_count as usize).filter(|&count| count > 0),
+            };
+            let message =
+                v1::NamedTensor { name: message.name.clone(), version: message.number, tensor: entry.name };
             Ok(NamedTensor { message, layout })
         };
         Ok(Self {

@@ -60,15 +60,23 @@ impl Background {
     }
 
     /// Whether a request needs more than the state machine. A run on leased devices ends with its client, so no store keeps it.
-    pub(super) fn is_needed_for(&self, request: &v1::StartRunRequest, execution: &v1::ExecuteRequest) -> bool {
+    pub(super) fn is_needed_for(
+        &self,
+        request: &v1::StartRunRequest,
+        execution: &v1::ExecuteRequest,
+    ) -> bool {
         let mut values = execution.arguments.iter().chain(execution.named_arguments.values());
         let is_durable = self.catalog.store().is_some() && execution.leased_devices.is_none();
-        is_durable || request.publication.is_some() || values.any(|value| matches!(value.kind, Some(Kind::Named(_))))
+        is_durable
+            || request.publication.is_some()
+            || values.any(|value| matches!(value.kind, Some(Kind::Named(_))))
     }
 
     /// With a store, a run that is not known may only not have been read yet.
     async fn find(&self, caller: Caller, id: RunId) -> Option<Arc<BackgroundRun>> {
-        if self.catalog.store().is_some() && self.driver.with(|state, now| state.describe_run(now, caller, id).is_err()) {
+        if self.catalog.store().is_some()
+            && self.driver.with(|state, now| state.describe_run(now, caller, id).is_err())
+        {
             drop(self.catalog.until_open().await);
         }
         self.runs.lock().get(&id).filter(|run| caller.sees(run.owner)).cloned()
@@ -117,7 +125,12 @@ impl Background {
     }
 
     /// One page of runs. Those that the state machine does not know follow its last page, newest first.
-    pub(super) async fn list(&self, caller: Caller, from: Option<u64>, size: usize) -> (Vec<v1::Run>, Option<u64>) {
+    pub(super) async fn list(
+        &self,
+        caller: Caller,
+        from: Option<u64>,
+        size: usize,
+    ) -> (Vec<v1::Run>, Option<u64>) {
         // The state machine numbers its runs from 1, and far below this. From here on, a token counts the others.
         const OTHERS: u64 = 1 << 63;
         if self.catalog.store().is_some() {
@@ -157,11 +170,16 @@ impl Background {
     fn add(&self, run: &Arc<BackgroundRun>) -> Result<Option<Arc<BackgroundRun>>> {
         let mut runs = self.runs.lock();
         let own = || runs.values().filter(|other| other.owner == run.owner);
-        if let Some(earlier) = own().find(|it| !run.request_digest.is_empty() && it.request_digest == run.request_digest) {
+        if let Some(earlier) =
+            own().find(|it| !run.request_digest.is_empty() && it.request_digest == run.request_digest)
+        {
             return Ok(Some(Arc::clone(earlier)));
         }
         if own().filter(|it| !has_finished(&it.description.borrow())).count() >= 2 * QUEUED_MAX {
-            return Err(error!(ResourceExhausted, "owner {} has too many runs that have not finished", run.owner));
+            return Err(error!(
+                ResourceExhausted,
+                "owner {} has too many runs that have not finished", run.owner
+            ));
         }
         runs.insert(run.id, Arc::clone(run));
         Ok(None)
@@ -170,7 +188,8 @@ impl Background {
     /// Forgets an owner's oldest finished runs, if it has too many.
     fn forget_oldest(&self, owner: Owner) {
         let mut runs = self.runs.lock();
-        let finished = runs.values().filter(|run| run.owner == owner && has_finished(&run.description.borrow()));
+        let finished =
+            runs.values().filter(|run| run.owner == owner && has_finished(&run.description.borrow()));
         let mut finished = Vec::from_iter(finished.map(|run| (run.started_unix_nanos, run.id)));
         finished.sort_unstable();
         for (_, id) in finished.iter().rev().skip(FINISHED_MAX) {

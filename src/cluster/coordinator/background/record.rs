@@ -48,7 +48,10 @@ pub(super) async fn read_all(store: &Store, owner: Owner) -> Result<Vec<(RunId, 
         let bytes = store.get(&file.path, 0..file.bytes.min(BYTES_MAX)).await?;
         let record = pool::StoredRun::decode(&bytes[..]).ok().filter(|record| record.format == FORMAT);
         if record.is_none() {
-            tracing::warn!("the store's file {} is no run of format {FORMAT}, and is passed over", Quoted(&file.path));
+            tracing::warn!(
+                "the store's file {} is no run of format {FORMAT}, and is passed over",
+                Quoted(&file.path)
+            );
         }
         Ok::<_, Error>(record.map(|record| (id, record)))
     }));

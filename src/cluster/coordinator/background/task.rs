@@ -96,7 +96,8 @@ impl BackgroundRun {
     }
 
     fn show(&self, description: v1::Run) {
-        self.description.send_modify(|shown| *shown = v1::Run { is_durable: shown.is_durable, ..description });
+        self.description
+            .send_modify(|shown| *shown = v1::Run { is_durable: shown.is_durable, ..description });
     }
 
     fn show_wait(&self, state: RunState, waiting_for: String) {
@@ -127,7 +128,12 @@ impl Background {
             ..Default::default()
         };
         let (started_unix_nanos, request_digest) = (now_unix_nanos(), digest_of(&request, &execution));
-        let record = pool::StoredRun { run: Some(description), started_unix_nanos, request_digest, ..Default::default() };
+        let record = pool::StoredRun {
+            run: Some(description),
+            started_unix_nanos,
+            request_digest,
+            ..Default::default()
+        };
         let run = BackgroundRun::new(id, owner, &record);
         let turn = Arc::clone(&run.starting).lock_owned().await;
         if let Some(earlier) = self.add(&run)? {
@@ -141,9 +147,17 @@ impl Background {
                     background.catalog.store_arguments((owner, id), &mut execution).await?;
                 }
                 let pinned = background.submitter().pin(caller, &mut execution, true).await?;
-                let request = Bytes::from(v1::StartRunRequest { execution: Some(execution), ..request }.encode_to_vec());
-                let memory = background.offload.budget.reserve(owner, Purpose::Run, 4096 + 2 * request.len() as u64)?;
-                background.begin(Job { run: Arc::clone(&run), request, pinned, is_resumed: false, _memory: memory }).await
+                let request = Bytes::from(
+                    v1::StartRunRequest { execution: Some(execution), ..request }.encode_to_vec(),
+                );
+                let memory = background.offload.budget.reserve(
+                    owner,
+                    Purpose::Run,
+                    4096 + 2 * request.len() as u64,
+                )?;
+                background
+                    .begin(Job { run: Arc::clone(&run), request, pinned, is_resumed: false, _memory: memory })
+                    .await
             };
             let outcome = begin.await.map(|()| background.describe(&run));
             if outcome.is_err() {
@@ -159,7 +173,11 @@ impl Background {
     async fn await_start(&self, earlier: &BackgroundRun) -> Result<v1::Run> {
         drop(earlier.starting.lock().await);
         let has_started = self.runs.lock().contains_key(&earlier.id);
-        if has_started { Ok(self.describe(earlier)) } else { Err(error!(Unavailable, "an earlier try of the request has just failed")) }
+        if has_started {
+            Ok(self.describe(earlier))
+        } else {
+            Err(error!(Unavailable, "an earlier try of the request has just failed"))
+        }
     }
 
     fn submitter(&self) -> Submitter<'_> {
@@ -188,7 +206,9 @@ impl Background {
             }
         }
         let background = Arc::clone(self);
-        self.spawn(async move { background.complete(&job.run, background.run_to_end(&job, submitted).await).await });
+        self.spawn(async move {
+            background.complete(&job.run, background.run_to_end(&job, submitted).await).await
+        });
         Ok(())
     }
 
@@ -205,10 +225,16 @@ impl Background {
     }
 
     /// Finds the runs in the store, and starts those again that have not finished.
-    pub(in crate::cluster::coordinator) async fn resume(self: &Arc<Self>, store: &Store, owners: &[Owner]) -> Result<()> {
+    pub(in crate::cluster::coordinator) async fn resume(
+        self: &Arc<Self>,
+        store: &Store,
+        owners: &[Owner],
+    ) -> Result<()> {
         let mut found = Vec::new();
         for &owner in owners {
-            found.extend(record::read_all(store, owner).await?.into_iter().map(|(id, record)| (id, owner, record)));
+            found.extend(
+                record::read_all(store, owner).await?.into_iter().map(|(id, record)| (id, owner, record)),
+            );
         }
         found.sort_by_key(|(.., record)| record.started_unix_nanos);
         let mut unfinished = Vec::new();
@@ -221,8 +247,10 @@ impl Background {
             }
             run.show_wait(RunState::Queued, "the pool, after a restart of the coordinator".to_owned());
             // Its versions are found now, before anything can drop them.
-            let request = v1::StartRunRequest::decode(record.request.clone()).map_err(|cause| error!(Internal, "{cause}"));
-            let versions = request.and_then(|it| self.catalog.pin_now(owner, &mut it.execution.unwrap_or_default()));
+            let request = v1::StartRunRequest::decode(record.request.clone())
+                .map_err(|cause| error!(Internal, "{cause}"));
+            let versions =
+                request.and_then(|it| self.catalog.pin_now(owner, &mut it.execution.unwrap_or_default()));
             unfinished.push((run, record, versions));
         }
         let needed = HashSet::<RunId>::from_iter(unfinished.iter().map(|(run, ..)| run.id));
@@ -233,11 +261,21 @@ impl Background {
                 let resume = async {
                     let mut pinned = Pinned { versions: versions?, programs: Vec::new() };
                     for program in record.programs {
-                        let uncompiled = UncompiledProgram::of_stored(StoredProgram { owner: run.owner, ..program.try_into()? });
+                        let uncompiled = UncompiledProgram::of_stored(StoredProgram {
+                            owner: run.owner,
+                            ..program.try_into()?
+                        });
                         pinned.programs.push(uncompiled.compile(&background.offload).await?);
                     }
-                    let _memory = background.offload.budget.force(run.owner, Purpose::Run, record.request.len() as u64);
-                    let job = Job { run: Arc::clone(&run), request: record.request, pinned, is_resumed: true, _memory };
+                    let _memory =
+                        background.offload.budget.force(run.owner, Purpose::Run, record.request.len() as u64);
+                    let job = Job {
+                        run: Arc::clone(&run),
+                        request: record.request,
+                        pinned,
+                        is_resumed: true,
+                        _memory,
+                    };
                     background.run_to_end(&job, None).await
                 };
                 background.complete(&run, resume.await).await;
@@ -249,8 +287,10 @@ impl Background {
 
     /// The run's request, and the publication that it asks for.
     fn request_of(&self, job: &Job) -> Result<(v1::ExecuteRequest, Option<Publication>, Vec<String>)> {
-        let request = v1::StartRunRequest::decode(job.request.clone()).map_err(|cause| error!(Internal, "{cause}"))?;
-        let publication = request.publication.map(|it| Publication::new(job.run.owner, it, job.run.id.to_string()));
+        let request =
+            v1::StartRunRequest::decode(job.request.clone()).map_err(|cause| error!(Internal, "{cause}"))?;
+        let publication =
+            request.publication.map(|it| Publication::new(job.run.owner, it, job.run.id.to_string()));
         Ok((request.execution.unwrap_or_default(), publication.transpose()?, request.result_names))
     }
 
@@ -264,7 +304,9 @@ impl Background {
             Publication::check_names(result_names.iter().map(String::as_str))?;
         }
         if let Some(timeout) = duration::decode("timeout", execution.timeout)? {
-            let left = timeout.saturating_sub(Duration::from_nanos(now_unix_nanos().saturating_sub(run.started_unix_nanos)));
+            let left = timeout.saturating_sub(Duration::from_nanos(
+                now_unix_nanos().saturating_sub(run.started_unix_nanos),
+            ));
             if left.is_zero() {
                 return Err(error!(Timeout, "the run's timeout passed before it could start"));
             }
@@ -280,10 +322,14 @@ impl Background {
         execution.request_id = run.id.to_string();
         let may_wait = execution.wait_for_pool;
         let attempt = async {
-            let (submission, held) = self.submitter().submission(caller, execution, &job.pinned, None).await?;
+            let (submission, held) =
+                self.submitter().submission(caller, execution, &job.pinned, None).await?;
             let count = submission.program.signature().results.len();
             let (results, names) = (counted(count, "result"), counted(result_names.len(), "name"));
-            require!([0, count].contains(&result_names.len()), "the program has {results}, but result_names has {names}");
+            require!(
+                [0, count].contains(&result_names.len()),
+                "the program has {results}, but result_names has {names}"
+            );
             let updates = self.driver.start(Submission { id: run.id, ..submission })?;
             Ok(Submitted { updates, held })
         };
@@ -291,7 +337,11 @@ impl Background {
             Ok(submitted) => {
                 let description = submitted.updates.borrow().clone();
                 // One that has finished already is shown so only once all is done.
-                run.show(if has_finished(&description) { running(description, "its end") } else { description });
+                run.show(if has_finished(&description) {
+                    running(description, "its end")
+                } else {
+                    description
+                });
                 Ok(Some(submitted))
             }
             Err(refusal) if may_wait && can_pass(&refusal, is_again) => {
@@ -308,7 +358,10 @@ impl Background {
         for value in execution.arguments.iter_mut().chain(execution.named_arguments.values_mut()) {
             let Some(Kind::RunResult(v1::RunResult { run, index })) = &value.kind else { continue };
             let id = run.parse()?;
-            let Some(earlier) = self.runs.lock().get(&id).filter(|run| caller.sees(run.owner)).cloned() else { continue };
+            let Some(earlier) = self.runs.lock().get(&id).filter(|run| caller.sees(run.owner)).cloned()
+            else {
+                continue;
+            };
             if self.driver.with(|state, now| state.describe_run(now, caller, id).is_ok()) {
                 continue;
             }
@@ -316,8 +369,10 @@ impl Background {
             if !has_finished(&earlier) {
                 return Ok(Some(id));
             }
-            let missing = || error!(FailedPrecondition, "run {id}, whose result it takes, has left no result {index}");
-            value.kind = Some(Kind::Buffer(earlier.result_buffers.get(*index as usize).ok_or_else(missing)?.clone()));
+            let missing =
+                || error!(FailedPrecondition, "run {id}, whose result it takes, has left no result {index}");
+            value.kind =
+                Some(Kind::Buffer(earlier.result_buffers.get(*index as usize).ok_or_else(missing)?.clone()));
         }
         Ok(None)
     }
@@ -325,11 +380,17 @@ impl Background {
     /// Returns the run's last description.
     async fn run_to_end(&self, job: &Job, mut submitted: Option<Submitted>) -> Result<v1::Run> {
         let (run, (_, publication, result_names)) = (&job.run, self.request_of(job)?);
-        let earlier = publication.as_ref().filter(|_| job.is_resumed).map(|it| self.catalog.check_publication(it));
+        let earlier =
+            publication.as_ref().filter(|_| job.is_resumed).map(|it| self.catalog.check_publication(it));
         if let Some(version) = earlier.transpose()?.flatten() {
             let state = RunState::Succeeded.into();
             let shown = run.description.borrow().clone();
-            return Ok(v1::Run { state, version: Some(version.summary()), waiting_for: String::new(), ..shown });
+            return Ok(v1::Run {
+                state,
+                version: Some(version.summary()),
+                waiting_for: String::new(),
+                ..shown
+            });
         }
         let mut reloads = 0;
         let finished = loop {
@@ -345,7 +406,10 @@ impl Background {
             };
             let finished = self.follow(run, updates).await;
             let kind = finished.failure.clone().map(|failure| Error::from(failure).kind());
-            let may_be_loss = matches!(kind, Some(ErrorKind::PeerLost | ErrorKind::FailedPrecondition | ErrorKind::ResourceExhausted));
+            let may_be_loss = matches!(
+                kind,
+                Some(ErrorKind::PeerLost | ErrorKind::FailedPrecondition | ErrorKind::ResourceExhausted)
+            );
             if !may_be_loss || self.store_of(run).is_none() {
                 break finished;
             }
@@ -355,7 +419,9 @@ impl Background {
                 break finished;
             }
         };
-        let Some(publication) = publication.filter(|_| finished.failure.is_none()) else { return Ok(finished) };
+        let Some(publication) = publication.filter(|_| finished.failure.is_none()) else {
+            return Ok(finished);
+        };
         run.show(running(finished.clone(), "its results to be published"));
         // If this fails, the description still names the results' buffers.
         let version = self.publish(publication, &finished.result_buffers, result_names).await?;
@@ -380,15 +446,23 @@ impl Background {
         }
     }
 
-    async fn publish(&self, publication: Publication, buffers: &[String], names: Vec<String>) -> Result<v1::Version> {
+    async fn publish(
+        &self,
+        publication: Publication,
+        buffers: &[String],
+        names: Vec<String>,
+    ) -> Result<v1::Version> {
         let names = names.into_iter().chain((0..).map(|index| format!("out{index}")));
-        let source = |(buffer, name): (&String, _)| Source { name, kind: Some(source::Kind::Buffer(buffer.clone())) };
+        let source =
+            |(buffer, name): (&String, _)| Source { name, kind: Some(source::Kind::Buffer(buffer.clone())) };
         let sources = Vec::from_iter(buffers.iter().zip(names).map(source));
         let mut tries = 1;
         loop {
             match self.catalog.publish(publication.clone(), Contents::Tensors(sources.clone())).await {
                 Ok(version) => return Ok(version.summary()),
-                Err(cause) if tries < PUBLISH_TRIES_MAX && (cause.is_retryable() || is_fault(&cause)) => tries += 1,
+                Err(cause) if tries < PUBLISH_TRIES_MAX && (cause.is_retryable() || is_fault(&cause)) => {
+                    tries += 1
+                }
                 Err(cause) => {
                     tokio::time::sleep(DOUBT_TIME).await;
                     return Err(cause);
@@ -399,14 +473,18 @@ impl Background {
     }
 
     fn release_results(&self, owner: Owner, finished: &v1::Run) {
-        let buffers = Vec::from_iter(finished.result_buffers.iter().filter_map(|it| it.parse::<BufferId>().ok()));
+        let buffers =
+            Vec::from_iter(finished.result_buffers.iter().filter_map(|it| it.parse::<BufferId>().ok()));
         self.driver.with(|state, now| state.release_buffers(now, Caller::client(owner), &buffers));
     }
 
     /// Stores how the run has ended, and only then shows it.
     async fn complete(&self, run: &BackgroundRun, outcome: Result<v1::Run>) {
         let shown = run.description.borrow().clone();
-        let finished = v1::Run { is_durable: shown.is_durable, ..outcome.unwrap_or_else(|error| failed(&shown, &error)) };
+        let finished = v1::Run {
+            is_durable: shown.is_durable,
+            ..outcome.unwrap_or_else(|error| failed(&shown, &error))
+        };
         while let Some(store) = self.store_of(run)
             && let Err(cause) = record::write(store, run, &record::of(run, finished.clone())).await
         {

@@ -1,5 +1,6 @@
 //! Turns the named tensors among a run's arguments into buffers.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -75,7 +76,11 @@ impl Catalog {
     }
 
     /// Finds the versions that a request names, and writes their numbers into it. Nothing is loaded.
-    pub(in crate::cluster::coordinator) async fn pin(&self, owner: Owner, request: &mut v1::ExecuteRequest) -> Result<Arguments> {
+    pub(in crate::cluster::coordinator) async fn pin(
+        &self,
+        owner: Owner,
+        request: &mut v1::ExecuteRequest,
+    ) -> Result<Arguments> {
         let mut values = request.arguments.iter().chain(request.named_arguments.values());
         if values.any(|value| matches!(value.kind, Some(Kind::Named(_)))) {
             self.until_open().await?;
@@ -84,7 +89,11 @@ impl Catalog {
     }
 
     /// The same, for the runs that are found in the store before the catalog answers any call.
-    pub(in crate::cluster::coordinator) fn pin_now(&self, owner: Owner, request: &mut v1::ExecuteRequest) -> Result<Arguments> {
+    pub(in crate::cluster::coordinator) fn pin_now(
+        &self,
+        owner: Owner,
+        request: &mut v1::ExecuteRequest,
+    ) -> Result<Arguments> {
         let mut found = Arguments::default();
         for value in request.arguments.iter_mut().chain(request.named_arguments.values_mut()) {
             let Some(Kind::Named(named)) = &mut value.kind else { continue };
@@ -115,12 +124,18 @@ impl Catalog {
             let version = version.ok_or_else(|| error!(Internal, "a version was not pinned"))?;
             let place = version.place_of(&named.tensor).ok_or_else(|| version.lacks(&named.tensor))?;
             let recut = recut_for(version, place, &parameter.sharded, signature.device_count());
-            taken.push((value, version, place, &parameter.sharded, recut.map_err(|error| parameter.blame(error))?));
+            taken.push((
+                value,
+                version,
+                place,
+                &parameter.sharded,
+                recut.map_err(|error| parameter.blame(error))?,
+            ));
         }
         let mut residences = BTreeMap::new();
         for &(_, version, ..) in &taken {
-            if !residences.contains_key(&version.id) {
-                residences.insert(version.id, self.residence_of(version).await?);
+            if let Entry::Vacant(entry) = residences.entry(version.id) {
+                entry.insert(self.residence_of(version).await?);
             }
         }
         let mut held = HeldBuffers(residences.values().cloned().collect());
@@ -148,7 +163,9 @@ impl Catalog {
             Recut::Join => Layout::whole(wanted.whole.clone()),
             Recut::Slice => Layout { sharded: wanted.clone(), device_count },
         };
-        let made = self.reserve(owner, &[(&layout, Some(source))], &ReplicationPolicy::default(), Holder::Residence).await?;
+        let made = self
+            .reserve(owner, &[(&layout, Some(source))], &ReplicationPolicy::default(), Holder::Residence)
+            .await?;
         let tiling = given.sharded.tiling.as_ref();
         let cut = self.pool.cut(source, &if tiling.is_some() { given.distinct_shards() } else { vec![0] })?;
         let fill = |shard: usize| {
@@ -156,16 +173,27 @@ impl Catalog {
             let cut = pool::fill::Cut { tiling: tiling.map(Into::into), row, ..cut.clone() };
             Fill { buffer: made.buffers[0], shard, source: Some(Source::Cut(cut)) }
         };
-        self.pool.fill((0..layout.shard_count()).map(fill).collect(), pool::FillShardsRequest::default()).await?;
+        self.pool
+            .fill((0..layout.shard_count()).map(fill).collect(), pool::FillShardsRequest::default())
+            .await?;
         Ok(made)
     }
 }
 
 /// `None` if the parameter takes the tensor's buffer as it is.
-fn recut_for(version: &Version, place: usize, wanted: &ShardedShape, device_count: usize) -> Result<Option<Recut>> {
-    let (Layout { sharded: given, device_count: given_devices }, tensor) = (&version.layouts[place], &version.manifest.tensors[place]);
-    let is_one_array = given.tiling.is_some() || tensor.shards.iter().all(|shard| shard.hash == tensor.shards[0].hash);
-    let is_stacked = *given_devices == 0 && wanted.tiling.is_none() && wanted.shape.with_leading(device_count).as_ref() == Ok(&given.shape);
+fn recut_for(
+    version: &Version,
+    place: usize,
+    wanted: &ShardedShape,
+    device_count: usize,
+) -> Result<Option<Recut>> {
+    let (Layout { sharded: given, device_count: given_devices }, tensor) =
+        (&version.layouts[place], &version.manifest.tensors[place]);
+    let is_one_array =
+        given.tiling.is_some() || tensor.shards.iter().all(|shard| shard.hash == tensor.shards[0].hash);
+    let is_stacked = *given_devices == 0
+        && wanted.tiling.is_none()
+        && wanted.shape.with_leading(device_count).as_ref() == Ok(&given.shape);
     if wanted.accepts(given) && [0, device_count].contains(given_devices) {
         Ok(None)
     } else if is_one_array && given.whole == wanted.whole {
@@ -173,7 +201,11 @@ fn recut_for(version: &Version, place: usize, wanted: &ShardedShape, device_coun
     } else if is_stacked {
         Ok(Some(Recut::Slice))
     } else {
-        let each = if is_one_array { String::new() } else { format!(" for each of {}", counted(*given_devices, "device")) };
+        let each = if is_one_array {
+            String::new()
+        } else {
+            format!(" for each of {}", counted(*given_devices, "device"))
+        };
         Err(error!(
             InvalidArgument,
             "it takes {} on {}, but tensor {} of {} is {}{each}",

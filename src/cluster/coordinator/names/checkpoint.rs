@@ -34,12 +34,18 @@ pub(super) async fn tensors_of(
 ) -> Result<Vec<(String, Shape, Stored)>> {
     let is_plain = |part: &str| !["", ".", ".."].contains(&part);
     let inside = path.trim_end_matches('/');
-    require!(inside.split('/').all(is_plain), "it must be a plain path within the store's folder {}", Quoted(owner.name()));
+    require!(
+        inside.split('/').all(is_plain),
+        "it must be a plain path within the store's folder {}",
+        Quoted(owner.name())
+    );
     let whole = format!("{owner}/{inside}");
     let is_file = whole.ends_with(FILE_ENDING) || whole.ends_with(INDEX_ENDING);
     let folder = if is_file { whole.rsplit_once('/').map_or("", |(folder, _)| folder) } else { &whole };
     let (listed, _) = store.list(folder).await?;
-    let named = |ending: &str| Vec::from_iter(listed.iter().filter(|it| it.path.ends_with(ending) && (!is_file || it.path == whole)));
+    let named = |ending: &str| {
+        Vec::from_iter(listed.iter().filter(|it| it.path.ends_with(ending) && (!is_file || it.path == whole)))
+    };
     let files = match &named(INDEX_ENDING)[..] {
         [] => named(FILE_ENDING),
         [index] => {
@@ -47,7 +53,8 @@ pub(super) async fn tensors_of(
             let Index { weight_map } = serde_json::from_slice(&store.get(&index.path, 0..index.bytes).await?)
                 .map_err(|cause| error!(InvalidArgument, "{} is no index: {cause}", Quoted(&index.path)))?;
             let find = |file: String| {
-                let missing = || error!(NotFound, "its index lists {}, which is not beside it", Quoted(&file));
+                let missing =
+                    || error!(NotFound, "its index lists {}, which is not beside it", Quoted(&file));
                 listed.iter().find(|it| it.path == format!("{folder}/{file}")).ok_or_else(missing)
             };
             BTreeSet::from_iter(weight_map.into_values()).into_iter().map(find).collect::<Result<_>>()?
@@ -60,8 +67,11 @@ pub(super) async fn tensors_of(
     let mut tensors = Vec::new();
     for file in files {
         let in_file = |error: Error| error.context(Quoted(&file.path));
-        for ListedTensor { name, shape, offset } in header_of(store, budget, owner, file).await.map_err(in_file)? {
-            let shape = shape.map_err(|error| in_file(error.context(format_args!("tensor {}", Quoted(&name)))))?;
+        for ListedTensor { name, shape, offset } in
+            header_of(store, budget, owner, file).await.map_err(in_file)?
+        {
+            let shape =
+                shape.map_err(|error| in_file(error.context(format_args!("tensor {}", Quoted(&name)))))?;
             tensors.push((name, shape, Stored { path: file.path.clone(), offset }));
         }
         check_tensor_count(tensors.len())?;
@@ -69,9 +79,15 @@ pub(super) async fn tensors_of(
     Ok(tensors)
 }
 
-async fn header_of(store: &Store, budget: &Budget, owner: Owner, file: &StoredFile) -> Result<Vec<ListedTensor>> {
+async fn header_of(
+    store: &Store,
+    budget: &Budget,
+    owner: Owner,
+    file: &StoredFile,
+) -> Result<Vec<ListedTensor>> {
     let prefix = store.get(&file.path, 0..file.bytes.min(8)).await?;
-    let length = safetensors::header_length(prefix.try_into().map_err(|_| malformed("it is too short"))?, file.bytes)?;
+    let length =
+        safetensors::header_length(prefix.try_into().map_err(|_| malformed("it is too short"))?, file.bytes)?;
     let _memory = budget.reserve(owner, Purpose::Call, length * JSON_COPIES)?;
     safetensors::read_header(&store.get(&file.path, 8..8 + length).await?, file.bytes)
 }

@@ -109,7 +109,10 @@ pub(super) fn plan(
         for shard in layout.distinct_shards() {
             let holder = pool.holder(residence.buffers[place], shard).map_err(worth_repeating)?;
             let (_, batches) = by_worker.entry(holder.0.name.clone()).or_insert((holder, Vec::new()));
-            match batches.last_mut().filter(|(bytes, it)| *bytes < FILE_BYTES && it.len() < SHARDS_PER_FILE_MAX) {
+            match batches
+                .last_mut()
+                .filter(|(bytes, it)| *bytes < FILE_BYTES && it.len() < SHARDS_PER_FILE_MAX)
+            {
                 Some((bytes, batch)) => {
                     *bytes += layout.shard_bytes();
                     batch.push((place, shard));
@@ -121,11 +124,14 @@ pub(super) fn plan(
     let mut files = Vec::new();
     for (worker, batches) in by_worker.into_values() {
         for (_, mut batch) in batches {
-            let (file, shape) = (format!("{id}-{:05}.safetensors", files.len()), |place: usize| &layouts[place].sharded.shape);
+            let (file, shape) = (format!("{id}-{:05}.safetensors", files.len()), |place: usize| {
+                &layouts[place].sharded.shape
+            });
             // With the widest elements first, every tensor is aligned for readers that map the file.
             batch.sort_by_key(|&(place, _)| std::cmp::Reverse(shape(place).element_type().size()));
             let keys = Vec::from_iter(batch.iter().map(|&(place, shard)| key_of(&tensors[place], shard)));
-            let header = safetensors::write_header(keys.iter().cloned().zip(batch.iter().map(|it| shape(it.0))))?;
+            let header =
+                safetensors::write_header(keys.iter().cloned().zip(batch.iter().map(|it| shape(it.0))))?;
             let mut offset = header.len() as u64;
             for (&(place, shard), key) in batch.iter().zip(keys) {
                 let entry = &mut tensors[place].shards[shard];
@@ -133,7 +139,13 @@ pub(super) fn plan(
                 offset += layouts[place].shard_bytes();
             }
             let shards = batch.into_iter().map(|(place, shard)| (residence.buffers[place], shard)).collect();
-            files.push(PlannedFile { path: path_in(name, &file), worker: worker.clone(), header: header.into(), shards, bytes: offset });
+            files.push(PlannedFile {
+                path: path_in(name, &file),
+                worker: worker.clone(),
+                header: header.into(),
+                shards,
+                bytes: offset,
+            });
         }
     }
     for (tensor, layout) in tensors.iter_mut().zip(layouts) {
@@ -148,7 +160,11 @@ pub(super) fn plan(
 /// A shard's name in its file. No tensor's own name has a tab.
 fn key_of(tensor: &TensorEntry, shard: usize) -> String {
     let is_reserved = tensor.name == "__metadata__";
-    if tensor.devices == 0 && !is_reserved { tensor.name.clone() } else { format!("{}\t{shard}", tensor.name) }
+    if tensor.devices == 0 && !is_reserved {
+        tensor.name.clone()
+    } else {
+        format!("{}\t{shard}", tensor.name)
+    }
 }
 
 /// Writes the files. After a failure it starts no more, but lets the others end, so that nothing appears later.
@@ -162,13 +178,17 @@ pub(super) async fn save(pool: &Pool, store: &Store, owner: Owner, files: &[Plan
         };
         outcome.inspect_err(|_| has_failed.store(true, Relaxed))
     }));
-    let at_once = if store.bucket_url().is_some() { BUCKET_TRANSFERS_AT_ONCE } else { FOLDER_TRANSFERS_AT_ONCE };
+    let at_once =
+        if store.bucket_url().is_some() { BUCKET_TRANSFERS_AT_ONCE } else { FOLDER_TRANSFERS_AT_ONCE };
     stream::iter(writes).buffer_unordered(at_once).collect::<Vec<_>>().await.into_iter().collect()
 }
 
 async fn save_from_worker(url: &str, file: &PlannedFile) -> Result<()> {
     let (worker, channel) = &file.worker;
-    let name = |&(buffer, shard): &(BufferId, usize)| pool::ShardName { buffer: buffer.to_string(), shard: shard as u32 };
+    let name = |&(buffer, shard): &(BufferId, usize)| pool::ShardName {
+        buffer: buffer.to_string(),
+        shard: shard as u32,
+    };
     let request = pool::SaveShardsRequest {
         store: url.to_owned(),
         path: file.path.clone(),
@@ -187,8 +207,13 @@ async fn save_through_here(pool: &Pool, store: &Store, owner: Owner, file: &Plan
         drop(sender.send(Ok(file.header.clone())).await);
         let forward = async {
             for &(buffer, shard) in &file.shards {
-                let request = v1::DownloadShardRequest { buffer: buffer.to_string(), shard: shard as u32, ..Default::default() };
-                let mut messages = TransferServiceClient::new(channel.clone()).download_shard(request).await?.into_inner();
+                let request = v1::DownloadShardRequest {
+                    buffer: buffer.to_string(),
+                    shard: shard as u32,
+                    ..Default::default()
+                };
+                let mut messages =
+                    TransferServiceClient::new(channel.clone()).download_shard(request).await?.into_inner();
                 while let Some(message) = next_piece(&mut messages).await? {
                     if sender.send(Ok(message.data)).await.is_err() {
                         return Ok(());
@@ -216,8 +241,13 @@ pub(super) async fn load(
         stream::iter(uploads).buffer_unordered(FOLDER_TRANSFERS_AT_ONCE).try_collect::<()>().await?;
     }
     let url = store.bucket_url();
-    let fill = |(buffer, shard, stored, _)| Fill { buffer, shard, source: url.map(|_| Source::Stored(stored)) };
-    let request = pool::FillShardsRequest { store: url.unwrap_or_default().to_owned(), wants_hashes: true, ..Default::default() };
+    let fill =
+        |(buffer, shard, stored, _)| Fill { buffer, shard, source: url.map(|_| Source::Stored(stored)) };
+    let request = pool::FillShardsRequest {
+        store: url.unwrap_or_default().to_owned(),
+        wants_hashes: true,
+        ..Default::default()
+    };
     pool.fill(shards.into_iter().map(fill).collect(), request).await
 }
 
@@ -231,19 +261,27 @@ async fn load_through_here(
     let (worker, channel) = pool.holder(buffer, shard).map_err(worth_repeating)?;
     let (sender, pieces) = mpsc::channel(1);
     let read = async move {
-        let first = v1::UploadShardRequest { buffer: buffer.to_string(), shard: shard as u32, ..Default::default() };
+        let first =
+            v1::UploadShardRequest { buffer: buffer.to_string(), shard: shard as u32, ..Default::default() };
         // A send fails only when the worker has answered, and then its answer is what counts.
         drop(sender.send(first).await);
-        let mut parts = std::pin::pin!(store.read(&stored.path, stored.offset..stored.offset.saturating_add(bytes)));
+        let mut parts =
+            std::pin::pin!(store.read(&stored.path, stored.offset..stored.offset.saturating_add(bytes)));
         while let Some(part) = parts.try_next().await? {
             for range in piece_ranges(part.len()) {
-                drop(sender.send(v1::UploadShardRequest { data: part.slice(range), ..Default::default() }).await);
+                drop(
+                    sender
+                        .send(v1::UploadShardRequest { data: part.slice(range), ..Default::default() })
+                        .await,
+                );
             }
         }
         Ok(())
     };
     let mut client = TransferServiceClient::new(channel);
-    let upload = async { worker.answer(client.upload_shard(ReceiverStream::new(pieces))).await.map_err(|it| worker.blame(it)) };
+    let upload = async {
+        worker.answer(client.upload_shard(ReceiverStream::new(pieces))).await.map_err(|it| worker.blame(it))
+    };
     tokio::try_join!(biased; read, upload).map(drop)
 }
 
@@ -253,7 +291,19 @@ mod tests {
 
     #[test]
     fn every_name_has_a_folder_of_its_own_within_its_owner_s() {
-        for text in ["policy", ".", "..", "../other/names/x", "/etc", "a b", "=41", "é\u{202e}", "a#1", "%2e%2e", "a\\b"] {
+        for text in [
+            "policy",
+            ".",
+            "..",
+            "../other/names/x",
+            "/etc",
+            "a b",
+            "=41",
+            "é\u{202e}",
+            "a#1",
+            "%2e%2e",
+            "a\\b",
+        ] {
             let name = Name::new(Owner::DEFAULT, text).unwrap();
             let folder = folder_of(&name);
             let own = folder.strip_prefix("default/names/").unwrap();

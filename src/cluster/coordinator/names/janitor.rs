@@ -43,7 +43,11 @@ async fn work(store: Store, mut lists: mpsc::UnboundedReceiver<Vec<String>>) {
         };
         let Some(mut paths) = next.map(VecDeque::from) else { return };
         while let Some(path) = paths.front() {
-            let removed = if path.ends_with('/') { store.remove_unfinished(path).await } else { store.delete(path).await };
+            let removed = if path.ends_with('/') {
+                store.remove_unfinished(path).await
+            } else {
+                store.delete(path).await
+            };
             if let Err(cause) = removed {
                 if !std::mem::replace(&mut has_warned, true) {
                     tracing::warn!("cannot remove {} yet: {cause}", Quoted(path));

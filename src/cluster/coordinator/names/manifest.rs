@@ -114,14 +114,18 @@ impl TensorEntry {
     /// `hashes` has one for each shard. Where they are stored is not known yet.
     pub(super) fn new(name: String, layout: &Layout, hashes: Vec<String>) -> Self {
         let ShardedShape { shape, tiling, .. } = &layout.sharded;
-        let origin = |shard| tiling.as_ref().map(|it| it.origin(shape, it.tile_of(shard))).unwrap_or_default();
+        let origin =
+            |shard| tiling.as_ref().map(|it| it.origin(shape, it.tile_of(shard))).unwrap_or_default();
         let shard = |(shard, hash)| ShardEntry { hash, origin: origin(shard), ..Default::default() };
         Self {
             name,
             element_type: shape.element_type().to_string(),
             shape: shape.dimensions().into(),
             devices: layout.device_count,
-            tiling: tiling.as_ref().map(Tiling::axes).map(|(mesh, axes)| TilingEntry { mesh: mesh.into(), axes: axes.into() }),
+            tiling: tiling
+                .as_ref()
+                .map(Tiling::axes)
+                .map(|(mesh, axes)| TilingEntry { mesh: mesh.into(), axes: axes.into() }),
             shards: hashes.into_iter().enumerate().map(shard).collect(),
             buffer: String::new(),
         }
@@ -161,7 +165,9 @@ impl Manifest {
     /// About what it takes in the coordinator's memory, with its tensors' layouts.
     pub(super) fn memory_bytes(&self) -> u64 {
         let of_shard = |shard: &ShardEntry| 256 + shard.key.len() + 8 * shard.origin.len();
-        let of_tensor = |it: &TensorEntry| 512 + 2 * it.name.len() + 32 * it.shape.len() + it.shards.iter().map(of_shard).sum::<usize>();
+        let of_tensor = |it: &TensorEntry| {
+            512 + 2 * it.name.len() + 32 * it.shape.len() + it.shards.iter().map(of_shard).sum::<usize>()
+        };
         let labels = self.labels.iter().map(|(key, value)| 128 + key.len() + value.len());
         (2048 + self.tree.len() + self.tensors.iter().map(of_tensor).chain(labels).sum::<usize>()) as u64
     }

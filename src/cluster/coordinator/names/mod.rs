@@ -31,8 +31,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use self::janitor::Janitor;
 pub(super) use self::arguments::{Arguments, HeldBuffers};
+use self::janitor::Janitor;
 pub(super) use self::publishing::{Contents, Publication};
 use self::reading::Base;
 use self::residence::Pool;
@@ -60,9 +60,17 @@ pub(super) struct Name {
 impl Name {
     pub(super) fn new(owner: Owner, text: &str) -> Result<Self> {
         require!(!text.is_empty(), "the name is empty");
-        require!(text.len() <= NAME_BYTES_MAX, "the name has {} bytes; the limit is {NAME_BYTES_MAX}", text.len());
+        require!(
+            text.len() <= NAME_BYTES_MAX,
+            "the name has {} bytes; the limit is {NAME_BYTES_MAX}",
+            text.len()
+        );
         check_name("the name", text)?;
-        require!(!text.contains(':'), "the name {} holds a colon, which marks a version's number", Quoted(text));
+        require!(
+            !text.contains(':'),
+            "the name {} holds a colon, which marks a version's number",
+            Quoted(text)
+        );
         Ok(Self { owner, text: text.to_owned() })
     }
 
@@ -89,7 +97,11 @@ impl Name {
     fn unknown(&self, number: u64) -> Error {
         match number {
             0 => error!(NotFound, "nothing is published as {}", Quoted(&self.text)),
-            _ => error!(NotFound, "{} has no version {number}; a name keeps only its latest few", Quoted(&self.text)),
+            _ => error!(
+                NotFound,
+                "{} has no version {number}; a name keeps only its latest few",
+                Quoted(&self.text)
+            ),
         }
     }
 }
@@ -178,7 +190,8 @@ impl Catalog {
 
     fn find_now(&self, name: &Name, number: u64) -> Result<Arc<Version>> {
         let names = self.names.lock();
-        let found = names.get(name).and_then(|it| if number == 0 { it.latest() } else { it.versions.get(&number) });
+        let found =
+            names.get(name).and_then(|it| if number == 0 { it.latest() } else { it.versions.get(&number) });
         found.cloned().ok_or_else(|| name.unknown(number))
     }
 
@@ -197,7 +210,12 @@ impl Catalog {
     }
 
     /// The latest versions of up to `count` of the names that a caller sees, from `first` on.
-    pub(super) async fn latest_versions(&self, caller: Caller, first: Option<Name>, count: usize) -> Result<Vec<Arc<Version>>> {
+    pub(super) async fn latest_versions(
+        &self,
+        caller: Caller,
+        first: Option<Name>,
+        count: usize,
+    ) -> Result<Vec<Arc<Version>>> {
         self.until_open().await?;
         let names = self.names.lock();
         let from_first = names.range((first.map_or(Bound::Unbounded, Bound::Included), Bound::Unbounded));
@@ -210,7 +228,8 @@ impl Catalog {
         self.until_open().await?;
         let _turn = self.take_turn(name).await;
         let version = self.find_now(name, number)?;
-        let doomed = if number == 0 { self.versions(name, 0, usize::MAX).await? } else { vec![Arc::clone(&version)] };
+        let doomed =
+            if number == 0 { self.versions(name, 0, usize::MAX).await? } else { vec![Arc::clone(&version)] };
         if let Some(store) = &self.store
             && self.find_now(name, 0)?.manifest.version == number
         {
@@ -229,11 +248,20 @@ impl Catalog {
         if number == 0 {
             // What is left are tombstones, and the manifests of old versions that are still in use.
             if let Some(store) = &self.store {
-                for file in store.list(&files::folder_of(name)).await?.0.iter().filter(|it| files::number_in(&it.path).is_some()) {
+                for file in store
+                    .list(&files::folder_of(name))
+                    .await?
+                    .0
+                    .iter()
+                    .filter(|it| files::number_in(&it.path).is_some())
+                {
                     store.delete(&file.path).await?;
                 }
             }
-            self.names.lock().entry(name.clone()).and_modify(|record| (record.last_number, record.bases) = (0, VecDeque::new()));
+            self.names
+                .lock()
+                .entry(name.clone())
+                .and_modify(|record| (record.last_number, record.bases) = (0, VecDeque::new()));
         }
         self.changed.send_replace(());
         Ok(())
@@ -242,7 +270,8 @@ impl Catalog {
     /// Adds what the catalog has to say to a status.
     pub(super) fn describe(&self, caller: Caller, status: v1::GetStatusResponse) -> v1::GetStatusResponse {
         let names = self.names.lock();
-        let seen = names.iter().filter(|(name, record)| name.is_seen_by(caller) && !record.versions.is_empty());
+        let seen =
+            names.iter().filter(|(name, record)| name.is_seen_by(caller) && !record.versions.is_empty());
         let problem = self.opening.borrow().clone().and_then(Result::err);
         v1::GetStatusResponse {
             names: seen.count() as u32,

@@ -40,10 +40,18 @@ pub(in crate::cluster::coordinator) struct Publication {
 }
 
 impl Publication {
-    pub(in crate::cluster::coordinator) fn new(owner: Owner, message: v1::Publication, request_id: String) -> Result<Self> {
+    pub(in crate::cluster::coordinator) fn new(
+        owner: Owner,
+        message: v1::Publication,
+        request_id: String,
+    ) -> Result<Self> {
         let v1::Publication { name, labels: given, tree, if_latest, keep, copies } = message;
         check_name("request_id", &request_id)?;
-        require!(tree.len() <= TREE_BYTES_MAX, "the tree has {} bytes; the limit is {TREE_BYTES_MAX}", tree.len());
+        require!(
+            tree.len() <= TREE_BYTES_MAX,
+            "the tree has {} bytes; the limit is {TREE_BYTES_MAX}",
+            tree.len()
+        );
         require!(keep <= KEEP_MAX, "keep is {keep}, but may be at most {KEEP_MAX}");
         ReplicationPolicy::new(copies, Default::default())?;
         let (name, labels) = (Name::new(owner, &name)?, labels("the version", given)?);
@@ -52,16 +60,30 @@ impl Publication {
 
     /// The store has a run's arguments, so memory needs only one copy.
     pub(super) fn of_arguments(name: Name) -> Self {
-        Self { name, labels: Labels::new(), tree: String::new(), if_latest: None, keep: 1, copies: 1, request_id: String::new() }
+        Self {
+            name,
+            labels: Labels::new(),
+            tree: String::new(),
+            if_latest: None,
+            keep: 1,
+            copies: 1,
+            request_id: String::new(),
+        }
     }
 
     /// Fails unless a version can have tensors of these names.
-    pub(in crate::cluster::coordinator) fn check_names<'a>(names: impl ExactSizeIterator<Item = &'a str>) -> Result<()> {
+    pub(in crate::cluster::coordinator) fn check_names<'a>(
+        names: impl ExactSizeIterator<Item = &'a str>,
+    ) -> Result<()> {
         check_tensor_count(names.len())?;
         let mut seen = HashSet::new();
         for name in names {
             let is_plain = name.len() <= TENSOR_NAME_BYTES_MAX && !name.contains(char::is_control);
-            require!(is_plain, "the tensor {} needs a name of up to {TENSOR_NAME_BYTES_MAX} bytes, with no control character", Quoted(name));
+            require!(
+                is_plain,
+                "the tensor {} needs a name of up to {TENSOR_NAME_BYTES_MAX} bytes, with no control character",
+                Quoted(name)
+            );
             require!(seen.insert(name), "two tensors are named {}", Quoted(name));
         }
         Ok(())
@@ -93,49 +115,74 @@ impl Catalog {
         let catalog = Arc::clone(self);
         let task = tokio::spawn(async move {
             let name = Quoted(&publication.name.text).to_string();
-            catalog.make_version(publication, contents).await.map_err(|it| it.context(format_args!("cannot publish {name}")))
+            catalog
+                .make_version(publication, contents)
+                .await
+                .map_err(|it| it.context(format_args!("cannot publish {name}")))
         });
         task.await.map_err(|_| error!(Unavailable, "the coordinator is stopping"))?
     }
 
     /// The version that an earlier try of the request made, if there is one. Otherwise it fails unless the condition holds.
-    pub(in crate::cluster::coordinator) fn check_publication(&self, publication: &Publication) -> Result<Option<Arc<Version>>> {
+    pub(in crate::cluster::coordinator) fn check_publication(
+        &self,
+        publication: &Publication,
+    ) -> Result<Option<Arc<Version>>> {
         let names = self.names.lock();
-        let versions = || names.get(&publication.name).into_iter().flat_map(|record| record.versions.values());
-        let is_repeated = |it: &&Arc<Version>| !publication.request_id.is_empty() && it.manifest.request_id == publication.request_id;
+        let versions =
+            || names.get(&publication.name).into_iter().flat_map(|record| record.versions.values());
+        let is_repeated = |it: &&Arc<Version>| {
+            !publication.request_id.is_empty() && it.manifest.request_id == publication.request_id
+        };
         if let Some(earlier) = versions().rfind(is_repeated) {
             return Ok(Some(Arc::clone(earlier)));
         }
         match (publication.if_latest, versions().next_back().map_or(0, |latest| latest.manifest.version)) {
-            (Some(wanted), 0) if wanted != 0 => Err(error!(FailedPrecondition, "it has no version, so its latest is not {wanted}")),
-            (Some(wanted), latest) if wanted != latest => Err(error!(FailedPrecondition, "its latest version is {latest}, not {wanted}")),
+            (Some(wanted), 0) if wanted != 0 => {
+                Err(error!(FailedPrecondition, "it has no version, so its latest is not {wanted}"))
+            }
+            (Some(wanted), latest) if wanted != latest => {
+                Err(error!(FailedPrecondition, "its latest version is {latest}, not {wanted}"))
+            }
             _ => Ok(None),
         }
     }
 
-    pub(super) async fn make_version(&self, publication: Publication, contents: Contents) -> Result<Arc<Version>> {
+    pub(super) async fn make_version(
+        &self,
+        publication: Publication,
+        contents: Contents,
+    ) -> Result<Arc<Version>> {
         if let Some(earlier) = self.check_publication(&publication)? {
             return Ok(earlier);
         }
         let (name, id) = (&publication.name, VersionId::random());
-        let (tensor_names, (layouts, origins)): (Vec<_>, (Vec<_>, Vec<_>)) = self.inspect(name.owner, contents).await?.into_iter().unzip();
+        let (tensor_names, (layouts, origins)): (Vec<_>, (Vec<_>, Vec<_>)) =
+            self.inspect(name.owner, contents).await?.into_iter().unzip();
         Publication::check_names(tensor_names.iter().map(String::as_str))?;
         let previous = self.find_now(name, 0).ok();
-        let inherited = previous.as_ref().map_or([KEEP_DEFAULT, COPIES_DEFAULT], |it| [it.manifest.keep, it.manifest.copies]);
+        let inherited = previous
+            .as_ref()
+            .map_or([KEEP_DEFAULT, COPIES_DEFAULT], |it| [it.manifest.keep, it.manifest.copies]);
         let given_or = |given: u32, other: u32| if given == 0 { other } else { given };
-        let (keep, copies) = (given_or(publication.keep, inherited[0]), given_or(publication.copies, inherited[1]));
+        let (keep, copies) =
+            (given_or(publication.keep, inherited[0]), given_or(publication.copies, inherited[1]));
         let replication = ReplicationPolicy::new(copies, Default::default())?;
 
         // Beside its predecessor, a tensor's worker can work out what has changed. Beside its source, it shares its memory.
         let beside = |(tensor, origin): (&String, &Origin)| {
-            let earlier = previous.as_ref().and_then(|it| Some(it.resident.lock().as_ref()?.residence.buffers[it.place_of(tensor)?]));
+            let earlier = previous
+                .as_ref()
+                .and_then(|it| Some(it.resident.lock().as_ref()?.residence.buffers[it.place_of(tensor)?]));
             earlier.or(if let Origin::Buffer(source) = origin { Some(*source) } else { None })
         };
         let wishes = Vec::from_iter(layouts.iter().zip(tensor_names.iter().zip(&origins).map(beside)));
         drop(previous);
         let residence = Arc::new(self.reserve(name.owner, &wishes, &replication, Holder::Residence).await?);
         let mut hashes = self.fill_from(&residence, &layouts, origins).await?.into_iter();
-        let entry = |(name, layout): (String, &Layout)| TensorEntry::new(name, layout, hashes.by_ref().take(layout.shard_count()).collect());
+        let entry = |(name, layout): (String, &Layout)| {
+            TensorEntry::new(name, layout, hashes.by_ref().take(layout.shard_count()).collect())
+        };
         let mut manifest = Manifest {
             format: manifest::FORMAT,
             name: name.text.clone(),
@@ -168,10 +215,17 @@ impl Catalog {
         let sources = match contents {
             Contents::Tensors(sources) => sources,
             Contents::Checkpoint(path) => {
-                let store = self.store.as_ref().ok_or_else(|| error!(FailedPrecondition, "the coordinator has no store to take a checkpoint from"))?;
+                let store = self.store.as_ref().ok_or_else(|| {
+                    error!(FailedPrecondition, "the coordinator has no store to take a checkpoint from")
+                })?;
                 let tensors = checkpoint::tensors_of(store, &self.pool.budget, owner, &path).await;
-                let tensors = tensors.map_err(|error| error.context(format_args!("checkpoint {}", Quoted(&path))))?;
-                return Ok(Vec::from_iter(tensors.into_iter().map(|(name, shape, at)| (name, (Layout::whole(shape), Origin::Stored(at))))));
+                let tensors =
+                    tensors.map_err(|error| error.context(format_args!("checkpoint {}", Quoted(&path))))?;
+                return Ok(Vec::from_iter(
+                    tensors
+                        .into_iter()
+                        .map(|(name, shape, at)| (name, (Layout::whole(shape), Origin::Stored(at)))),
+                ));
             }
         };
         let (mut tensors, mut inline_bytes) = (Vec::new(), 0usize);
@@ -184,11 +238,15 @@ impl Catalog {
                 }),
                 Some(Kind::Buffer(handle)) => self.inspect_buffer(Caller::client(owner), &handle).await,
             };
-            let inspected = inspected.map_err(|error| error.context(format_args!("tensor {}", Quoted(&name))))?;
+            let inspected =
+                inspected.map_err(|error| error.context(format_args!("tensor {}", Quoted(&name))))?;
             tensors.push((name, inspected));
         }
         if inline_bytes > STOCK_MESSAGE_BYTES_MAX {
-            return Err(error!(ResourceExhausted, "its inline tensors pass the limit of 4 MiB; put large ones in buffers"));
+            return Err(error!(
+                ResourceExhausted,
+                "its inline tensors pass the limit of 4 MiB; put large ones in buffers"
+            ));
         }
         Ok(tensors)
     }
@@ -201,40 +259,67 @@ impl Catalog {
     }
 
     /// Fills a new version's shards, and returns their hashes in order.
-    async fn fill_from(&self, residence: &Residence, layouts: &[Layout], origins: Vec<Origin>) -> Result<Vec<String>> {
+    async fn fill_from(
+        &self,
+        residence: &Residence,
+        layouts: &[Layout],
+        origins: Vec<Origin>,
+    ) -> Result<Vec<String>> {
         let (mut fills, mut stored) = (Vec::new(), Vec::new());
         for ((&buffer, layout), origin) in residence.buffers.iter().zip(layouts).zip(origins) {
             match origin {
                 Origin::Buffer(source) => fills.extend(self.pool.copy(source, buffer, layout)?),
-                Origin::Inline(tensor) => fills.push(Fill { buffer, shard: 0, source: Some(Source::Tensor(tensor)) }),
+                Origin::Inline(tensor) => {
+                    fills.push(Fill { buffer, shard: 0, source: Some(Source::Tensor(tensor)) })
+                }
                 Origin::Stored(place) => stored.push((buffer, 0, place, layout.shard_bytes())),
             }
         }
         match &self.store {
-            Some(store) if !stored.is_empty() => files::load(&self.pool, store, residence.owner, stored).await,
+            Some(store) if !stored.is_empty() => {
+                files::load(&self.pool, store, residence.owner, stored).await
+            }
             // What the store will hold need not wait for its second copy.
             store => {
-                let request = pool::FillShardsRequest { awaits_copies: store.is_none(), wants_hashes: true, ..Default::default() };
+                let request = pool::FillShardsRequest {
+                    awaits_copies: store.is_none(),
+                    wants_hashes: true,
+                    ..Default::default()
+                };
                 self.pool.fill(fills, request).await
             }
         }
     }
 
     /// Numbers a version whose tensors are in place, and writes its manifest. If that fails, its files are removed.
-    async fn commit(&self, publication: &Publication, mut manifest: Manifest, residence: &Arc<Residence>) -> Result<Arc<Version>> {
+    async fn commit(
+        &self,
+        publication: &Publication,
+        mut manifest: Manifest,
+        residence: &Arc<Residence>,
+    ) -> Result<Arc<Version>> {
         let name = &publication.name;
         let _turn = self.take_turn(name).await;
         manifest.version = self.names.lock().get(name).map_or(0, |record| record.last_number) + 1;
         manifest.created_unix_nanos = UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
         let (encoded, bytes) = (manifest.encode(), manifest.memory_bytes());
         let room = self.pool.budget.open(name.owner, Purpose::Buffer).check_could_hold(bytes);
-        let version = Arc::new(Version::new(self, name.clone(), manifest, self.pool.budget.force(name.owner, Purpose::Buffer, bytes))?);
+        let version = Arc::new(Version::new(
+            self,
+            name.clone(),
+            manifest,
+            self.pool.budget.force(name.owner, Purpose::Buffer, bytes),
+        )?);
         let write = async {
             if let Some(earlier) = self.check_publication(publication)? {
                 return Ok(Some(earlier));
             }
             room?;
-            require!(encoded.len() as u64 <= manifest::BYTES_MAX, "its manifest would have {} bytes", encoded.len());
+            require!(
+                encoded.len() as u64 <= manifest::BYTES_MAX,
+                "its manifest would have {} bytes",
+                encoded.len()
+            );
             match &self.store {
                 Some(store) => store.put(&version.manifest_path(), encoded).await?,
                 None => {

@@ -62,13 +62,17 @@ impl Catalog {
         let residence = match (resident, &self.store) {
             (Some(residence), Some(_)) if residence.check_now().is_ok() => residence,
             (Some(residence), None) => {
-                let lost = |cause| error!(FailedPrecondition, "{} was only in memory, and is lost: {cause}", version.title());
+                let lost = |cause| {
+                    error!(FailedPrecondition, "{} was only in memory, and is lost: {cause}", version.title())
+                };
                 residence.check().await.map_err(lost).map(|()| residence)?
             }
             (lost, _) => {
                 drop((lost, version.resident.lock().take()));
                 let loaded = self.load(version).await;
-                Arc::new(loaded.map_err(|error| error.context(format_args!("cannot load {}", version.title())))?)
+                Arc::new(
+                    loaded.map_err(|error| error.context(format_args!("cannot load {}", version.title())))?,
+                )
             }
         };
         let is_latest = self.find_now(&version.name, 0).is_ok_and(|latest| latest.id == version.id);
@@ -77,21 +81,34 @@ impl Catalog {
     }
 
     async fn load(&self, version: &Version) -> Result<Residence> {
-        let store = self.store.as_ref().ok_or_else(|| error!(Internal, "it is neither in memory nor in a store"))?;
-        let (owner, replication) = (version.name.owner, ReplicationPolicy::new(version.manifest.copies, Default::default())?);
+        let store =
+            self.store.as_ref().ok_or_else(|| error!(Internal, "it is neither in memory nor in a store"))?;
+        let (owner, replication) =
+            (version.name.owner, ReplicationPolicy::new(version.manifest.copies, Default::default())?);
         let wishes = Vec::from_iter(version.layouts.iter().map(|layout| (layout, None)));
         let residence = self.reserve(owner, &wishes, &replication, Holder::Residence).await?;
         let mut shards = Vec::new();
-        for ((tensor, layout), &buffer) in version.manifest.tensors.iter().zip(&version.layouts).zip(&residence.buffers) {
+        for ((tensor, layout), &buffer) in
+            version.manifest.tensors.iter().zip(&version.layouts).zip(&residence.buffers)
+        {
             shards.extend(tensor.shards.iter().enumerate().map(|(shard, entry)| {
-                let stored = pool::fill::Stored { path: files::path_in(&version.name, &entry.file), offset: entry.offset };
+                let stored = pool::fill::Stored {
+                    path: files::path_in(&version.name, &entry.file),
+                    offset: entry.offset,
+                };
                 (buffer, shard, stored, layout.shard_bytes())
             }));
         }
         let hashes = files::load(&self.pool, store, owner, shards).await?;
-        let entries = version.manifest.tensors.iter().flat_map(|it| it.shards.iter().map(move |shard| (&it.name, shard)));
+        let entries = version
+            .manifest
+            .tensors
+            .iter()
+            .flat_map(|it| it.shards.iter().map(move |shard| (&it.name, shard)));
         match entries.zip(hashes).find(|((_, entry), hash)| entry.hash != *hash) {
-            Some(((tensor, entry), _)) => Err(error!(Io, "tensor {} is damaged in the file {}", Quoted(tensor), entry.file)),
+            Some(((tensor, entry), _)) => {
+                Err(error!(Io, "tensor {} is damaged in the file {}", Quoted(tensor), entry.file))
+            }
             None => Ok(residence),
         }
     }
@@ -100,7 +117,8 @@ impl Catalog {
     fn describe_with(&self, version: &Version, buffers: &[BufferId]) -> Result<v1::Version> {
         let (mut description, turn) = (version.describe(), self.reads.fetch_add(1, Relaxed));
         for (place, (entry, &id)) in description.tensors.iter_mut().zip(buffers).enumerate() {
-            let mut buffer = self.pool.driver.with(|state, now| state.describe_buffer(now, Caller::OPERATOR, id))?;
+            let mut buffer =
+                self.pool.driver.with(|state, now| state.describe_buffer(now, Caller::OPERATOR, id))?;
             for (number, v1::Shard { holders, .. }) in buffer.shards.iter_mut().enumerate() {
                 holders.sort_by(|a, b| a.worker.cmp(&b.worker));
                 let first = (turn + place + number) % holders.len().max(1);
@@ -111,14 +129,21 @@ impl Catalog {
         Ok(description)
     }
 
-    pub(in crate::cluster::coordinator) async fn read(&self, version: Arc<Version>) -> Result<(v1::Version, Reading)> {
+    pub(in crate::cluster::coordinator) async fn read(
+        &self,
+        version: Arc<Version>,
+    ) -> Result<(v1::Version, Reading)> {
         let residence = self.residence_of(&version).await?;
         let description = self.describe_with(&version, &residence.buffers)?;
         Ok((description, Reading { _version: version, residences: vec![residence] }))
     }
 
     /// Waits until the name's latest version is another than `after`, and reads it for a subscriber.
-    pub(in crate::cluster::coordinator) async fn read_next(&self, name: &Name, after: Option<VersionId>) -> Result<(v1::Version, Reading)> {
+    pub(in crate::cluster::coordinator) async fn read_next(
+        &self,
+        name: &Name,
+        after: Option<VersionId>,
+    ) -> Result<(v1::Version, Reading)> {
         self.until_open().await?;
         let mut changed = self.changed.subscribe();
         let version = loop {

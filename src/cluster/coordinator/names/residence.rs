@@ -56,7 +56,9 @@ impl Drop for Residence {
         self.buffers.extend(self.manifest.get_mut().take());
         // A coordinator that stops leaves the buffers to the next.
         if !self.pool.driver.stopped.is_cancelled() {
-            self.pool.driver.with(|state, now| state.release_buffers(now, Caller::client(self.owner), &self.buffers));
+            self.pool
+                .driver
+                .with(|state, now| state.release_buffers(now, Caller::client(self.owner), &self.buffers));
         }
         self.pool.known.lock().remove(&self.id);
     }
@@ -70,7 +72,9 @@ impl Residence {
     }
 
     pub(super) fn check_now(&self) -> Result<()> {
-        self.pool.driver.with(|state, _| self.buffers.iter().try_for_each(|&id| state.check_buffer(Caller::OPERATOR, id)))
+        self.pool
+            .driver
+            .with(|state, _| self.buffers.iter().try_for_each(|&id| state.check_buffer(Caller::OPERATOR, id)))
     }
 
     /// Leaves its buffers to a client.
@@ -103,7 +107,12 @@ impl Pool {
     }
 
     /// Takes charge of buffers.
-    pub(super) fn residence(self: &Arc<Self>, id: ResidenceId, owner: Owner, buffers: Vec<BufferId>) -> Residence {
+    pub(super) fn residence(
+        self: &Arc<Self>,
+        id: ResidenceId,
+        owner: Owner,
+        buffers: Vec<BufferId>,
+    ) -> Residence {
         self.known.lock().insert(id);
         Residence { id, owner, buffers, manifest: Mutex::default(), pool: Arc::clone(self) }
     }
@@ -116,7 +125,8 @@ impl Pool {
         replication: &ReplicationPolicy,
         holder: Holder,
     ) -> Result<Residence> {
-        let residence = self.residence(ResidenceId::random(), owner, wishes.iter().map(|_| BufferId::random()).collect());
+        let residence =
+            self.residence(ResidenceId::random(), owner, wishes.iter().map(|_| BufferId::random()).collect());
         let (ttl, part) = match holder {
             Holder::Residence => (TTL, Some(ResidencePart { id: residence.id, is_manifest: false })),
             Holder::Client(ttl) => (ttl, None),
@@ -134,7 +144,12 @@ impl Pool {
     }
 
     /// Gives a residence the buffer that holds its manifest. From then on, a restarted coordinator finds the version.
-    pub(super) async fn add_manifest(&self, residence: &Residence, manifest: &[u8], replication: ReplicationPolicy) -> Result<()> {
+    pub(super) async fn add_manifest(
+        &self,
+        residence: &Residence,
+        manifest: &[u8],
+        replication: ReplicationPolicy,
+    ) -> Result<()> {
         let tensor = Tensor::new(&[manifest.len()], manifest)?;
         let (buffer, part) = (BufferId::random(), ResidencePart { id: residence.id, is_manifest: true });
         *residence.manifest.lock() = Some(buffer);
@@ -142,7 +157,9 @@ impl Pool {
         let spec = BufferSpec { replication, residence: Some(part), ..spec };
         self.create(residence.owner, spec, residence.buffers.first().copied()).await?.await?;
         let fill = Fill { buffer, shard: 0, source: Some(Source::Tensor((&tensor).into())) };
-        self.fill(vec![fill], pool::FillShardsRequest { awaits_copies: true, ..Default::default() }).await.map(drop)
+        self.fill(vec![fill], pool::FillShardsRequest { awaits_copies: true, ..Default::default() })
+            .await
+            .map(drop)
     }
 
     /// Starts to create a buffer, and returns the wait for its workers.
@@ -154,7 +171,8 @@ impl Pool {
     ) -> Result<impl Future<Output = Result<()>> + use<>> {
         let caller = Caller::client(owner);
         let create = || {
-            let beside = beside.filter(|&id| self.driver.with(|state, _| state.buffer_spec(caller, id).is_ok()));
+            let beside =
+                beside.filter(|&id| self.driver.with(|state, _| state.buffer_spec(caller, id).is_ok()));
             self.driver.create_buffer(caller, spec.clone(), BufferWishes { beside, ..Default::default() })
         };
         let created = self.driver.retry_while_workers_arrive(&[ErrorKind::ResourceExhausted], create).await?;
@@ -163,13 +181,17 @@ impl Pool {
 
     /// The source that is some shards of a buffer.
     pub(super) fn cut(&self, buffer: BufferId, shards: &[usize]) -> Result<pool::fill::Cut> {
-        let sources = self.driver.with(|state, _| shards.iter().map(|&it| state.shard_source(buffer, it)).collect::<Result<_>>());
+        let sources = self
+            .driver
+            .with(|state, _| shards.iter().map(|&it| state.shard_source(buffer, it)).collect::<Result<_>>());
         Ok(pool::fill::Cut { shards: sources?, tiling: None, row: None })
     }
 
     /// The fills that give each shard of `target` the shard of `source` that has its number.
     pub(super) fn copy(&self, source: BufferId, target: BufferId, layout: &Layout) -> Result<Vec<Fill>> {
-        let fill = |shard| Ok(Fill { buffer: target, shard, source: Some(Source::Cut(self.cut(source, &[shard])?)) });
+        let fill = |shard| {
+            Ok(Fill { buffer: target, shard, source: Some(Source::Cut(self.cut(source, &[shard])?)) })
+        };
         (0..layout.shard_count()).map(fill).collect()
     }
 
@@ -187,8 +209,13 @@ impl Pool {
     }
 
     /// Has the shards' workers fill them, with the settings of `request`. Returns their hashes in order, if it asks for those.
-    pub(super) async fn fill(&self, fills: Vec<Fill>, request: pool::FillShardsRequest) -> Result<Vec<String>> {
-        let heartbeat_timeout = Some(duration::encode(self.driver.with(|state, _| state.heartbeat_timeout().0)));
+    pub(super) async fn fill(
+        &self,
+        fills: Vec<Fill>,
+        request: pool::FillShardsRequest,
+    ) -> Result<Vec<String>> {
+        let heartbeat_timeout =
+            Some(duration::encode(self.driver.with(|state, _| state.heartbeat_timeout().0)));
         let mut hashes = vec![String::new(); fills.len()];
         let mut by_worker = BTreeMap::<String, (_, Vec<_>)>::new();
         for (place, Fill { buffer, shard, source }) in fills.into_iter().enumerate() {
@@ -204,7 +231,8 @@ impl Pool {
                 let request = pool::FillShardsRequest { fills, heartbeat_timeout, ..request.clone() };
                 let (worker, mut client) = (worker.clone(), ShardServiceClient::new(channel.clone()));
                 calls.push((turn, async move {
-                    let answer = worker.answer(client.fill_shards(request)).await.map_err(|it| worker.blame(it))?;
+                    let answer =
+                        worker.answer(client.fill_shards(request)).await.map_err(|it| worker.blame(it))?;
                     Ok::<_, Error>(Vec::from_iter(places.into_iter().zip(answer.into_inner().hashes)))
                 }));
             }

@@ -28,13 +28,16 @@ const NAMES_AT_ONCE: usize = 16;
 impl Catalog {
     /// Finds the versions in the store, and returns the owners that have a folder there.
     pub(in crate::cluster::coordinator) async fn read_store(&self, store: &Store) -> Result<Vec<Owner>> {
-        let owners = Vec::from_iter(store.list("").await?.1.iter().filter_map(|folder| folder.parse::<Owner>().ok()));
+        let owners =
+            Vec::from_iter(store.list("").await?.1.iter().filter_map(|folder| folder.parse::<Owner>().ok()));
         let mut found = BTreeMap::<Name, Vec<StoredFile>>::new();
         for &owner in &owners {
             let folder = files::names_folder(owner.name());
             store.remove_unfinished(&folder).await?;
             for file in store.list_all(&folder).await? {
-                if let Some(name) = file.path.rsplit_once('/').and_then(|(folder, _)| files::name_of(owner, folder)) {
+                if let Some(name) =
+                    file.path.rsplit_once('/').and_then(|(folder, _)| files::name_of(owner, folder))
+                {
                     found.entry(name).or_default().push(file);
                 }
             }
@@ -51,7 +54,8 @@ impl Catalog {
     /// then no file is removed, since it may be of a later release.
     async fn read_name(&self, store: &Store, name: &Name, listed: &[StoredFile]) -> Result<NameRecord> {
         let (mut record, mut has_doubts) = (NameRecord::default(), false);
-        let mut unused = BTreeSet::from_iter(listed.iter().map(|file| file.path.clone()).filter(|it| files::is_data(it)));
+        let mut unused =
+            BTreeSet::from_iter(listed.iter().map(|file| file.path.clone()).filter(|it| files::is_data(it)));
         for file in listed {
             let Some(number) = files::number_in(&file.path) else { continue };
             record.last_number = record.last_number.max(number);
@@ -60,7 +64,11 @@ impl Catalog {
             }
             let bytes = store.get(&file.path, 0..file.bytes.min(manifest::BYTES_MAX)).await?;
             let checked = self.version_of(name.owner, &bytes).and_then(|version| {
-                require!(version.manifest_path() == file.path, "it belongs at {}", Quoted(&version.manifest_path()));
+                require!(
+                    version.manifest_path() == file.path,
+                    "it belongs at {}",
+                    Quoted(&version.manifest_path())
+                );
                 Ok(version)
             });
             let version = match checked {
@@ -156,7 +164,8 @@ impl Catalog {
                     Err(cause) => tracing::debug!("cannot read the manifest of residence {id}: {cause}"),
                 }
             }
-            if self.store.is_some() || orphans.entry(id).or_insert_with(Instant::now).elapsed() >= ORPHAN_TIME {
+            if self.store.is_some() || orphans.entry(id).or_insert_with(Instant::now).elapsed() >= ORPHAN_TIME
+            {
                 drop(self.pool.residence(id, owner, specs.iter().map(|spec| spec.id).collect()));
             }
         }
@@ -167,7 +176,8 @@ impl Catalog {
         let shard = RemoteShard { buffer: manifest.id, index: 0, allows_parallel: false };
         let bytes = worker.answer(download(&Connections::new(channel), shard, None, &|_| {})).await?;
         let version = self.version_of(manifest.owner, bytes.as_bytes())?;
-        let buffers = version.manifest.tensors.iter().map(|it| it.buffer.parse()).collect::<Result<Vec<BufferId>>>()?;
+        let buffers =
+            version.manifest.tensors.iter().map(|it| it.buffer.parse()).collect::<Result<Vec<BufferId>>>()?;
         let residence = Arc::new(self.pool.residence(id, manifest.owner, buffers));
         *residence.manifest.lock() = Some(manifest.id);
         version.keep_resident(&residence, WARM_TIME);
@@ -175,9 +185,12 @@ impl Catalog {
         let mut names = self.names.lock();
         let record = names.entry(version.name.clone()).or_default();
         // It came too late if the name has counted from 1 again since.
-        let is_older = |other: &Arc<Version>| other.manifest.created_unix_nanos < version.manifest.created_unix_nanos;
+        let is_older =
+            |other: &Arc<Version>| other.manifest.created_unix_nanos < version.manifest.created_unix_nanos;
         let number = version.manifest.version;
-        if record.versions.contains_key(&number) || !record.versions.range(..number).all(|(_, it)| is_older(it)) {
+        if record.versions.contains_key(&number)
+            || !record.versions.range(..number).all(|(_, it)| is_older(it))
+        {
             return Ok(());
         }
         record.last_number = record.last_number.max(number);

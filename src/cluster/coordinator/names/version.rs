@@ -44,7 +44,12 @@ pub(in crate::cluster::coordinator) struct Version {
 
 impl Version {
     /// Checks a manifest. `memory` is what that takes.
-    pub(super) fn new(catalog: &Catalog, name: Name, manifest: Manifest, memory: Reservation) -> Result<Self> {
+    pub(super) fn new(
+        catalog: &Catalog,
+        name: Name,
+        manifest: Manifest,
+        memory: Reservation,
+    ) -> Result<Self> {
         Ok(Self {
             name,
             id: manifest.id.parse()?,
@@ -78,12 +83,15 @@ impl Version {
 
     /// Keeps its tensors in memory for at least this long, unless the pool needs the room.
     pub(super) fn keep_resident(&self, residence: &Arc<Residence>, time: Duration) {
-        *self.resident.lock() = Some(Resident { residence: Arc::clone(residence), until: Instant::now() + time });
+        *self.resident.lock() =
+            Some(Resident { residence: Arc::clone(residence), until: Instant::now() + time });
     }
 
     /// Frees its memory if the store has it, nothing uses it, and its time is up or `is_needed`. Returns whether it did.
     pub(super) fn evict(&self, is_needed: bool) -> bool {
-        let can_go = |it: &mut Resident| Arc::strong_count(&it.residence) == 1 && (is_needed || it.until <= Instant::now());
+        let can_go = |it: &mut Resident| {
+            Arc::strong_count(&it.residence) == 1 && (is_needed || it.until <= Instant::now())
+        };
         self.is_durable() && self.resident.lock().take_if(can_go).is_some()
     }
 
@@ -116,18 +124,19 @@ impl Version {
 
     /// Describes all of it but its buffers' handles and holders.
     pub(in crate::cluster::coordinator) fn describe(&self) -> v1::Version {
-        let entries = self.manifest.tensors.iter().zip(&self.layouts).map(|(tensor, layout)| v1::version::Entry {
-            name: tensor.name.clone(),
-            buffer: Some(v1::Buffer {
-                shape: Some((&layout.sharded.shape).into()),
-                whole_shape: Some((&layout.sharded.whole).into()),
-                tiling: layout.sharded.tiling.as_ref().map(Into::into),
-                device_count: layout.device_count as u32,
-                ..Default::default()
-            }),
-            hashes: tensor.shards.iter().map(|shard| shard.hash.clone()).collect(),
-            base_buffer: String::new(),
-        });
+        let entries =
+            self.manifest.tensors.iter().zip(&self.layouts).map(|(tensor, layout)| v1::version::Entry {
+                name: tensor.name.clone(),
+                buffer: Some(v1::Buffer {
+                    shape: Some((&layout.sharded.shape).into()),
+                    whole_shape: Some((&layout.sharded.whole).into()),
+                    tiling: layout.sharded.tiling.as_ref().map(Into::into),
+                    device_count: layout.device_count as u32,
+                    ..Default::default()
+                }),
+                hashes: tensor.shards.iter().map(|shard| shard.hash.clone()).collect(),
+                base_buffer: String::new(),
+            });
         v1::Version { tensors: entries.collect(), tree: self.manifest.tree.clone(), ..self.summary() }
     }
 }

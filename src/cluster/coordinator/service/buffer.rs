@@ -45,7 +45,11 @@ impl BufferService for Services {
         let leased = leased_devices.map(|it| LeasedDevices::new(&it, spec.shard_count())).transpose()?;
         let wishes = BufferWishes { beside, leased, temporary_for };
         let attempt = || self.driver.create_buffer(caller, spec.clone(), wishes.clone());
-        let create = || attempt().or_else(|refusal| if self.catalog.can_make_room(&refusal) { attempt() } else { Err(refusal) });
+        let create = || {
+            attempt().or_else(
+                |refusal| if self.catalog.can_make_room(&refusal) { attempt() } else { Err(refusal) },
+            )
+        };
         let created = self.driver.retry_while_workers_arrive(&[ErrorKind::ResourceExhausted], create).await?;
         let buffer = created.await.map_err(|_| stopping())??;
         Ok(Response::new(v1::CreateBufferResponse { buffer: Some(buffer) }))

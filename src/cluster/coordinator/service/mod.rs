@@ -68,9 +68,13 @@ pub(super) struct Parts {
     pub background: Arc<Background>,
 }
 
-pub(super) fn routes(Parts { driver, groups, offload, catalog, background }: Parts, address: Address) -> Routes {
+pub(super) fn routes(
+    Parts { driver, groups, offload, catalog, background }: Parts,
+    address: Address,
+) -> Routes {
     let relays = relay::Relays::default();
-    let services = Arc::new(Services { driver, groups: groups.clone(), offload, catalog, background, address, relays });
+    let services =
+        Arc::new(Services { driver, groups: groups.clone(), offload, catalog, background, address, relays });
     let shared = || Arc::clone(&services);
     Routes::new(ProgramServiceServer::from_arc(shared()).max_decoding_message_size(REQUEST_BYTES_MAX))
         .add_service(BufferServiceServer::from_arc(shared()))

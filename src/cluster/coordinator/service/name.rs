@@ -36,7 +36,10 @@ impl NameService for Services {
         Ok(Response::new(v1::PublishResponse { version: Some(version.summary()) }))
     }
 
-    async fn get_version(&self, request: Request<v1::GetVersionRequest>) -> RpcResult<v1::GetVersionResponse> {
+    async fn get_version(
+        &self,
+        request: Request<v1::GetVersionRequest>,
+    ) -> RpcResult<v1::GetVersionResponse> {
         let name = Name::new(caller_of(&request).owner, &request.get_ref().name)?;
         let version = self.catalog.find(&name, request.get_ref().version).await?;
         Ok(Response::new(v1::GetVersionResponse { version: Some(version.describe()) }))
@@ -44,16 +47,26 @@ impl NameService for Services {
 
     type ReadVersionStream = ResponseStream<v1::ReadVersionResponse>;
 
-    async fn read_version(&self, request: Request<v1::ReadVersionRequest>) -> RpcResult<Self::ReadVersionStream> {
+    async fn read_version(
+        &self,
+        request: Request<v1::ReadVersionRequest>,
+    ) -> RpcResult<Self::ReadVersionStream> {
         let owner = caller_of(&request).owner;
         let v1::ReadVersionRequest { name, version, subscribe, after } = request.into_inner();
         if subscribe && version != 0 || !subscribe && !after.is_empty() {
-            return Err(error!(InvalidArgument, "subscribe takes no version, and after needs subscribe").into());
+            return Err(
+                error!(InvalidArgument, "subscribe takes no version, and after needs subscribe").into()
+            );
         }
-        let (name, after) = (Name::new(owner, &name)?, (!after.is_empty()).then(|| after.parse()).transpose()?);
+        let (name, after) =
+            (Name::new(owner, &name)?, (!after.is_empty()).then(|| after.parse()).transpose()?);
         let catalog = Arc::clone(&self.catalog);
         let read = async move {
-            if subscribe { catalog.read_next(&name, after).await } else { catalog.read(catalog.find(&name, version).await?).await }
+            if subscribe {
+                catalog.read_next(&name, after).await
+            } else {
+                catalog.read(catalog.find(&name, version).await?).await
+            }
         };
         // The stream that follows the version's message owns the read, which so lasts as long as the call.
         let found = stream::once(read).flat_map(|outcome| match outcome {
@@ -69,12 +82,18 @@ impl NameService for Services {
         let stopped = self.driver.stopped.clone();
         let beats = stream::unfold(stopped, async |stopped| {
             let beat = stopped.run_until_cancelled(tokio::time::sleep(ANSWER_INTERVAL)).await;
-            Some((beat.map(|()| v1::ReadVersionResponse::default()).ok_or_else(|| stopping().into()), stopped))
+            Some((
+                beat.map(|()| v1::ReadVersionResponse::default()).ok_or_else(|| stopping().into()),
+                stopped,
+            ))
         });
         Ok(Response::new(Box::pin(stream::select(found, beats))))
     }
 
-    async fn copy_version(&self, request: Request<v1::CopyVersionRequest>) -> RpcResult<v1::CopyVersionResponse> {
+    async fn copy_version(
+        &self,
+        request: Request<v1::CopyVersionRequest>,
+    ) -> RpcResult<v1::CopyVersionResponse> {
         let owner = caller_of(&request).owner;
         let v1::CopyVersionRequest { name, version, ttl, copies, selector } = request.into_inner();
         let (replication, ttl) = (ReplicationPolicy::new(copies, selector)?, request::ttl("ttl", ttl)?);
@@ -83,15 +102,23 @@ impl NameService for Services {
         Ok(Response::new(v1::CopyVersionResponse { version: Some(copied) }))
     }
 
-    async fn list_versions(&self, request: Request<v1::ListVersionsRequest>) -> RpcResult<v1::ListVersionsResponse> {
-        let (caller, v1::ListVersionsRequest { name, page_size, page_token }) = (caller_of(&request), request.into_inner());
+    async fn list_versions(
+        &self,
+        request: Request<v1::ListVersionsRequest>,
+    ) -> RpcResult<v1::ListVersionsResponse> {
+        let (caller, v1::ListVersionsRequest { name, page_size, page_token }) =
+            (caller_of(&request), request.into_inner());
         // A token is the number of a page's first version, or else its owner and its name.
         let (first, size) = page(if name.is_empty() { "" } else { &page_token }, page_size)?;
         let found = if name.is_empty() {
             let first = match page_token.split_once(':') {
                 None if page_token.is_empty() => None,
-                Some((owner, name)) if owner == caller.owner.name() || caller.is_operator => Some(Name::new(owner.parse()?, name)?),
-                _ => return Err(error!(InvalidArgument, "{} is not a page token", Quoted(&page_token)).into()),
+                Some((owner, name)) if owner == caller.owner.name() || caller.is_operator => {
+                    Some(Name::new(owner.parse()?, name)?)
+                }
+                _ => {
+                    return Err(error!(InvalidArgument, "{} is not a page token", Quoted(&page_token)).into());
+                }
             };
             self.catalog.latest_versions(caller, first, size + 1).await?
         } else {
@@ -101,8 +128,11 @@ impl NameService for Services {
         for version in found.iter().map(|version| version.summary()) {
             bytes += version.encoded_len();
             if answer.versions.len() == size || bytes > PAGE_BYTES_MAX {
-                answer.next_page_token =
-                    if name.is_empty() { format!("{}:{}", version.owner, version.name) } else { version.number.to_string() };
+                answer.next_page_token = if name.is_empty() {
+                    format!("{}:{}", version.owner, version.name)
+                } else {
+                    version.number.to_string()
+                };
                 break;
             }
             answer.versions.push(version);
@@ -110,7 +140,10 @@ impl NameService for Services {
         Ok(Response::new(answer))
     }
 
-    async fn delete_versions(&self, request: Request<v1::DeleteVersionsRequest>) -> RpcResult<v1::DeleteVersionsResponse> {
+    async fn delete_versions(
+        &self,
+        request: Request<v1::DeleteVersionsRequest>,
+    ) -> RpcResult<v1::DeleteVersionsResponse> {
         let name = Name::new(caller_of(&request).owner, &request.get_ref().name)?;
         let (catalog, number) = (Arc::clone(&self.catalog), request.get_ref().version);
         // As a task it goes on if the call is cancelled, so that the store and the catalog never differ.

@@ -11,10 +11,10 @@ use tokio_stream::wrappers::WatchStream;
 use tonic::{Request, Response};
 
 use super::{ResponseStream, RpcResult, Services, page, page_token, stopping};
+use crate::cluster::coordinator::background::has_finished;
 use crate::cluster::coordinator::compile::{ProgramForm, UncompiledProgram};
 use crate::cluster::coordinator::driver::PoolDriver;
 use crate::cluster::coordinator::offload::LIGHT_BYTES_MAX;
-use crate::cluster::coordinator::background::has_finished;
 use crate::cluster::coordinator::request::{self, Pinned, Submitter};
 use crate::cluster::coordinator::state::{CompiledProgram, RunOutput};
 use crate::cluster::model::id::RunId;
@@ -111,7 +111,8 @@ impl ProgramService for Services {
         let may_be_repeated = !submission.request_id.is_empty();
         // It is made before the receiver, so that it is dropped after it.
         let mut cancel_on_drop = CancelOnDrop { driver: &self.driver, run: None, may_be_repeated, was_reset };
-        let (id, result) = self.driver.execute(submission).map_err(|refusal| self.catalog.make_room(refusal))?;
+        let (id, result) =
+            self.driver.execute(submission).map_err(|refusal| self.catalog.make_room(refusal))?;
         cancel_on_drop.run = Some(id);
         let outcome = result.await;
         cancel_on_drop.run = None;
@@ -139,7 +140,8 @@ impl ProgramService for Services {
     async fn start_run(&self, request: Request<v1::StartRunRequest>) -> RpcResult<v1::StartRunResponse> {
         let caller = caller_of(&request);
         let mut request = request.into_inner();
-        let execution = request.execution.take().ok_or_else(|| error!(InvalidArgument, "execution is not set"))?;
+        let execution =
+            request.execution.take().ok_or_else(|| error!(InvalidArgument, "execution is not set"))?;
         if execution.read_callbacks {
             return Err(error!(
                 InvalidArgument,
@@ -161,7 +163,8 @@ impl ProgramService for Services {
             return Ok(Response::new(v1::StartRunResponse { run: Some(run) }));
         }
         let execution = v1::ExecuteRequest { keep_results: true, ..execution };
-        let (submission, _) = self.submitter().submission(caller, execution, &Pinned::default(), None).await?;
+        let (submission, _) =
+            self.submitter().submission(caller, execution, &Pinned::default(), None).await?;
         let run = self.driver.with(|state, now| {
             if let Some(earlier) = state.run_of(&submission) {
                 return state.describe_run(now, caller, earlier);

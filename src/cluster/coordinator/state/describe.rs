@@ -54,7 +54,9 @@ impl PoolState {
 
     /// The runs that it can describe to a caller.
     pub(crate) fn run_ids(&self, caller: Caller) -> impl Iterator<Item = RunId> {
-        self.active_runs(caller).map(|run| run.submission.id).chain(self.runs.finished(caller).map(|run| run.id))
+        self.active_runs(caller)
+            .map(|run| run.submission.id)
+            .chain(self.runs.finished(caller).map(|run| run.id))
     }
 
     fn active_runs(&self, caller: Caller) -> impl Iterator<Item = &ActiveRun> {

@@ -248,7 +248,8 @@ impl PoolState {
         let takes_all = |&share: &usize| present.iter().map(|&it| it.min(share)).sum::<usize>() >= count;
         let share = (count / present.len().max(1)..count).find(takes_all).unwrap_or(count);
         let has_room = |worker: &WorkerId, counts: &BTreeMap<WorkerId, usize>| {
-            counts.get(worker).copied().unwrap_or_default() < possible.get(worker).map_or(0, capacity).min(share)
+            counts.get(worker).copied().unwrap_or_default()
+                < possible.get(worker).map_or(0, capacity).min(share)
         };
         let mut homeless = Vec::new();
         for (device, home) in lease.homes.iter().enumerate() {

@@ -50,12 +50,12 @@ use bytes::Bytes;
 pub(super) use self::arguments::{Choice, RunArgument};
 pub(super) use self::buffers::BufferWishes;
 pub(super) use self::describe::for_a_list;
-pub(super) use self::queue::QUEUED_MAX;
 pub(super) use self::leases::{LeaseRequest, LeasedDevices};
 #[cfg(any(test, feature = "cli"))]
 pub(crate) use self::owners::Cap;
 pub(crate) use self::owners::Caps;
 pub(super) use self::programs::{CompiledProgram, FoundProgram, ProgramSource, StoredProgram};
+pub(super) use self::queue::QUEUED_MAX;
 pub(super) use self::run_program::{CheckedChain, DEVICE_VALUES_MAX, RunProgram};
 pub(super) use self::runs::Submission;
 pub(super) use self::seats::{NewSeat, RankRequest, SeatLocation};

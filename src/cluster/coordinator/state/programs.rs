@@ -384,7 +384,9 @@ impl PoolState {
     pub(super) fn expire_program(&mut self, now: Instant, id: ProgramId) {
         let mut used = self.runs.active.values().flat_map(|run| run.submission.program.programs());
         match self.programs.entries.get(&id).filter(|_| used.any(|program| program.id == id)) {
-            Some(entry) => self.timers.set(Timer::Program(id), now + entry.kept.ttl.max(Duration::from_millis(100))),
+            Some(entry) => {
+                self.timers.set(Timer::Program(id), now + entry.kept.ttl.max(Duration::from_millis(100)))
+            }
             None => self.drop_program(id),
         }
     }

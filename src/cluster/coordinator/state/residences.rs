@@ -29,7 +29,8 @@ impl PoolState {
 
     /// All residences that have a buffer.
     pub(crate) fn residences(&self) -> impl Iterator<Item = ResidenceId> {
-        let first_from = |id| self.buffers.of_residences.range((id, BufferId(Id::LEAST))..).next().map(|it| it.0);
+        let first_from =
+            |id| self.buffers.of_residences.range((id, BufferId(Id::LEAST))..).next().map(|it| it.0);
         std::iter::successors(first_from(ResidenceId(Id::LEAST)), move |id| {
             first_from(ResidenceId(id.0.successor())).filter(|next| next > id)
         })

@@ -81,7 +81,10 @@ impl Downloads {
                     ..Default::default()
                 },
             };
-            Ok(v1::DownloadShardResponse { shape: if is_parallel { shape.clone() } else { shape.take() }, ..message })
+            Ok(v1::DownloadShardResponse {
+                shape: if is_parallel { shape.clone() } else { shape.take() },
+                ..message
+            })
         });
         let mut response = Response::<ResponseStream<_>>::new(Box::pin(tokio_stream::iter(messages)));
         if is_parallel {
@@ -108,6 +111,7 @@ impl Downloads {
 /// Whether this worker has that shard of `base` too, with the same owner and shape.
 fn can_be_base(context: &WorkerContext, base: BufferId, buffer: BufferId, shard: usize) -> bool {
     let mut state = context.state.lock();
-    let mut facts = |id| Some((state.owner_of(Caller::OPERATOR, id).ok()?, state.read(id, shard).ok()?.shape().clone()));
+    let mut facts =
+        |id| Some((state.owner_of(Caller::OPERATOR, id).ok()?, state.read(id, shard).ok()?.shape().clone()));
     facts(base).is_some_and(|of_base| Some(of_base) == facts(buffer))
 }

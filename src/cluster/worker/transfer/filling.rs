@@ -42,7 +42,8 @@ impl Turn {
     ) -> Result<Option<(Self, Shape, Owner)>> {
         let owner = context.state.lock().owner_of(Caller::OPERATOR, buffer)?;
         let shape = context.state.lock().begin_upload(buffer, shard)?;
-        Ok(shape.map(|shape| (Self { context: Arc::clone(context), buffer, shard, tensor: None }, shape, owner)))
+        Ok(shape
+            .map(|shape| (Self { context: Arc::clone(context), buffer, shard, tensor: None }, shape, owner)))
     }
 
     pub(super) fn fill(mut self, tensor: Tensor) {

@@ -45,7 +45,10 @@ fn parse(name: Option<&pool::ShardName>) -> Result<(BufferId, usize)> {
 }
 
 /// Does work on tensors of this many bytes. Long work must not hold up other calls.
-async fn compute<T: Send + 'static>(bytes: usize, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+async fn compute<T: Send + 'static>(
+    bytes: usize,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
     if bytes <= PIECE_BYTES {
         return work();
     }
@@ -82,7 +85,13 @@ impl Shards {
     }
 
     /// A shard that is here shares its memory with the result.
-    async fn cut(&self, cut: &pool::fill::Cut, shape: &Shape, owner: Owner, fetcher: &Fetcher) -> Result<Tensor> {
+    async fn cut(
+        &self,
+        cut: &pool::fill::Cut,
+        shape: &Shape,
+        owner: Owner,
+        fetcher: &Fetcher,
+    ) -> Result<Tensor> {
         let tiling = cut.tiling.as_ref().map(Tiling::try_from).transpose()?;
         // Tiles that are fetched lie beside their whole array for a moment.
         let extra_bytes = if tiling.is_some() { shape.byte_count() as u64 } else { 0 };
@@ -103,24 +112,34 @@ impl Shards {
         match (tiling, row) {
             (Some(tiling), _) => {
                 require!(tiles.len() == tiling.tile_count(), "the tiling does not fit the shards");
-                compute(shape.byte_count(), move || tensor::in_domain(domain, || tiling.assemble(&tiles))).await
+                compute(shape.byte_count(), move || tensor::in_domain(domain, || tiling.assemble(&tiles)))
+                    .await
             }
             (None, Some(row)) => {
                 require!(first.shape().dimensions().first() > Some(&row), "the shard has no row {row}");
                 // A copy, since a slice would keep all of the source's memory.
                 let row = first.row(row);
-                let copy = move || tensor::in_domain(domain, || Tensor::from_bytes(row.shape().clone(), row.as_bytes()));
+                let copy = move || {
+                    tensor::in_domain(domain, || Tensor::from_bytes(row.shape().clone(), row.as_bytes()))
+                };
                 compute(shape.byte_count(), copy).await
             }
             (None, None) => Ok(first),
         }
     }
 
-    async fn load(&self, url: &str, stored: &pool::fill::Stored, shape: &Shape, owner: Owner) -> Result<Tensor> {
+    async fn load(
+        &self,
+        url: &str,
+        stored: &pool::fill::Stored,
+        shape: &Shape,
+        owner: Owner,
+    ) -> Result<Tensor> {
         let bytes = shape.byte_count() as u64;
         let _memory = UnplannedClaim::new(&self.context, owner, Unplanned::Calls, bytes.min(TRANSFER_BYTES))?;
         let mut assembly = tensor::in_domain(owner.memory_domain(), || Assembly::new(shape.clone()))?;
-        let mut parts = pin!(self.bucket(url)?.read(&stored.path, stored.offset..stored.offset.saturating_add(bytes)));
+        let mut parts =
+            pin!(self.bucket(url)?.read(&stored.path, stored.offset..stored.offset.saturating_add(bytes)));
         while let Some(part) = parts.try_next().await? {
             assembly.push(&part)?;
         }
@@ -130,7 +149,10 @@ impl Shards {
 
 #[tonic::async_trait]
 impl ShardService for Shards {
-    async fn fill_shards(&self, request: Request<pool::FillShardsRequest>) -> RpcResult<pool::FillShardsResponse> {
+    async fn fill_shards(
+        &self,
+        request: Request<pool::FillShardsRequest>,
+    ) -> RpcResult<pool::FillShardsResponse> {
         let request = &request.into_inner();
         let heartbeat_timeout = duration::decode("heartbeat_timeout", request.heartbeat_timeout)?;
         let fetcher = &Fetcher::new(HeartbeatTimeout(heartbeat_timeout.unwrap_or_default()));
@@ -142,16 +164,20 @@ impl ShardService for Shards {
             compute(tensor.as_bytes().len(), move || Ok(Some(hash_of(tensor.as_bytes())))).await
         }));
         let hashes: Vec<_> = stream::iter(fills).buffered(FILLS_AT_ONCE).try_collect().await?;
-        let announcements = request.fills.iter().filter(|fill| fill.source.is_some()).map(|fill| async move {
-            let (buffer, shard) = parse(fill.target.as_ref())?;
-            let awaits_copies = request.awaits_copies && self.context.state.lock().is_copied(buffer);
-            self.context.uploads.announce(buffer, shard, awaits_copies).await
-        });
+        let announcements =
+            request.fills.iter().filter(|fill| fill.source.is_some()).map(|fill| async move {
+                let (buffer, shard) = parse(fill.target.as_ref())?;
+                let awaits_copies = request.awaits_copies && self.context.state.lock().is_copied(buffer);
+                self.context.uploads.announce(buffer, shard, awaits_copies).await
+            });
         try_join_all(Vec::from_iter(announcements)).await?;
         Ok(Response::new(pool::FillShardsResponse { hashes: hashes.into_iter().flatten().collect() }))
     }
 
-    async fn save_shards(&self, request: Request<pool::SaveShardsRequest>) -> RpcResult<pool::SaveShardsResponse> {
+    async fn save_shards(
+        &self,
+        request: Request<pool::SaveShardsRequest>,
+    ) -> RpcResult<pool::SaveShardsResponse> {
         let pool::SaveShardsRequest { store, path, header, shards } = request.into_inner();
         let mut pieces = vec![header];
         for name in &shards {
