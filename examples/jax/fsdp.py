@@ -14,7 +14,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import numpy as np
-import optax
+import optax  # type: ignore[import-untyped]
 
 FEATURES, CLASSES, BATCH = 256, 16, 256
 

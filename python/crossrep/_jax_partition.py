@@ -61,7 +61,7 @@ def partition(code: bytes, options: Any) -> bytes:
             taken.append(module)
             raise _Taken
 
-    stage = {"stage": xla.PipelineStage.POST_SCHEDULER, "platforms": "cpu"}
+    stage: dict[str, Any] = {"stage": xla.PipelineStage.POST_SCHEDULER, "platforms": "cpu"}
     with mlir.make_ir_context(), _lock:
         module = mlir.ir.Module.parse(code)
         attributes = module.operation.attributes

@@ -54,6 +54,8 @@ class _Encoder:
             node = {
                 "dict": [[self._encode_key(key), self.encode(it, (*path, str(key)))] for key, it in items]
             }
+            if isinstance(value, collections.Counter):
+                node["counter"] = True
             if isinstance(value, collections.OrderedDict):
                 # PyTorch keeps the versions of a module's layers there.
                 node["ordered"] = self.encode(getattr(value, "_metadata", None), (*path, "_metadata"))
@@ -63,7 +65,7 @@ class _Encoder:
             return {"list" if isinstance(value, list) else "tuple": children}
         advice = "publish its state_dict()" if hasattr(value, "state_dict") else "nothing is pickled"
         raise InvalidArgumentError(
-            f"{'.'.join(path) or 'the tree'} is a {type(value).__name__}, but a version holds arrays, numbers, "
+            f"{'.'.join(path) or 'the tree'} is a {type(value).__name__}, but a version holds arrays, ints, floats, "
             f"text and containers of those; {advice}"
         )
 
@@ -72,12 +74,13 @@ class _Encoder:
             return {"tuple": list(map(self._encode_key, key))}
         if key is not None and not isinstance(key, int | float | str):
             raise InvalidArgumentError(
-                f"a key is a {type(key).__name__}, but must be text, a number or a tuple"
+                f"a key is a {type(key).__name__}, but must be a str, an int, a float or a tuple"
             )
         return key
 
     def _encode_array(self, value: Any, name: str) -> dict[str, Any] | None:
         source: Any
+        node: dict[str, Any]
         if isinstance(value, Buffer):
             source, key_type = value._native, value._key_type
             node = {"kind": "numpy"} if key_type is None else {"kind": "key", "impl": key_type._impl.name}
@@ -154,7 +157,7 @@ def _decode(node: Any, tensors: Mapping[str, Block | Buffer], like: Any) -> Any:
             )
         return fields[1]([items[key] for key in known])
     if "ordered" not in node:
-        return items
+        return collections.Counter(items) if "counter" in node else items
     ordered: Any = collections.OrderedDict(items)
     if node["ordered"] is not None:
         ordered._metadata = _decode(node["ordered"], tensors, None)

@@ -170,7 +170,13 @@ def test_a_version_outlives_a_worker_and_the_coordinator():
         assert "only in memory" in pool.command("status")
         pool.kill(pool.workers[0])
         assert_equal(client.fetch("policy"), tree)
+        client.publish("gone", np.ones(1), keep=1)
+        next(client.subscribe("gone"))
+        client.delete("gone", client.publish("gone", np.zeros(1)))
+        # The workers have heard of that once they have answered something later.
+        client.publish("later", tree, copies=3)
         pool.restart_coordinator()
+        assert "gone" not in client.names()
         assert_equal(client.fetch("policy"), tree)
         assert (client.names()["policy"].labels, client.publish("policy", 1)) == ({"a": "b"}, 2)
 

@@ -107,7 +107,7 @@ def store(request, tmp_path):
 
 
 def files_in(folder):
-    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+    return sorted(str(path.relative_to(folder)) for path in folder.glob("*/**/*") if path.is_file())
 
 
 def needed_files(folder):
@@ -140,6 +140,8 @@ def test_versions_and_runs_outlive_every_process(store):
         waiting = crossrep.Client(pool.url, selector={"zone": "new"}, wait_for_pool=True)
         client.publish("large", large)
         queued = waiting.start(waiting.load(SLOW), np.int64(5), client.refer("large"), output="later")
+        with pytest.raises(crossrep.Error, match=f"run {queued.id} takes version 1"):
+            client.delete("large")
         pool.kill()
 
     with pool_on(url, 2, CROSSREP_LABELS="zone=new", **variables) as pool:
@@ -150,6 +152,8 @@ def test_versions_and_runs_outlive_every_process(store):
         assert_array_equal(client.fetch("tiles")["x"], tiled)
         assert client.compile(lambda x: x[5, -1], tiled)(client.refer("tiles")["x"]) == tiled[5, -1]
         assert list(client.names()) == ["in", "large", "later", "out", "tiles"]
+        client.delete("large")
+        client.publish("large", 0)
         assert client.names()["tiles"].labels == {"a": "b"}
         wait_for(
             lambda: any(endless.id[:8] in it and "running" in it for it in pool.command("runs").splitlines())
@@ -214,6 +218,8 @@ def test_versions_leave_memory_and_come_back(tmp_path):
         for number in range(10):
             client.publish(f"name {number}", np.full(1 << 21, number))
         assert all((client.fetch(f"name {number}") == number).all() for number in range(10))
+        ramp = client.load("HloModule m\nENTRY main { ROOT x = s32[10000000] iota(), iota_dimension=0 }")
+        assert ramp.resident()[0].shape == (10_000_000,)
 
 
 def test_other_tools_read_a_version_and_write_a_checkpoint_for_one(tmp_path):
@@ -232,6 +238,10 @@ def test_other_tools_read_a_version_and_write_a_checkpoint_for_one(tmp_path):
         for path in ["../default/model", str(checkpoint), "model/../model"]:
             with pytest.raises(crossrep.InvalidArgumentError, match="a plain path within"):
                 client.publish_checkpoint("model", path)
+        index = {"weight_map": files | {"lost": files["b"]}}
+        (checkpoint / "model.safetensors.index.json").write_text(json.dumps(index))
+        with pytest.raises(crossrep.Error, match="which none of its files has"):
+            client.publish_checkpoint("model", "model")
         shutil.rmtree(checkpoint)
         assert_equal(client.fetch("../model"), tensors)
     (manifest,) = tmp_path.glob("default/names/*/*.json")
@@ -261,7 +271,7 @@ def test_each_owner_has_names_of_its_own(tmp_path):
                 with pytest.raises(crossrep.Error, match="nothing is published"):
                     attempt(name)
         assert (bob.publish("policy", np.zeros(1)), alice.fetch("policy"), bob.fetch("policy")) == (1, 1, 0)
-    assert sorted(os.listdir(tmp_path / "store")) == ["alice", "bob"]
+    assert sorted(os.listdir(tmp_path / "store")) == [".lock", "alice", "bob"]
 
 
 def test_a_store_that_takes_no_more_gives_an_error_and_keeps_nothing_of_the_attempt(tmp_path):
@@ -289,6 +299,17 @@ def test_a_bucket_that_is_down_or_refuses_gives_an_error(bucket):
                 with pytest.raises(crossrep.Error, match="the store"):
                     crossrep.Client(pool.url).publish("policy", np.ones(1))
                 assert pool.status()["store_problem"]
+
+
+def test_a_second_coordinator_waits_for_the_folder(tmp_path):
+    with pool_on(tmp_path, 1) as first:
+        crossrep.Client(first.url).publish("policy", np.ones(1))
+        with pool_on(tmp_path, 1) as second:
+            with pytest.raises(crossrep.Error, match="another coordinator is using the store"):
+                crossrep.Client(second.url).publish("policy", np.zeros(1))
+            first.kill()
+            wait_for(lambda: not second.status().get("store_problem"))
+            assert crossrep.Client(second.url).publish("policy", np.zeros(1)) == 2
 
 
 def test_a_damaged_file_is_named_and_harms_no_other_version(tmp_path):

@@ -57,6 +57,20 @@ impl Store {
         Ok(Self { objects: Arc::new(files), url: url.to_owned(), folder: Some(place.into()) })
     }
 
+    /// Locks a folder until the file is dropped. Two coordinators would give one number to two versions.
+    pub(crate) fn lock_folder(&self) -> Result<Option<std::fs::File>> {
+        let Some(folder) = &self.folder else { return Ok(None) };
+        let file = std::fs::File::create(folder.join(".lock"))
+            .map_err(|cause| error!(Io, "cannot lock the store: {cause}"))?;
+        match file.try_lock() {
+            Err(std::fs::TryLockError::WouldBlock) => {
+                Err(error!(FailedPrecondition, "another coordinator is using the store"))
+            }
+            // Some network file systems have no locks.
+            _ => Ok(Some(file)),
+        }
+    }
+
     /// The URL by which workers reach it, unless it is a folder.
     pub(crate) fn bucket_url(&self) -> Option<&str> {
         self.folder.is_none().then_some(&self.url)

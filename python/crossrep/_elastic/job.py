@@ -53,6 +53,8 @@ class Job:
     `timeout` is in seconds, for enough members to come and for each call in a step. It and the other options are `join`'s.
     """
 
+    _is_in_step: bool
+
     def __init__(
         self,
         name: str,

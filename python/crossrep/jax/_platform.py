@@ -91,8 +91,9 @@ def _lower_as_for_cpu() -> None:
     def lower_for_any_platform(*arguments: Any, platforms: Sequence[str], **named: Any) -> Any:
         if list(platforms) != [NAME]:
             return lower(*arguments, platforms=platforms, **named)
+        named["backend"] = None
         with _jax_lowering.for_crossrep():
-            return lower(*arguments, platforms=("cpu",), **named | {"backend": None})
+            return lower(*arguments, platforms=("cpu",), **named)
 
     mlir.lower_jaxpr_to_module = lower_for_any_platform
 

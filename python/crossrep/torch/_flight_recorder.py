@@ -32,4 +32,4 @@ def install() -> None:
         finally:
             backend_name.reset(earlier)
 
-    c10d._maybe_attach_flight_recorder = attach
+    c10d._maybe_attach_flight_recorder = attach  # type: ignore[assignment]

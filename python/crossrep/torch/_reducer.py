@@ -47,7 +47,7 @@ class _Bucket:
         memory = span(self.values)
         self.task = group._native.exchange(("all_reduce", "mean"), memory, memory, None, True)
 
-    def finish(self, sparse: set[nn.Parameter]) -> None:
+    def finish(self, sparse: set[Tensor]) -> None:
         """Gives the weights their mean gradients. One that no member has used keeps none."""
         for weight, view, is_used in zip(self.weights, self.views, self.flags.tolist()):
             if not is_used:

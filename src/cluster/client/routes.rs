@@ -122,7 +122,10 @@ impl Routes {
             tokio::time::sleep(LOSS_POLL_INTERVAL).await;
             let answer = buffers.get_buffer(v1::GetBufferRequest { buffer: buffer.to_string() }).await;
             let shards = answer.ok().and_then(|it| it.into_inner().buffer).unwrap_or_default().shards;
-            if shards.get(index).is_some_and(|shard| !shard.holders.contains(holder)) {
+            let is_same = |it: &v1::shard::Holder| {
+                (&it.worker, &it.host, it.port) == (&holder.worker, &holder.host, holder.port)
+            };
+            if shards.get(index).is_some_and(|shard| !shard.holders.iter().any(is_same)) {
                 return;
             }
         }

@@ -5,6 +5,7 @@ mod chains;
 mod commands;
 mod endings;
 mod large;
+mod names;
 mod parallel;
 mod restart;
 mod runs;

@@ -1,6 +1,6 @@
 //! Bringing a version's tensors into this process, whole or as their changes from an earlier version.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use tonic::Streaming;
@@ -15,6 +15,9 @@ use crate::cluster::model::shard::hash_of;
 use crate::error::{ErrorKind, Quoted, Result, error};
 use crate::tensor::{Shape, Tensor};
 use crate::wire::proto::v1;
+
+/// A read from this many workers has enough connections with one to each.
+const MANY_WORKERS: usize = 4;
 
 /// The version that a subscriber has.
 #[derive(Default)]
@@ -102,8 +105,9 @@ impl ClientCall {
         request: &v1::ReadVersionRequest,
         held: &HeldVersion,
     ) -> Result<(Version, Vec<Value>, HeldVersion)> {
-        let (message, _keeps_the_buffers) = self.repeat_while_cut_short(|| self.open(request)).await?;
+        let (mut message, _keeps_the_buffers) = self.repeat_while_cut_short(|| self.open(request)).await?;
         let version = Version::decode(message.clone())?;
+        spare_connections(&mut message, &version);
         let (mut downloads, mut keys) = (Vec::new(), Vec::new());
         for (entry, tensor) in message.tensors.into_iter().zip(&version.tensors) {
             let (buffer, shape) = (entry.buffer.unwrap_or_default(), &tensor.layout.sharded.shape);
@@ -136,6 +140,23 @@ impl ClientCall {
         let shards =
             keys.into_iter().zip(tensors).map(|((key, hash), tensor)| (key, (hash, tensor))).collect();
         Ok((version, values, HeldVersion { id: message.id, shards }))
+    }
+}
+
+/// In a read from many workers, leaves parallel transfers only to the shards that are a large part of it. Many readers with
+/// several connections each would flood a worker's link, and then wait for their lost packets.
+fn spare_connections(message: &mut v1::Version, version: &Version) {
+    let shards = message.tensors.iter().flat_map(|entry| &entry.buffer).flat_map(|buffer| &buffer.shards);
+    let workers =
+        HashSet::<&str>::from_iter(shards.filter_map(|it| Some(it.holders.first()?.worker.as_str())));
+    if workers.len() < MANY_WORKERS {
+        return;
+    }
+    for (entry, tensor) in message.tensors.iter_mut().zip(&version.tensors) {
+        if tensor.layout.sharded.shape.byte_count() as u64 <= version.bytes / MANY_WORKERS as u64 {
+            let shards = entry.buffer.iter_mut().flat_map(|buffer| &mut buffer.shards);
+            shards.flat_map(|shard| &mut shard.holders).for_each(|it| it.supports_parallel_transfers = false);
+        }
     }
 }
 

@@ -35,7 +35,7 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 /// A failure that a lost worker may have caused counts only after this long. The whole pool may be ending, and the next
 /// coordinator then starts the run again.
 const DOUBT_TIME: Duration = Duration::from_secs(1);
-/// How often a run is submitted again after its named arguments were lost from memory.
+/// How often a run is submitted again after its named arguments were lost from memory, or idle versions have made room for it.
 const RELOADS_MAX: usize = 3;
 /// How often the publishing of results is tried while a worker or the store fails.
 const PUBLISH_TRIES_MAX: usize = 20;
@@ -147,6 +147,9 @@ impl Background {
                     background.catalog.store_arguments((owner, id), &mut execution).await?;
                 }
                 let pinned = background.submitter().pin(caller, &mut execution, true).await?;
+                if background.store_of(&run).is_some() {
+                    background.catalog.claim(id, &pinned.versions);
+                }
                 let request = Bytes::from(
                     v1::StartRunRequest { execution: Some(execution), ..request }.encode_to_vec(),
                 );
@@ -251,6 +254,7 @@ impl Background {
                 .map_err(|cause| error!(Internal, "{cause}"));
             let versions =
                 request.and_then(|it| self.catalog.pin_now(owner, &mut it.execution.unwrap_or_default()));
+            versions.iter().for_each(|versions| self.catalog.claim(id, versions));
             unfinished.push((run, record, versions));
         }
         let needed = HashSet::<RunId>::from_iter(unfinished.iter().map(|(run, ..)| run.id));
@@ -415,7 +419,9 @@ impl Background {
             }
             tokio::time::sleep(DOUBT_TIME).await;
             reloads += 1;
-            if !held.is_any_lost() || reloads > RELOADS_MAX {
+            let has_made_room =
+                finished.failure.clone().is_some_and(|it| self.catalog.can_make_room(&it.into()));
+            if !(has_made_room || held.is_any_lost()) || reloads > RELOADS_MAX {
                 break finished;
             }
         };

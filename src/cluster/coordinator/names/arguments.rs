@@ -66,9 +66,18 @@ impl Catalog {
         stored.map(drop).map_err(|error| error.context("cannot store the run's arguments"))
     }
 
-    /// Drops what [`store_arguments`](Self::store_arguments) has kept for the runs that have ended.
+    /// Keeps the versions that a run in the store takes from being deleted.
+    pub(in crate::cluster::coordinator) fn claim(&self, run: RunId, arguments: &Arguments) {
+        let mut names = self.names.lock();
+        for version in arguments.0.values() {
+            names.entry(version.name.clone()).or_default().claims.push((run, version.manifest.version));
+        }
+    }
+
+    /// Undoes that and [`store_arguments`](Self::store_arguments), for the runs that have ended.
     pub(in crate::cluster::coordinator) fn drop_arguments(&self, has_ended: impl Fn(RunId) -> bool) {
         self.names.lock().retain(|name, record| {
+            record.claims.retain(|&(run, _)| !has_ended(run));
             let is_needless = name.run().is_some_and(&has_ended);
             record.versions.values().filter(|_| is_needless).for_each(|version| version.retire());
             !is_needless

@@ -46,12 +46,14 @@ pub(super) async fn tensors_of(
     let named = |ending: &str| {
         Vec::from_iter(listed.iter().filter(|it| it.path.ends_with(ending) && (!is_file || it.path == whole)))
     };
+    let mut indexed = BTreeSet::new();
     let files = match &named(INDEX_ENDING)[..] {
         [] => named(FILE_ENDING),
         [index] => {
             let _memory = budget.reserve(owner, Purpose::Call, index.bytes.saturating_mul(JSON_COPIES))?;
             let Index { weight_map } = serde_json::from_slice(&store.get(&index.path, 0..index.bytes).await?)
                 .map_err(|cause| error!(InvalidArgument, "{} is no index: {cause}", Quoted(&index.path)))?;
+            indexed.extend(weight_map.keys().cloned());
             let find = |file: String| {
                 let missing =
                     || error!(NotFound, "its index lists {}, which is not beside it", Quoted(&file));
@@ -72,11 +74,17 @@ pub(super) async fn tensors_of(
         {
             let shape =
                 shape.map_err(|error| in_file(error.context(format_args!("tensor {}", Quoted(&name)))))?;
+            indexed.remove(&name);
             tensors.push((name, shape, Stored { path: file.path.clone(), offset }));
         }
         check_tensor_count(tensors.len())?;
     }
-    Ok(tensors)
+    match indexed.first() {
+        Some(name) => {
+            Err(error!(NotFound, "its index lists the tensor {}, which none of its files has", Quoted(name)))
+        }
+        None => Ok(tensors),
+    }
 }
 
 async fn header_of(

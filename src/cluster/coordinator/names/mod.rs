@@ -114,6 +114,8 @@ struct NameRecord {
     last_number: u64,
     /// The versions that subscribers hold, oldest first.
     bases: VecDeque<Base>,
+    /// The unfinished runs in the store that take a version, each with its number. They must find it after a restart.
+    claims: Vec<(RunId, u64)>,
     /// Held while a version is added or deleted, which waits for the store.
     turn: Arc<tokio::sync::Mutex<()>>,
 }
@@ -136,6 +138,8 @@ impl NameRecord {
 pub(super) struct Catalog {
     pool: Arc<Pool>,
     store: Option<Store>,
+    /// Keeps other coordinators out of a folder.
+    folder_lock: Mutex<Option<std::fs::File>>,
     janitor: Janitor,
     /// Take this before the driver's lock, since a version that is dropped releases its buffers.
     names: Mutex<BTreeMap<Name, NameRecord>>,
@@ -154,6 +158,7 @@ impl Catalog {
             janitor: Janitor::start(store.clone(), driver.stopped.clone()),
             pool: Arc::new(Pool::new(driver, budget)),
             store,
+            folder_lock: Mutex::default(),
             names: Mutex::default(),
             opening: watch::Sender::new(None),
             changed: watch::Sender::default(),
@@ -228,6 +233,14 @@ impl Catalog {
         self.until_open().await?;
         let _turn = self.take_turn(name).await;
         let version = self.find_now(name, number)?;
+        let claims = self.names.lock().get(name).map(|record| record.claims.clone()).unwrap_or_default();
+        if let Some((run, taken)) = claims.into_iter().find(|&(_, taken)| [0, taken].contains(&number)) {
+            let name = Quoted(&name.text);
+            return Err(error!(
+                FailedPrecondition,
+                "run {run} takes version {taken} of {name}; wait for it or cancel it first"
+            ));
+        }
         let doomed =
             if number == 0 { self.versions(name, 0, usize::MAX).await? } else { vec![Arc::clone(&version)] };
         if let Some(store) = &self.store

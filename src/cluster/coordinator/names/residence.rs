@@ -77,6 +77,14 @@ impl Residence {
             .with(|state, _| self.buffers.iter().try_for_each(|&id| state.check_buffer(Caller::OPERATOR, id)))
     }
 
+    pub(super) fn release_manifest(&self) {
+        if let Some(manifest) = self.manifest.lock().take() {
+            self.pool
+                .driver
+                .with(|state, now| state.release_buffers(now, Caller::client(self.owner), &[manifest]));
+        }
+    }
+
     /// Leaves its buffers to a client.
     pub(super) fn hand_over(mut self) {
         self.buffers.clear();

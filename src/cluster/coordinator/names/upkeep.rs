@@ -28,6 +28,8 @@ const NAMES_AT_ONCE: usize = 16;
 impl Catalog {
     /// Finds the versions in the store, and returns the owners that have a folder there.
     pub(in crate::cluster::coordinator) async fn read_store(&self, store: &Store) -> Result<Vec<Owner>> {
+        drop(self.folder_lock.lock().take());
+        *self.folder_lock.lock() = store.lock_folder()?;
         let owners =
             Vec::from_iter(store.list("").await?.1.iter().filter_map(|folder| folder.parse::<Owner>().ok()));
         let mut found = BTreeMap::<Name, Vec<StoredFile>>::new();

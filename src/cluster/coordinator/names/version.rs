@@ -75,6 +75,8 @@ impl Version {
     /// Marks it as no longer kept by its name.
     pub(super) fn retire(&self) {
         self.is_retired.store(true, Relaxed);
+        // Its tensors may stay for a read or as a base, but a restarted coordinator must not find it.
+        self.resident.lock().iter().for_each(|resident| resident.residence.release_manifest());
     }
 
     pub(super) fn place_of(&self, tensor: &str) -> Option<usize> {

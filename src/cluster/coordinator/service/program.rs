@@ -116,7 +116,8 @@ impl ProgramService for Services {
         cancel_on_drop.run = Some(id);
         let outcome = result.await;
         cancel_on_drop.run = None;
-        let (run, outputs) = outcome.map_err(|_| stopping())??;
+        let (run, outputs) =
+            outcome.map_err(|_| stopping())?.map_err(|refusal| self.catalog.make_room(refusal))?;
 
         // Results are passed on as the workers' bytes, unless they must be turned into lists or joined from tiles.
         let inline = outputs
