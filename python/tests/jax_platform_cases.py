@@ -1,6 +1,7 @@
 """What a script may do on four of crossrep's devices. `test_jax_platform.py` runs these in a process of their own."""
 
 import concurrent.futures
+import contextlib
 import functools
 
 import jax
@@ -184,6 +185,8 @@ def test_a_callback_that_would_wait_for_its_own_devices_gets_an_error():
     looks = jax.jit(lambda x: jax.pure_callback(lambda _: np.asarray(total(weights)), x, x))
     with pytest.raises(jax.errors.JaxRuntimeError, match="a host callback cannot compute on the pool"):
         looks(jnp.float32(1)).block_until_ready()
+    with contextlib.suppress(jax.errors.JaxRuntimeError):
+        jax.effects_barrier()
     assert total(weights) == 28
 
 

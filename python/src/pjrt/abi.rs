@@ -69,7 +69,10 @@ pub(super) unsafe fn call<A>(
     // SAFETY: the caller promises this.
     let arguments = unsafe { &mut *arguments.cast::<A>() };
     let panicked = |_| Err(Error::new(ErrorKind::Internal, "the JAX plugin has panicked").into());
-    catch_unwind(AssertUnwindSafe(|| body(arguments))).unwrap_or_else(panicked).err().map(Box::new)
+    super::gil::enter(|| catch_unwind(AssertUnwindSafe(|| body(arguments))))
+        .unwrap_or_else(panicked)
+        .err()
+        .map(Box::new)
 }
 
 /// Defines entries. Each parameter is the next field of the entry's struct, and the body has a mutable reference to it.

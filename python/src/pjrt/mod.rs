@@ -10,11 +10,11 @@ mod compile;
 mod device;
 mod event;
 mod executable;
+mod gil;
 mod host;
 mod protos;
 mod table;
 
-use std::cell::Cell;
 use std::ptr::NonNull;
 use std::sync::{Arc, OnceLock};
 
@@ -24,6 +24,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
 use self::abi::NamedValue;
+use self::gil::with_gil;
 use crate::client::PyClient;
 use crate::process::blocking;
 use crate::sigint;
@@ -58,28 +59,6 @@ pub(crate) fn pjrt_plugin(
     });
     // SAFETY: the table is static, and JAX only reads it.
     unsafe { PyCapsule::new_with_pointer(py, NonNull::from(&table::TABLE).cast(), c"pjrt_c_api") }
-}
-
-/// Takes the GIL, unless Python is shutting down.
-///
-/// JAX may have released it below a call of this module's own, as when a signal handler uses JAX during a compilation. PyO3
-/// then still counts the thread as holding it.
-#[allow(unsafe_code, reason = "PyO3 has no safe way to take the GIL whatever its count says")]
-fn with_gil<T>(call: impl FnOnce(Python<'_>) -> T) -> Option<T> {
-    struct Held(pyo3::ffi::PyGILState_STATE);
-    impl Drop for Held {
-        fn drop(&mut self) {
-            // SAFETY: the state is from this thread's `PyGILState_Ensure`.
-            unsafe { pyo3::ffi::PyGILState_Release(self.0) }
-        }
-    }
-    thread_local!(static IS_NESTED: Cell<bool> = const { Cell::new(false) });
-    // SAFETY: Python is running, since a call into it is under way on this thread.
-    let _held = IS_NESTED.get().then(|| Held(unsafe { pyo3::ffi::PyGILState_Ensure() }));
-    let was_nested = IS_NESTED.replace(true);
-    let outcome = Python::try_attach(call);
-    IS_NESTED.set(was_nested);
-    outcome
 }
 
 /// Calls into Python from an entry. An exception becomes an error with its text.
