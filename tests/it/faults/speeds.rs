@@ -48,13 +48,13 @@ fn all_ranks_plan_for_one_measured_speed_in_each_epoch_that_has_several_hosts() 
         }
         let network = Network::with_hosts(3);
         let _cluster = Cluster::serve(&["--insecure", "--listen", SERVER]);
-        // The three epochs have three hosts, two and one.
+        // The three epochs have three hosts, two and one. The second has no newcomer, so it keeps the first's speed.
         let hosts = [0, 0, 1, 1, 2];
         let start = |rank: usize| Process::spawn(&mut network.on(hosts[rank], &as_rank(rank, 5, SERVER)));
         let logs = [0, 1, 2, 3, 4].map(start).map(|mut rank| rank.wait().failure(0));
-        assert_eq!(logs.each_ref().map(|log| after(TESTED, log).len()), [2, 0, 2, 0, 1], "{logs:#?}");
+        assert_eq!(logs.each_ref().map(|log| after(TESTED, log).len()), [1, 0, 1, 0, 1], "{logs:#?}");
         let speeds = after(AGREED, &logs[0]);
-        assert!(speeds.len() == 2 && speeds.iter().all(|it| it.contains("Mbit/s")), "{speeds:?}");
+        assert!(speeds.len() == 2 && speeds[0].contains("Mbit/s") && speeds[0] == speeds[1], "{speeds:?}");
         assert!(logs[..4].iter().all(|log| after(AGREED, log) == speeds), "{logs:#?}");
         assert_eq!(after(AGREED, &logs[4]), speeds[..1]);
     }));

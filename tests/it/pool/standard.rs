@@ -23,7 +23,7 @@ async fn the_coordinator_and_its_workers_are_healthy() {
     let cluster = Cluster::start(1, &[]);
     let worker = format!("http://127.0.0.1:{}", cluster.status().await.workers[0].grpc_port);
     let worker = Channel::from_shared(worker).unwrap().connect_lazy();
-    for (channel, services) in [(cluster.channel(), &SERVICES[..]), (worker, &SERVICES[4..])] {
+    for (channel, services) in [(cluster.channel(), &SERVICES[..]), (worker, &SERVICES[5..])] {
         let mut health = HealthClient::new(channel);
         for &service in services.iter().chain(&[""]) {
             let answer = health.check(HealthCheckRequest { service: service.into() }).await;

@@ -45,6 +45,19 @@ fn requests() -> Vec<(&'static str, String)> {
         ("WatchRun", r#"run: "RUNNING""#.into()),
         ("CancelRun", r#"run: "RUNNING""#.into()),
         ("ReadCallbacks", r#"request_id: "PRINTING""#.into()),
+        ("Publish", r#"publication { name: "own" } tensors { name: "x" buffer: "FILLED" }"#.into()),
+        ("Publish", r#"publication { name: "NAME" if_latest: 1 }"#.into()),
+        ("GetVersion", r#"name: "NAME""#.into()),
+        ("ReadVersion", r#"name: "NAME""#.into()),
+        ("CopyVersion", r#"name: "NAME""#.into()),
+        ("ListVersions", String::new()),
+        ("ListVersions", r#"name: "NAME""#.into()),
+        ("DeleteVersions", r#"name: "NAME""#.into()),
+        ("Execute", format!(r#"{identity} arguments {{ named {{ name: "NAME" tensor: "x" }} }}"#)),
+        ("FillShards", r#"fills { target { buffer: "EMPTY" } }"#.into()),
+        ("SaveShards", r#"shards { buffer: "FILLED" }"#.into()),
+        ("LeaseDevices", r#"lease: "RUNNING" device_count: 4000"#.into()),
+        ("ReleaseDevices", r#"lease: "RUNNING""#.into()),
         ("MakeCall", format!("{member} call {{ sequence: 1 barrier {{}} }}")),
         ("Session", format!("open {{ {member} sequence: 1 }}")),
         ("JoinGroup", intruder.into()),
@@ -66,6 +79,9 @@ async fn populate(alice: &Caller) -> Names {
     let finished = alice.start_run(&format!("{} {labels}", modules::constant(5))).await.unwrap();
     let result = alice.await_run(&finished, RunState::Succeeded).await.result_buffers.remove(0);
     let running = alice.start_run(&format!("{} {labels}", modules::endless())).await.unwrap();
+    let publication =
+        format!(r#"publication {{ name: "secret name" }} tensors {{ name: "x" buffer: {filled:?} }}"#);
+    alice.call("Publish", &publication).await.unwrap();
     let printing = r#"request_id: "secret prints""#;
     let execution = format!(
         "graph {{ computations {{ nodes {{ name: 'c' callback {{ label: 'secret' }} }} }} }} {printing} read_callbacks: true"
@@ -98,6 +114,7 @@ async fn populate(alice: &Caller) -> Names {
         ("PRINTING", "secret prints".into()),
         ("ACTIVE", "secret team".into()),
         ("FORMING", "secret pair".into()),
+        ("NAME", "secret name".into()),
     ]
 }
 
@@ -153,6 +170,7 @@ async fn no_method_of_the_coordinator_or_a_worker_finds_anything_of_another_owne
             ("Execute", r#"program: "PROGRAM""#, "RUN_STATE_SUCCEEDED"),
             ("GetRun", r#"run: "RUNNING""#, "waiting_for:"),
             ("ListRuns", "", "FINISHED"),
+            ("ListVersions", "", "NAME"),
             ("ListBuffers", "", "EMPTY"),
             ("GetStatus", "", r#"name:"FORMING",world_size:2"#),
         ] {
