@@ -16,9 +16,13 @@ const WORKERS: [usize; 4] = [1, 2, 3, 4];
 const RANKS: [usize; 4] = [5, 6, 7, 8];
 /// These are never ended, so that what they leak adds up. Nor is the coordinator, in the second half.
 const WATCHED: [usize; 3] = [COORDINATOR, WORKERS[0], RANKS[0]];
+const NAMES: [&str; 3] = ["coordinator", "worker", "rank"];
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(2);
-/// How many more descriptors than before a process may have without counting as leaking them.
-const DESCRIPTOR_SLACK: usize = 16;
+/// How much more than before a process may use without counting as leaking it.
+const SLACK: Use = [4, 4, 16];
+/// What comes and goes under load. Links keep up to 8 MiB to send again, and a worker has a thread for each device and
+/// hosted rank and idle links by the dozen. So the worker's threads and descriptors are judged only at rest.
+const PASSING: [Use; 3] = [[0, 0, 0], [8, usize::MAX, usize::MAX], [8, 0, 0]];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Fault {
@@ -54,6 +58,14 @@ struct Site {
 
 /// MiB, threads and descriptors.
 type Use = [usize; 3];
+
+fn add(left: Use, right: Use) -> Use {
+    std::array::from_fn(|figure| left[figure].saturating_add(right[figure]))
+}
+
+fn is_within(used: Use, limit: Use) -> bool {
+    used.iter().zip(limit).all(|(&used, limit)| used <= limit)
+}
 
 impl Site {
     fn new(heartbeat_timeout: Duration) -> Self {
@@ -144,18 +156,24 @@ impl Site {
         wait_for_health(SERVER, WORKERS.len());
     }
 
-    /// Kills the first worker's peers. Once its idle links have expired, it must have no more descriptors than a new one.
-    fn check_worker_closes_all(mut self) {
-        for &host in WORKERS[1..].iter().chain(&RANKS) {
+    /// Kills the peers of the watched processes. Once their links have closed and their spare threads have ended, they must
+    /// use no more than they did `earlier` under load, and the worker no more descriptors than a new one.
+    fn check_use_at_rest(mut self, earlier: [Use; 3]) {
+        for &host in WORKERS[1..].iter().chain(&RANKS[1..]) {
             self.processes[host].signal(Signal::KILL);
         }
         self.processes[WORKERS[1]].wait();
         let new = self.start(WORKERS[1], false);
         wait_for("a new worker", || new.log().find("joined "));
-        let (worker, had) = (&self.processes[WORKERS[0]], new.descriptors());
-        wait_for("the worker to close its links", || {
-            (worker.descriptors() <= had + DESCRIPTOR_SLACK).then_some(())
-        });
+        let mut limits = earlier.map(|used| add(used, SLACK));
+        limits[1][2] = new.descriptors() + SLACK[2];
+        for (process, name) in NAMES.into_iter().enumerate() {
+            let limit = limits[process];
+            let used = wait_for(&format!("the {name} to use at most {limit:?}"), || {
+                Some(self.uses()[process]).filter(|&used| is_within(used, limit))
+            });
+            println!("the {name} came to rest with {used:?}");
+        }
     }
 
     fn uses(&self) -> [Use; 3] {
@@ -170,11 +188,14 @@ impl Site {
 }
 
 /// The least of each figure, which leaves out what is in use for the moment.
-fn floor(samples: &[[Use; 3]], process: usize) -> Use {
-    std::array::from_fn(|figure| samples.iter().map(|sample| sample[process][figure]).min().unwrap())
+fn floor(samples: &[[Use; 3]]) -> [Use; 3] {
+    std::array::from_fn(|process| {
+        std::array::from_fn(|figure| samples.iter().map(|sample| sample[process][figure]).min().unwrap())
+    })
 }
 
-fn play(site: &mut Site, loads: &[Load], errors: &load::Errors) {
+/// Returns what the watched processes used in the third quarter of the faults.
+fn play(site: &mut Site, loads: &[Load], errors: &load::Errors) -> [Use; 3] {
     let (count, mut random) = (setting("FAULTS", 12) as usize, Rng::with_seed(setting("SEED", 0)));
     let mut samples = Vec::new();
     site.wait_for_recovery(loads);
@@ -204,13 +225,13 @@ fn play(site: &mut Site, loads: &[Load], errors: &load::Errors) {
         samples.push(site.uses());
     }
     let (earlier, later) = samples[count / 2..].split_at(count / 4);
-    for (process, name) in ["coordinator", "worker", "rank"].into_iter().enumerate() {
-        let (earlier, later) = (floor(earlier, process), floor(later, process));
+    let (earlier, later) = (floor(earlier), floor(later));
+    for (process, name) in NAMES.into_iter().enumerate() {
+        let (earlier, later) = (earlier[process], later[process]);
         println!("the {name}'s MiB, threads and descriptors went from {earlier:?} to {later:?}");
-        assert!(later[0] <= earlier[0] + 4 && later[1] <= earlier[1] + 4);
-        // A worker's idle links come and go by the dozen. `check_worker_closes_all` counts its descriptors without them.
-        assert!(name == "worker" || later[2] <= earlier[2] + DESCRIPTOR_SLACK);
+        assert!(is_within(later, add(add(earlier, SLACK), PASSING[process])));
     }
+    earlier
 }
 
 /// Makes resets and outages of up to 4 s, alone and together, under the default heartbeat timeout of 5 s.
@@ -248,32 +269,35 @@ fn play_brief_trouble(site: &mut Site, loads: &[Load], errors: &load::Errors) {
 }
 
 /// Plays faults under load. The clients' buffers have so many `copies`, and their runs so many `retries`.
-fn under_load(
+fn under_load<T>(
     heartbeat_timeout: Duration,
     (copies, retries): (u32, u32),
-    play: fn(&mut Site, &[Load], &load::Errors),
-) -> Site {
+    play: fn(&mut Site, &[Load], &load::Errors) -> T,
+) -> (Site, T) {
     if let Ok(is_newcomer) = std::env::var(load::IS_NEWCOMER) {
         load::be_a_rank(is_newcomer == "true");
     }
     let mut site = Site::new(heartbeat_timeout);
     let (loads, errors): ([Load; 3], load::Errors) = Default::default();
     let client = || connect(SERVER).with_retries(retries);
-    std::thread::scope(|scope| {
+    let outcome = std::thread::scope(|scope| {
         let _endings = loads.each_ref().map(Ending);
         scope.spawn(|| load::train(&client().with_copies(copies), &loads[0], &errors));
         scope.spawn(|| load::run_programs(&client(), &loads[1], &errors));
         scope.spawn(|| load::be_hosted_ranks(&loads[2]));
-        play(&mut site, &loads, &errors);
+        play(&mut site, &loads, &errors)
     });
     let [steps, runs, sums] = loads.map(|load| load.rounds.into_inner());
     println!("checked: {steps} resident steps, {runs} runs and {sums} sums of hosted ranks");
-    site
+    (site, outcome)
 }
 
 #[test]
 fn chaos_brings_no_wrong_result_no_hang_and_no_growth() {
-    Network::isolate(&Script::new(|| under_load(HEARTBEAT_TIMEOUT, (2, 10), play).check_worker_closes_all()));
+    Network::isolate(&Script::new(|| {
+        let (site, earlier) = under_load(HEARTBEAT_TIMEOUT, (2, 10), play);
+        site.check_use_at_rest(earlier);
+    }));
 }
 
 #[test]
