@@ -222,6 +222,33 @@ def test_versions_leave_memory_and_come_back(tmp_path):
         assert ramp.resident()[0].shape == (10_000_000,)
 
 
+def ramp_of(mebibytes):
+    return f"HloModule m\nENTRY main {{ ROOT x = s32[{mebibytes << 18}] iota(), iota_dimension=0 }}"
+
+
+def test_an_idle_version_gives_way_to_a_run_that_waits_for_the_pool(tmp_path):
+    with pool_on(tmp_path, 1, memory="64MiB") as pool:
+        client = crossrep.Client(pool.url, wait_for_pool=True, timeout=120)
+        client.publish("idle", np.ones(24 << 17))
+        assert "Short of copies" not in pool.command("status")
+        assert client.load(ramp_of(48)).resident()[0].shape == (48 << 18,)
+
+
+def test_what_can_never_fit_beside_its_own_tensors_is_refused_at_once(tmp_path):
+    double = "HloModule m\nENTRY main { x = f64[3145728] parameter(0)\n ROOT y = f64[6291456] concatenate(x, x), dimensions={0} }"
+    with pool_on(tmp_path, 1, memory="64MiB") as pool:
+        client = crossrep.Client(pool.url, timeout=120)
+        with pytest.raises(crossrep.Error, match="a version needs room beside") as refusal:
+            client.publish("large", [np.ones(3), np.ones(40 << 17)])
+        assert not isinstance(refusal.value, crossrep.TimeoutError)
+        client.publish("x", np.ones(24 << 17))
+        program = client.load(double)
+        for run in [program, lambda x: client.start(program, x, output="y").wait()]:
+            with pytest.raises(crossrep.Error, match="would not fit") as refusal:
+                run(client.refer("x"))
+            assert not isinstance(refusal.value, crossrep.TimeoutError)
+
+
 def test_other_tools_read_a_version_and_write_a_checkpoint_for_one(tmp_path):
     tensors, checkpoint = (
         {"a.w": np.arange(6.0).reshape(2, 3), "b": np.ones(2, "f")},
@@ -271,6 +298,9 @@ def test_each_owner_has_names_of_its_own(tmp_path):
                 with pytest.raises(crossrep.Error, match="nothing is published"):
                     attempt(name)
         assert (bob.publish("policy", np.zeros(1)), alice.fetch("policy"), bob.fetch("policy")) == (1, 1, 0)
+        assert "alice: policy" in pool.command("ls", "policy", "--owner=alice")
+        pool.command("rm", "policy", "--owner=alice")
+        assert (alice.names(), bob.names()) == ({}, {"policy": 1})
     assert sorted(os.listdir(tmp_path / "store")) == [".lock", "alice", "bob"]
 
 
@@ -310,6 +340,29 @@ def test_a_second_coordinator_waits_for_the_folder(tmp_path):
             first.kill()
             wait_for(lambda: not second.status().get("store_problem"))
             assert crossrep.Client(second.url).publish("policy", np.zeros(1)) == 2
+
+
+def test_a_second_coordinator_takes_the_bucket_and_the_first_changes_nothing_more(bucket):
+    url = f"s3://weights/{uuid.uuid4().hex}"
+    with pool_on(url, 1, **bucket.variables) as first:
+        stale = crossrep.Client(first.url, timeout=120)
+        stale.publish("policy", np.ones(1))
+        versions = stale.subscribe("policy")
+        next(versions)
+        with pool_on(url, 1, **bucket.variables) as second:
+            assert crossrep.Client(second.url).publish("policy", np.zeros(1)) == 2
+            attempts = [
+                lambda: stale.publish("policy", np.full(1, 5.0)),
+                lambda: stale.delete("policy"),
+                lambda: next(versions),
+                lambda: stale.fetch("policy"),
+            ]
+            for attempt in attempts:
+                with pytest.raises(crossrep.Error, match="another coordinator has taken the store"):
+                    attempt()
+            assert first.status()["store_problem"]
+        first.restart_coordinator()
+        assert (stale.versions("policy"), stale.fetch("policy", 1), stale.fetch("policy")) == ([1, 2], 1, 0)
 
 
 def test_a_damaged_file_is_named_and_harms_no_other_version(tmp_path):

@@ -14,6 +14,7 @@ use super::security::CoordinatorArgs;
 use crate::cluster::client::{Argument, Publication, Version, files, tensor_file};
 use crate::cluster::services::name_service_client::NameServiceClient;
 use crate::error::{Error, Quoted, Result, error, require};
+use crate::security::Owner;
 use crate::tensor::Shape;
 use crate::wire::proto::v1;
 use crate::wire::tuning::MESSAGE_BYTES_MAX;
@@ -144,12 +145,15 @@ pub(super) struct ListArgs {
     /// Print crossrep.v1.ListVersionsResponse as JSON
     #[arg(long)]
     json: bool,
+    /// Act as this owner. Only the operator may
+    #[arg(long, value_name = "NAME")]
+    owner: Option<Owner>,
     #[command(flatten)]
     coordinator: CoordinatorArgs,
 }
 
-pub(super) fn list(ListArgs { name, json, coordinator }: ListArgs) -> Result<()> {
-    let server = coordinator.address()?;
+pub(super) fn list(ListArgs { name, json, owner, coordinator }: ListArgs) -> Result<()> {
+    let server = coordinator.address()?.acting_for(owner.unwrap_or(Owner::DEFAULT));
     let (name, number) = name.map_or((String::new(), None), |it| (it.name, it.number));
     let versions = super::block_on(async {
         let mut client =
@@ -212,12 +216,15 @@ pub(super) struct RemoveArgs {
     /// A name, with all its versions, or NAME:NUMBER for one of them
     #[arg(required = true, value_name = "NAME")]
     names: Vec<VersionName>,
+    /// Act as this owner. Only the operator may
+    #[arg(long, value_name = "NAME")]
+    owner: Option<Owner>,
     #[command(flatten)]
     coordinator: CoordinatorArgs,
 }
 
-pub(super) fn remove(RemoveArgs { names, coordinator }: RemoveArgs) -> Result<()> {
-    let client = coordinator.client()?;
+pub(super) fn remove(RemoveArgs { names, owner, coordinator }: RemoveArgs) -> Result<()> {
+    let client = coordinator.client_for(owner.unwrap_or(Owner::DEFAULT))?;
     // Every name is checked first, so that a mistake in one deletes nothing.
     names.iter().try_for_each(|it| client.version(&it.name, it.number).map(drop))?;
     names.iter().try_for_each(|it| client.delete(&it.name, it.number))

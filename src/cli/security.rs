@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::flags::switch;
 use crate::cluster::client::{Client, Cluster};
 use crate::error::Result;
-use crate::security::{AccessRules, Authorizer, Credentials, variables};
+use crate::security::{AccessRules, Authorizer, Credentials, Owner, variables};
 use crate::wire::address::{Address, Url};
 
 #[derive(clap::Args)]
@@ -76,7 +76,12 @@ impl CoordinatorArgs {
     }
 
     pub(super) fn client(self) -> Result<Client> {
-        Client::connect(Cluster::at(self.server).with_credentials(self.security.credentials()?))
+        self.client_for(Owner::DEFAULT)
+    }
+
+    /// A client with which the operator acts as an owner.
+    pub(super) fn client_for(self, owner: Owner) -> Result<Client> {
+        Client::connect(Cluster::at(self.server, owner).with_credentials(self.security.credentials()?))
     }
 }
 

@@ -14,8 +14,10 @@ use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::{ObjectStore, ObjectStoreExt, PutPayload, WriteMultipart};
+use parking_lot::Mutex;
 
 use crate::error::{Error, Quoted, Result, error, require};
+use crate::system::id::Id;
 
 /// How long one call to the store may take. None moves more than a few parts.
 const CALL_TIME_MAX: Duration = Duration::from_secs(60);
@@ -26,6 +28,9 @@ const PARTS_MAX: u64 = 10_000;
 const PARTS_AT_ONCE: usize = 2;
 /// What reading or writing one file holds in memory.
 pub(crate) const TRANSFER_BYTES: u64 = (PARTS_AT_ONCE as u64 + 1) * PART_BYTES;
+
+/// The file by which one coordinator has the store. Two would give one number to two versions, and remove each other's files.
+const LOCK_PATH: &str = ".lock";
 
 /// A file of the store.
 pub(crate) struct StoredFile {
@@ -40,6 +45,8 @@ pub(crate) struct Store {
     url: String,
     /// Set if it is a folder, which only the coordinator need see.
     folder: Option<PathBuf>,
+    /// Set once a coordinator has taken the bucket: the random text that it has written to [`LOCK_PATH`].
+    mark: Arc<Mutex<Option<String>>>,
 }
 
 impl Store {
@@ -47,20 +54,30 @@ impl Store {
     pub(crate) fn open(url: &str) -> Result<Self> {
         let (scheme, place) = url.split_once("://").unwrap_or(("file", url));
         if scheme != "file" {
-            return Ok(Self { objects: open_bucket(url, scheme, place)?, url: url.to_owned(), folder: None });
+            return Ok(Self {
+                objects: open_bucket(url, scheme, place)?,
+                url: url.to_owned(),
+                folder: None,
+                mark: Arc::default(),
+            });
         }
         require!(!place.is_empty(), "the store's folder has no name");
         let unusable =
             |cause: io::Error| error!(Io, "cannot use the folder {} as a store: {cause}", Quoted(place));
         std::fs::create_dir_all(place).and_then(|()| tempfile::tempfile_in(place)).map_err(unusable)?;
         let files = LocalFileSystem::new_with_prefix(place).map_err(failure)?.with_fsync(true);
-        Ok(Self { objects: Arc::new(files), url: url.to_owned(), folder: Some(place.into()) })
+        Ok(Self {
+            objects: Arc::new(files),
+            url: url.to_owned(),
+            folder: Some(place.into()),
+            mark: Arc::default(),
+        })
     }
 
-    /// Locks a folder until the file is dropped. Two coordinators would give one number to two versions.
+    /// Locks a folder until the file is dropped.
     pub(crate) fn lock_folder(&self) -> Result<Option<std::fs::File>> {
         let Some(folder) = &self.folder else { return Ok(None) };
-        let file = std::fs::File::create(folder.join(".lock"))
+        let file = std::fs::File::create(folder.join(LOCK_PATH))
             .map_err(|cause| error!(Io, "cannot lock the store: {cause}"))?;
         match file.try_lock() {
             Err(std::fs::TryLockError::WouldBlock) => {
@@ -69,6 +86,35 @@ impl Store {
             // Some network file systems have no locks.
             _ => Ok(Some(file)),
         }
+    }
+
+    /// Takes a bucket from any coordinator that has it. A bucket cannot tell whether that one lives, so the later one wins.
+    pub(crate) async fn take_bucket(&self) -> Result<()> {
+        if self.folder.is_none() {
+            let mark = Id::random().to_string();
+            limited(self.objects.put(&checked(LOCK_PATH)?, mark.clone().into())).await?;
+            *self.mark.lock() = Some(mark);
+        }
+        Ok(())
+    }
+
+    /// Fails with `FailedPrecondition` if this coordinator has taken the bucket, and another has since.
+    pub(crate) async fn check_bucket_is_own(&self) -> Result<()> {
+        let Some(own) = self.mark.lock().clone() else { return Ok(()) };
+        let location = checked(LOCK_PATH)?;
+        let is_own = async {
+            match self.objects.get_range(&location, 0..own.len() as u64).await {
+                Err(object_store::Error::NotFound { .. }) => Ok(true),
+                outcome => outcome.map(|mark| mark == own),
+            }
+        };
+        if limited(is_own).await? {
+            return Ok(());
+        }
+        Err(error!(
+            FailedPrecondition,
+            "another coordinator has taken the store; restart this one to take it back"
+        ))
     }
 
     /// The URL by which workers reach it, unless it is a folder.
@@ -81,8 +127,11 @@ impl Store {
         self.bucket_url().and_then(|url| url.split_once(':')).map_or("folder", |(scheme, _)| scheme)
     }
 
+    /// If this succeeds, every later coordinator finds the file: none had taken the bucket when the file was there.
     pub(crate) async fn put(&self, path: &str, bytes: impl Into<PutPayload>) -> Result<()> {
-        limited(self.objects.put(&checked(path)?, bytes.into())).await.map(drop)
+        self.check_bucket_is_own().await?;
+        limited(self.objects.put(&checked(path)?, bytes.into())).await?;
+        self.check_bucket_is_own().await
     }
 
     /// Writes a file of this many bytes from its pieces. A write that fails leaves nothing.
@@ -158,6 +207,7 @@ impl Store {
     /// A file that is not there is no error.
     pub(crate) async fn delete(&self, path: &str) -> Result<()> {
         let location = checked(path)?;
+        self.check_bucket_is_own().await?;
         let deleted = async {
             match self.objects.delete(&location).await {
                 Err(object_store::Error::NotFound { .. }) => Ok(()),

@@ -8,6 +8,7 @@ import dataclasses
 import json
 import random
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -40,7 +41,10 @@ def _load_torch_state(owner: Any, state: Any) -> None:
     if _is_module(owner):
         # It tells each layer that the state is of its own version.
         state._metadata = getattr(owner.state_dict(), "_metadata", None)
-    owner.load_state_dict(state)
+    with warnings.catch_warnings():
+        # It warns of the cast that is undone below.
+        warnings.filterwarnings("ignore", "Optimizer.load_state_dict currently casts", FutureWarning)
+        owner.load_state_dict(state)
     if torch and isinstance(owner, torch.optim.Optimizer):
         # PyTorch casts an optimizer's state to its parameter's type, which would round one that is kept wider.
         for group, saved in zip(owner.param_groups, state["param_groups"]):

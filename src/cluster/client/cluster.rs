@@ -1,7 +1,7 @@
 //! Where programs run.
 
 use crate::error::Result;
-use crate::security::Credentials;
+use crate::security::{Credentials, Owner};
 use crate::wire::address::Url;
 
 /// Where a [`Client`](super::Client) runs programs, and how it gets there.
@@ -12,19 +12,21 @@ pub struct Cluster {
     /// None for those of the environment.
     pub(super) credentials: Option<Credentials>,
     pub(super) relay_only: bool,
+    /// The owner for whom the operator calls. The default one stands for the caller's own.
+    pub(super) acts_for: Owner,
 }
 
 impl Cluster {
     #[cfg(feature = "cli")]
-    pub(crate) fn at(server: Url) -> Self {
-        Self { server: Some(server), ..Self::local() }
+    pub(crate) fn at(server: Url, acts_for: Owner) -> Self {
+        Self { server: Some(server), acts_for, ..Self::local() }
     }
 
     /// A cluster inside this process, with a thread for each running device. It starts when a client connects,
     /// listens on loopback, and stops when that client and its handles are gone. It serves only this process's user,
     /// unless the credentials are [`insecure`](Credentials::insecure).
     pub fn local() -> Self {
-        Self { server: None, credentials: None, relay_only: false }
+        Self { server: None, credentials: None, relay_only: false, acts_for: Owner::DEFAULT }
     }
 
     /// The cluster whose coordinator is at `https://HOST:PORT` or `http://HOST:PORT`. The port is 7420 by default.

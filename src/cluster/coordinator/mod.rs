@@ -135,6 +135,7 @@ impl Coordinator {
             calendar: (Instant::now(), UNIX_EPOCH.elapsed().unwrap_or_default()),
             budget: budget.clone(),
             caps,
+            has_store: store.is_some(),
             incarnation: CoordinatorId::random(),
             heartbeat_timeout: HeartbeatTimeout(heartbeat_timeout),
             warm_up,
@@ -302,7 +303,10 @@ async fn keep_names(Parts { catalog, background, .. }: &Parts, regroup_time: Dur
         None => catalog.read_pool(regroup_time).await,
     }
     catalog.declare(Ok(()));
-    catalog.keep_up().await
+    tokio::select! {
+        never = catalog.keep_up() => never,
+        never = catalog.watch_bucket() => never,
+    }
 }
 
 impl Drop for Coordinator {

@@ -207,6 +207,7 @@ impl Attachment {
             runs,
             memory_bytes: Some(state.ledger().capacity().bytes),
             idle_program_bytes: state.programs.idle_bytes(),
+            has_lacked_memory: std::mem::take(&mut state.has_lacked_memory),
         }
     }
 

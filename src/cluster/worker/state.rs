@@ -55,6 +55,8 @@ pub(crate) struct LocalState {
     pub(super) programs: LoadedPrograms,
     /// For the owners that have a cap, the most that their hosted ranks and queued sends may take.
     pub(super) allowances: BTreeMap<Owner, u64>,
+    /// Whether it has refused unplanned memory since the last heartbeat.
+    pub(super) has_lacked_memory: bool,
 }
 
 impl LocalState {
@@ -68,6 +70,7 @@ impl LocalState {
             kept_bytes: 0,
             programs: LoadedPrograms::default(),
             allowances: BTreeMap::new(),
+            has_lacked_memory: false,
         }
     }
 
@@ -296,11 +299,13 @@ impl LocalState {
     pub(crate) fn claim_unplanned(&mut self, owner: Owner, purpose: Unplanned, bytes: u64) -> Result<()> {
         let room = self.ledger.room_for(owner).bytes.saturating_sub(self.graph_bytes());
         if bytes > room {
+            self.has_lacked_memory = true;
             return Err(shortage(bytes, room));
         }
         if let Some(allowance) = self.allowances.get(&owner).filter(|_| purpose != Unplanned::Calls) {
             let left = allowance.saturating_sub(self.ledger.capped_unplanned(owner));
             if bytes > left {
+                self.has_lacked_memory = true;
                 let (bytes, left) = (ByteSize(bytes), ByteSize(left));
                 return Err(error!(
                     ResourceExhausted,

@@ -334,10 +334,12 @@ impl Background {
                 [0, count].contains(&result_names.len()),
                 "the program has {results}, but result_names has {names}"
             );
-            let updates = self.driver.start(Submission { id: run.id, ..submission })?;
+            // Room is made while the run's own versions are held. Freeing those would only have them loaded again.
+            let started = self.driver.start(Submission { id: run.id, ..submission });
+            let updates = started.map_err(|refusal| self.catalog.make_room(refusal))?;
             Ok(Submitted { updates, held })
         };
-        match attempt.await.map_err(|refusal| self.catalog.make_room(refusal)) {
+        match attempt.await {
             Ok(submitted) => {
                 let description = submitted.updates.borrow().clone();
                 // One that has finished already is shown so only once all is done.

@@ -175,9 +175,10 @@ impl Catalog {
         self.janitor.remove(vec![path]);
     }
 
-    /// Lets calls go on, or has them fail with the reason why the store cannot be read.
+    /// Lets calls go on, or has them fail with the reason why the store cannot be used.
     pub(super) fn declare(&self, outcome: Result<()>) {
         self.opening.send_replace(Some(outcome));
+        self.changed.send_replace(());
     }
 
     /// Waits until the versions that exist have been found.

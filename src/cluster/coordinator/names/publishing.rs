@@ -1,6 +1,6 @@
 //! Making a version. It exists from the moment that its manifest is written, which is last.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 use std::time::{Instant, UNIX_EPOCH};
 
@@ -12,7 +12,7 @@ use crate::cluster::model::buffer::ReplicationPolicy;
 use crate::cluster::model::id::{BufferId, VersionId};
 use crate::cluster::model::labels::{Labels, labels};
 use crate::cluster::services::limits::STOCK_MESSAGE_BYTES_MAX;
-use crate::error::{Quoted, Result, check_name, error, require};
+use crate::error::{Error, ErrorKind, Quoted, Result, check_name, error, require};
 use crate::security::{Caller, Owner};
 use crate::wire::proto::pool::v1 as pool;
 use crate::wire::proto::pool::v1::fill::{Source, Stored};
@@ -178,7 +178,16 @@ impl Catalog {
         };
         let wishes = Vec::from_iter(layouts.iter().zip(tensor_names.iter().zip(&origins).map(beside)));
         drop(previous);
-        let residence = Arc::new(self.reserve(name.owner, &wishes, &replication, Holder::Residence).await?);
+        let uploads = Arc::new(self.calls_behind(&origins));
+        let holder = Holder::NewVersion(Arc::clone(&uploads));
+        let has_buffers = origins.iter().any(|origin| matches!(origin, Origin::Buffer(_)));
+        let explain = |refusal: Error| match refusal.kind() {
+            ErrorKind::ResourceExhausted if has_buffers => refusal
+                .followed_by(format_args!("; a version needs room beside the buffers that it is made from")),
+            _ => refusal,
+        };
+        let residence =
+            Arc::new(self.reserve(name.owner, &wishes, &replication, holder).await.map_err(explain)?);
         let mut hashes = self.fill_from(&residence, &layouts, origins).await?.into_iter();
         let entry = |(name, layout): (String, &Layout)| {
             TensorEntry::new(name, layout, hashes.by_ref().take(layout.shard_count()).collect())
@@ -200,14 +209,14 @@ impl Catalog {
             for (tensor, buffer) in manifest.tensors.iter_mut().zip(&residence.buffers) {
                 tensor.buffer = buffer.to_string();
             }
-            return self.commit(&publication, manifest, &residence).await;
+            return self.commit(&publication, manifest, &residence, uploads).await;
         };
         let planned = files::plan(&self.pool, (name, id), &residence, &layouts, &mut manifest.tensors)?;
         if let Err(cause) = files::save(&self.pool, store, name.owner, &planned).await {
             self.janitor.remove(planned.into_iter().map(|file| file.path).collect());
             return Err(cause);
         }
-        self.commit(&publication, manifest, &residence).await
+        self.commit(&publication, manifest, &residence, uploads).await
     }
 
     /// Each tensor's name, its layout, and where its values are.
@@ -258,6 +267,13 @@ impl Catalog {
         Ok((Layout::of(&spec), Origin::Buffer(id)))
     }
 
+    /// The calls that those of the origins that are temporary buffers last for.
+    fn calls_behind(&self, origins: &[Origin]) -> BTreeSet<String> {
+        let buffers =
+            origins.iter().filter_map(|it| if let Origin::Buffer(id) = it { Some(*id) } else { None });
+        self.pool.driver.with(|state, _| buffers.filter_map(|id| state.temporary_for(id)).collect())
+    }
+
     /// Fills a new version's shards, and returns their hashes in order.
     async fn fill_from(
         &self,
@@ -297,6 +313,7 @@ impl Catalog {
         publication: &Publication,
         mut manifest: Manifest,
         residence: &Arc<Residence>,
+        uploads: Arc<BTreeSet<String>>,
     ) -> Result<Arc<Version>> {
         let name = &publication.name;
         let _turn = self.take_turn(name).await;
@@ -324,7 +341,7 @@ impl Catalog {
                 Some(store) => store.put(&version.manifest_path(), encoded).await?,
                 None => {
                     let replication = ReplicationPolicy::new(version.manifest.copies, Default::default())?;
-                    self.pool.add_manifest(residence, &encoded, replication).await?;
+                    self.pool.add_manifest(residence, &encoded, replication, uploads).await?;
                 }
             }
             Ok(None)

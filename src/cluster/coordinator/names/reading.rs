@@ -47,9 +47,9 @@ impl Catalog {
         replication: &ReplicationPolicy,
         holder: Holder,
     ) -> Result<Residence> {
-        match self.pool.reserve(owner, wishes, replication, holder).await {
+        match self.pool.reserve(owner, wishes, replication, &holder).await {
             Err(refusal) if self.can_make_room(&refusal) => {
-                self.pool.reserve(owner, wishes, replication, holder).await
+                self.pool.reserve(owner, wishes, replication, &holder).await
             }
             outcome => outcome,
         }
@@ -144,9 +144,9 @@ impl Catalog {
         name: &Name,
         after: Option<VersionId>,
     ) -> Result<(v1::Version, Reading)> {
-        self.until_open().await?;
         let mut changed = self.changed.subscribe();
         let version = loop {
+            self.until_open().await?;
             match self.find_now(name, 0) {
                 Ok(latest) if Some(latest.id) != after => break latest,
                 _ => {}

@@ -1,6 +1,6 @@
 //! A *residence* is one stay of some tensors in the workers' memory: a buffer for each, which ends with it.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -95,9 +95,10 @@ impl Residence {
 pub(super) type Wish<'a> = (&'a Layout, Option<BufferId>);
 
 /// Who has the buffers that are reserved.
-#[derive(Clone, Copy)]
 pub(super) enum Holder {
     Residence,
+    /// The residence of a new version, for which the temporary buffers of these calls wait.
+    NewVersion(Arc<BTreeSet<String>>),
     /// A client, for this long after their last use.
     Client(Duration),
 }
@@ -131,19 +132,22 @@ impl Pool {
         owner: Owner,
         wishes: &[Wish<'_>],
         replication: &ReplicationPolicy,
-        holder: Holder,
+        holder: &Holder,
     ) -> Result<Residence> {
         let residence =
             self.residence(ResidenceId::random(), owner, wishes.iter().map(|_| BufferId::random()).collect());
-        let (ttl, part) = match holder {
-            Holder::Residence => (TTL, Some(ResidencePart { id: residence.id, is_manifest: false })),
-            Holder::Client(ttl) => (ttl, None),
+        let part = Some(ResidencePart { id: residence.id, is_manifest: false });
+        let (ttl, part, awaited_by) = match holder {
+            Holder::Residence => (TTL, part, Arc::default()),
+            Holder::NewVersion(calls) => (TTL, part, Arc::clone(calls)),
+            Holder::Client(ttl) => (*ttl, None, Arc::default()),
         };
         let mut creations = Vec::new();
         for (&id, &(layout, beside)) in residence.buffers.iter().zip(wishes) {
             let spec = BufferSpec::new(id, layout.sharded.clone(), layout.device_count, ttl)?;
             let spec = BufferSpec { replication: replication.clone(), residence: part, ..spec };
-            creations.push(self.create(owner, spec, beside).await?);
+            let wishes = BufferWishes { beside, awaited_by: Arc::clone(&awaited_by), ..Default::default() };
+            creations.push(self.create(owner, spec, wishes).await?);
         }
         for creation in creations {
             creation.await?;
@@ -157,13 +161,16 @@ impl Pool {
         residence: &Residence,
         manifest: &[u8],
         replication: ReplicationPolicy,
+        awaited_by: Arc<BTreeSet<String>>,
     ) -> Result<()> {
         let tensor = Tensor::new(&[manifest.len()], manifest)?;
         let (buffer, part) = (BufferId::random(), ResidencePart { id: residence.id, is_manifest: true });
         *residence.manifest.lock() = Some(buffer);
         let spec = BufferSpec::new(buffer, tensor.shape().clone().into(), 0, TTL)?;
         let spec = BufferSpec { replication, residence: Some(part), ..spec };
-        self.create(residence.owner, spec, residence.buffers.first().copied()).await?.await?;
+        let wishes =
+            BufferWishes { beside: residence.buffers.first().copied(), awaited_by, ..Default::default() };
+        self.create(residence.owner, spec, wishes).await?.await?;
         let fill = Fill { buffer, shard: 0, source: Some(Source::Tensor((&tensor).into())) };
         self.fill(vec![fill], pool::FillShardsRequest { awaits_copies: true, ..Default::default() })
             .await
@@ -175,13 +182,14 @@ impl Pool {
         &self,
         owner: Owner,
         spec: BufferSpec,
-        beside: Option<BufferId>,
+        wishes: BufferWishes,
     ) -> Result<impl Future<Output = Result<()>> + use<>> {
         let caller = Caller::client(owner);
         let create = || {
-            let beside =
-                beside.filter(|&id| self.driver.with(|state, _| state.buffer_spec(caller, id).is_ok()));
-            self.driver.create_buffer(caller, spec.clone(), BufferWishes { beside, ..Default::default() })
+            let beside = wishes
+                .beside
+                .filter(|&id| self.driver.with(|state, _| state.buffer_spec(caller, id).is_ok()));
+            self.driver.create_buffer(caller, spec.clone(), BufferWishes { beside, ..wishes.clone() })
         };
         let created = self.driver.retry_while_workers_arrive(&[ErrorKind::ResourceExhausted], create).await?;
         Ok(async { created.await.map_err(|_| error!(Unavailable, "the coordinator is stopping"))?.map(drop) })

@@ -20,6 +20,7 @@ use crate::error::{Error, ErrorKind, Quoted, Result, require};
 use crate::security::Owner;
 
 const ROUND_INTERVAL: Duration = Duration::from_millis(500);
+const BUCKET_WATCH_INTERVAL: Duration = Duration::from_secs(5);
 const WORKER_POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// How long buffers that belong to no known version are kept, since the worker that has their manifest may still come.
 const ORPHAN_TIME: Duration = Duration::from_secs(120);
@@ -30,6 +31,7 @@ impl Catalog {
     pub(in crate::cluster::coordinator) async fn read_store(&self, store: &Store) -> Result<Vec<Owner>> {
         drop(self.folder_lock.lock().take());
         *self.folder_lock.lock() = store.lock_folder()?;
+        store.take_bucket().await?;
         let owners =
             Vec::from_iter(store.list("").await?.1.iter().filter_map(|folder| folder.parse::<Owner>().ok()));
         let mut found = BTreeMap::<Name, Vec<StoredFile>>::new();
@@ -122,10 +124,24 @@ impl Catalog {
         let mut orphans = HashMap::new();
         loop {
             self.adopt_strays(&mut orphans).await;
-            // A drain would wait for another worker to take what can as well be dropped.
-            self.evict(self.pool.driver.with(|state, _| state.is_any_worker_draining()));
+            self.evict(self.pool.driver.with(|state, _| state.take_want_of_memory()));
             tokio::time::sleep(ROUND_INTERVAL).await;
         }
+    }
+
+    /// Once another coordinator has taken the bucket, has all calls fail. What this one knows of names is stale by then.
+    pub(in crate::cluster::coordinator) async fn watch_bucket(&self) -> Infallible {
+        while let Some(store) = self.store.as_ref().filter(|store| store.bucket_url().is_some()) {
+            tokio::time::sleep(BUCKET_WATCH_INTERVAL).await;
+            if let Err(loss) = store.check_bucket_is_own().await
+                && loss.kind() == ErrorKind::FailedPrecondition
+            {
+                tracing::error!("{loss}");
+                self.declare(Err(loss));
+                break;
+            }
+        }
+        std::future::pending().await
     }
 
     /// If work was refused for lack of memory, frees all that can be spared. Returns whether there was any.

@@ -43,7 +43,7 @@ impl BufferService for Services {
         let beside = (!beside.is_empty()).then(|| beside.parse()).transpose()?;
         self.driver.await_buffers(caller, beside.as_slice()).await;
         let leased = leased_devices.map(|it| LeasedDevices::new(&it, spec.shard_count())).transpose()?;
-        let wishes = BufferWishes { beside, leased, temporary_for };
+        let wishes = BufferWishes { beside, leased, temporary_for, ..Default::default() };
         let attempt = || self.driver.create_buffer(caller, spec.clone(), wishes.clone());
         let create = || {
             attempt().or_else(

@@ -32,7 +32,11 @@ impl NameService for Services {
             (true, false) => Contents::Checkpoint(checkpoint),
             (false, false) => return Err(error!(InvalidArgument, "set either tensors or checkpoint").into()),
         };
-        let version = self.catalog.publish(publication, contents).await?;
+        let version = self
+            .catalog
+            .publish(publication, contents)
+            .await
+            .map_err(|refusal| self.catalog.make_room(refusal))?;
         Ok(Response::new(v1::PublishResponse { version: Some(version.summary()) }))
     }
 

@@ -2,6 +2,7 @@
 
 use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Instant;
 
 use super::buffer::BufferRecord;
@@ -29,6 +30,8 @@ pub(crate) struct BufferWishes {
     pub(crate) leased: Option<LeasedDevices>,
     /// If it is temporary, the client's call that it lasts for.
     pub(crate) temporary_for: Option<String>,
+    /// The calls whose temporary buffers wait for this one. Their room is no reason to try again later.
+    pub(crate) awaited_by: Arc<BTreeSet<String>>,
 }
 
 /// All buffers, with indexes to them.
@@ -81,12 +84,12 @@ impl BufferTable {
     pub(super) fn room_when_quiet(
         &self,
         owner: Owner,
-        purposes: &[&String],
+        purposes: &BTreeSet<&String>,
     ) -> impl Fn(&Ledger) -> Resources {
         let will_be_gone = move |claim: &Claim| {
             let Claimant::Buffer(id) = claim.claimant else { return false };
             let purpose = self.by_id.get(&id).and_then(|buffer| buffer.temporary_for.as_ref());
-            purpose.is_some_and(|purpose| claim.owner != owner || !purposes.contains(&purpose))
+            purpose.is_some_and(|purpose| claim.owner != owner || !purposes.contains(purpose))
         };
         move |ledger| ledger.room_when_idle_without(owner, ledger.claims().filter(will_be_gone))
     }
@@ -138,7 +141,7 @@ impl PoolState {
         now: Instant,
         caller: Caller,
         spec: BufferSpec,
-        BufferWishes { beside, leased, temporary_for }: BufferWishes,
+        BufferWishes { beside, leased, temporary_for, awaited_by }: BufferWishes,
     ) -> Result<()> {
         let owner = caller.owner;
         leased.iter().try_for_each(|leased| self.settle_devices(owner, leased))?;
@@ -162,7 +165,7 @@ impl PoolState {
         let room = |ledger: &Ledger| ledger.room_for(owner);
         let shares = placement::place_shards(&self.workers, &spec, wanted, room).map_err(|refusal| {
             // The client may try again if only runs and the temporary buffers of others are in the way.
-            let purposes = Vec::from_iter(&temporary_for);
+            let purposes = BTreeSet::from_iter(temporary_for.iter().chain(&*awaited_by));
             let later_room = self.buffers.room_when_quiet(owner, &purposes);
             shortage(refusal, placement::place_shards(&self.workers, &spec, wanted, later_room).is_ok())
         })?;

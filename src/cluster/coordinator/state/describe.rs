@@ -296,8 +296,12 @@ impl PoolState {
         waiting.map(|run| now - run.queued).max().unwrap_or_default()
     }
 
+    /// With a store, a version's buffers are left out, since their loss loses nothing.
     pub(crate) fn buffers_short_of_copies(&self, caller: Caller) -> usize {
-        self.buffers.short.iter().filter(|id| caller.sees(self.buffers.by_id[id].spec.owner)).count()
+        let specs = self.buffers.short.iter().map(|id| &self.buffers.by_id[id].spec);
+        specs
+            .filter(|spec| caller.sees(spec.owner) && !(self.settings.has_store && spec.residence.is_some()))
+            .count()
     }
 
     /// Active runs, oldest first, and then the latest that finished.

@@ -42,7 +42,9 @@ impl PoolState {
                 runs,
                 memory_bytes,
                 idle_program_bytes,
+                has_lacked_memory,
             })) => {
+                self.has_worker_lacked_memory |= has_lacked_memory;
                 runs.into_iter().try_for_each(|waits| self.handle_run_waits(now, worker, waits))?;
                 self.workers
                     .entry(worker)

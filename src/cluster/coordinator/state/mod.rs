@@ -120,6 +120,8 @@ pub(super) struct PoolSettings {
     pub(super) calendar: (Instant, Duration),
     pub(super) budget: Budget,
     pub(super) caps: Caps,
+    /// Whether versions are in a store too.
+    pub(super) has_store: bool,
 }
 
 /// The handles of the buffers and programs that were released last. A worker of an earlier coordinator may
@@ -157,6 +159,8 @@ pub(super) struct PoolState {
     draining: BTreeSet<WorkerId>,
     /// Whether the workers that stay have less room than those hold.
     is_room_short: bool,
+    /// Whether a worker has refused a call for lack of memory, and the catalog of names has yet to hear of it.
+    has_worker_lacked_memory: bool,
     /// Set while workers are being replaced by those of another link version.
     upgrade: Option<upgrade::Upgrade>,
     /// The owners that have a token.
@@ -183,6 +187,7 @@ impl PoolState {
             workers: BTreeMap::new(),
             draining: BTreeSet::new(),
             is_room_short: false,
+            has_worker_lacked_memory: false,
             upgrade: None,
             failures: Default::default(),
             released: Default::default(),

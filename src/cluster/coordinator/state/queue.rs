@@ -233,7 +233,7 @@ impl PoolState {
         let shortfall = demand.shortfall(&self.workers, demand.room_when_idle());
         // If temporary buffers are in the way, the client is told to try again. In the queue the run could wait for
         // ever, since the runs that those buffers are for may be behind it.
-        let purposes: Vec<_> = demand.buffers.iter().filter_map(|it| it.temporary_for.as_ref()).collect();
+        let purposes = demand.buffers.iter().filter_map(|it| it.temporary_for.as_ref()).collect();
         if demand.place(&self.workers, self.buffers.room_when_quiet(demand.owner, &purposes)).is_some() {
             let error = error!(
                 ResourceExhausted,

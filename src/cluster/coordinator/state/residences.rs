@@ -1,8 +1,11 @@
 //! What the catalog of names needs to know of the buffers that hold versions, and of the pool.
 
 use super::PoolState;
+use super::placement::Demand;
+use super::runs::ActiveRun;
 use crate::cluster::model::buffer::BufferSpec;
 use crate::cluster::model::id::{BufferId, ResidenceId};
+use crate::cluster::model::ledger::{Claim, Claimant, Ledger};
 use crate::error::{Result, error};
 use crate::security::Caller;
 use crate::system::id::Id;
@@ -11,6 +14,11 @@ use crate::wire::proto::pool::v1 as pool;
 impl PoolState {
     pub(crate) fn buffer_spec(&self, caller: Caller, id: BufferId) -> Result<BufferSpec> {
         Ok(self.buffers.get(caller, id)?.spec.clone())
+    }
+
+    /// If a buffer is temporary, the client's call that it lasts for.
+    pub(crate) fn temporary_for(&self, id: BufferId) -> Option<String> {
+        self.buffers.by_id.get(&id)?.temporary_for.clone()
     }
 
     /// Whether a buffer belongs to a version.
@@ -41,8 +49,29 @@ impl PoolState {
         from_it.take_while(move |it| it.0 == residence).map(|(_, id)| &self.buffers.by_id[id].spec)
     }
 
-    pub(crate) fn is_any_worker_draining(&self) -> bool {
-        !self.draining.is_empty()
+    /// Whether something lacks memory that idle versions may have, and gets no refusal from the coordinator: a drain, a
+    /// parked run, or since the last time that this was asked, a call on a worker.
+    pub(crate) fn take_want_of_memory(&mut self) -> bool {
+        std::mem::take(&mut self.has_worker_lacked_memory)
+            || !self.draining.is_empty()
+            || !self.buffers.of_residences.is_empty()
+                && self.runs.active.values().any(|run| self.is_parked_by_versions(run))
+    }
+
+    /// Whether a run is parked, and would fit but for the versions that no run reads.
+    fn is_parked_by_versions(&self, run: &ActiveRun) -> bool {
+        let is_of_idle_version = |claim: &Claim| {
+            let Claimant::Buffer(id) = claim.claimant else { return false };
+            self.buffers.by_id.get(&id).is_some_and(|it| it.spec.residence.is_some() && it.readers == 0)
+        };
+        let room = |ledger: &Ledger| {
+            ledger.room_when_idle_without(run.owner(), ledger.claims().filter(is_of_idle_version))
+        };
+        let fits = |demand: Demand| {
+            demand.place(&self.workers, demand.room_when_idle()).is_none()
+                && demand.place(&self.workers, room).is_some()
+        };
+        run.is_parked && self.demand(run).is_ok_and(fits)
     }
 
     /// Whether the workers of an earlier coordinator have had their time to say what they hold.

@@ -107,6 +107,7 @@ impl TestPool {
                 calendar: (now, NEVER),
                 budget: Budget::of_coordinator(1 << 40),
                 caps: Default::default(),
+                has_store: false,
             },
         );
         let mut pool =
