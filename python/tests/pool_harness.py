@@ -23,6 +23,12 @@ class Pool(contextlib.ExitStack):
             self.__exit__(*sys.exc_info())
             raise
 
+    def __exit__(self, *outcome):
+        # A worker that is asked to stop would wait for another to take its shards.
+        for worker in self.workers:
+            worker.child.kill()
+        return super().__exit__(*outcome)
+
     def serve(self):
         command = [*self._serve, f"--listen={self.url.removeprefix('http://')}"]
         self.coordinator = self.enter_context(Process(command, **self.variables))
