@@ -8,7 +8,8 @@ from harness import CROSSREP, ROOT, output_of
 
 
 def test_the_readmes_example_runs_under_launch():
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    readme = (ROOT / "README.md").read_text()
+    example = re.search(r"```python\n(import crossrep\n.*?)```", readme, re.DOTALL)[1]
     lines = output_of([CROSSREP, "launch", "-n4", "--", sys.executable, "-c", example]).splitlines()
     assert sorted(lines) == [f"[{rank}] [6. 4.]" for rank in range(4)]
 
