@@ -163,6 +163,14 @@ def test_a_frozen_subscriber_holds_up_nobody_and_memory_stays_bounded():
         wait_for(lambda: not any(pool.buffer_bytes().values()))
 
 
+def test_a_version_with_no_room_beside_its_own_upload_is_refused():
+    with (
+        Pool(1, memory="64MiB", flags=["--warm-up=1s"]) as pool,
+        pytest.raises(crossrep.Error, match="^cannot publish.*a version needs room beside"),
+    ):
+        crossrep.Client(pool.url, timeout=120).publish("large", [np.ones(3), np.ones(40 << 17)])
+
+
 def test_a_version_outlives_a_worker_and_the_coordinator():
     with Pool(3, heartbeat_timeout="2s") as pool:
         client, tree = crossrep.Client(pool.url), [np.arange(1 << 18) + number for number in range(6)]

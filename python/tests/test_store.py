@@ -234,19 +234,50 @@ def test_an_idle_version_gives_way_to_a_run_that_waits_for_the_pool(tmp_path):
         assert client.load(ramp_of(48)).resident()[0].shape == (48 << 18,)
 
 
-def test_what_can_never_fit_beside_its_own_tensors_is_refused_at_once(tmp_path):
-    double = "HloModule m\nENTRY main { x = f64[3145728] parameter(0)\n ROOT y = f64[6291456] concatenate(x, x), dimensions={0} }"
-    with pool_on(tmp_path, 1, memory="64MiB") as pool:
-        client = crossrep.Client(pool.url, timeout=120)
-        with pytest.raises(crossrep.Error, match="a version needs room beside") as refusal:
-            client.publish("large", [np.ones(3), np.ones(40 << 17)])
-        assert not isinstance(refusal.value, crossrep.TimeoutError)
-        client.publish("x", np.ones(24 << 17))
-        program = client.load(double)
-        for run in [program, lambda x: client.start(program, x, output="y").wait()]:
-            with pytest.raises(crossrep.Error, match="would not fit") as refusal:
-                run(client.refer("x"))
+def joining(*mebibytes):
+    """A program that joins arrays of f64 of these sizes."""
+    names = ", ".join(f"p{place}" for place in range(len(mebibytes)))
+    lines = [f"p{place} = f64[{size << 17}] parameter({place})" for place, size in enumerate(mebibytes)]
+    lines.append(f"ROOT all = f64[{sum(mebibytes) << 17}] concatenate({names}), dimensions={{0}}")
+    return "HloModule m\nENTRY main {\n" + "\n".join(lines) + "}"
+
+
+def negating(mebibytes):
+    shape = f"f64[{mebibytes << 17}]"
+    return f"HloModule m\nENTRY main {{ x = {shape} parameter(0)\n ROOT y = {shape} negate(x) }}"
+
+
+def test_a_run_that_can_never_fit_beside_its_own_tensors_is_refused(tmp_path):
+    with pool_on(tmp_path, 1, "--warm-up=1s", memory="64MiB") as pool:
+        client, array = crossrep.Client(pool.url, timeout=120), np.ones(24 << 17)
+        for name in "ab":
+            client.publish(name, array)
+        a, b, program = client.refer("a"), client.refer("b"), client.load(joining(24, 24))
+        for attempt in [
+            lambda: program(a, a),
+            lambda: client.start(program, a, a, output="c").wait(),
+            lambda: client.start(program, array, a, output="c").wait(),
+            lambda: client.load(joining(24, 24, 24))(a, b, array),
+        ]:
+            with pytest.raises(crossrep.Error, match="MiB available") as refusal:
+                attempt()
             assert not isinstance(refusal.value, crossrep.TimeoutError)
+
+
+def test_what_fits_alone_takes_turns_and_needs_no_second_room_to_be_published(tmp_path):
+    with pool_on(tmp_path, 1, "--warm-up=1s", memory="64MiB") as pool:
+        client, program = crossrep.Client(pool.url, timeout=120), negating(24)
+        large = {"small": np.arange(3), "large": np.arange(40 << 17)}
+        client.publish("large", large)
+        assert_equal(client.fetch("large"), large)
+        for number in range(3):
+            client.publish(f"in {number}", np.full(24 << 17, float(number)))
+        arguments = [*(client.refer(f"in {number}") for number in range(3)), np.full(24 << 17, 3.0)]
+        runs = [client.start(client.load(program), it, output=f"out {n}") for n, it in enumerate(arguments)]
+        assert [run.wait() for run in runs] == [1] * 4
+        with concurrent.futures.ThreadPoolExecutor(4) as threads:
+            results = threads.map(client.fetch, [f"out {number}" for number in range(4)])
+            assert all((result[0] == -number).all() for number, result in enumerate(results))
 
 
 def test_other_tools_read_a_version_and_write_a_checkpoint_for_one(tmp_path):
@@ -299,6 +330,7 @@ def test_each_owner_has_names_of_its_own(tmp_path):
                     attempt(name)
         assert (bob.publish("policy", np.zeros(1)), alice.fetch("policy"), bob.fetch("policy")) == (1, 1, 0)
         assert "alice: policy" in pool.command("ls", "policy", "--owner=alice")
+        assert "No names" in pool.command("ls", "--owner=default")
         pool.command("rm", "policy", "--owner=alice")
         assert (alice.names(), bob.names()) == ({}, {"policy": 1})
     assert sorted(os.listdir(tmp_path / "store")) == [".lock", "alice", "bob"]
@@ -349,9 +381,12 @@ def test_a_second_coordinator_takes_the_bucket_and_the_first_changes_nothing_mor
         stale.publish("policy", np.ones(1))
         versions = stale.subscribe("policy")
         next(versions)
+        endless = stale.start(stale.load(SLOW), np.int64(1 << 62), np.arange(1e6), output="never")
         with pool_on(url, 1, **bucket.variables) as second:
             assert crossrep.Client(second.url).publish("policy", np.zeros(1)) == 2
+            endless.cancel()
             attempts = [
+                endless.wait,
                 lambda: stale.publish("policy", np.full(1, 5.0)),
                 lambda: stale.delete("policy"),
                 lambda: next(versions),
@@ -375,6 +410,21 @@ def test_a_damaged_file_is_named_and_harms_no_other_version(tmp_path):
         with pytest.raises(crossrep.Error, match=f"damaged in the file {file.name}"):
             crossrep.Client(pool.url).fetch("policy", 1)
         assert crossrep.Client(pool.url).fetch("policy")[0] == 2
+
+
+def test_a_manifest_whose_files_are_gone_is_no_version_and_displaces_none(tmp_path):
+    with pool_on(tmp_path, 1) as pool:
+        crossrep.Client(pool.url).publish("policy", np.full(9, 1.0))
+        kept = set(tmp_path.rglob("*.safetensors"))
+        crossrep.Client(pool.url).publish("policy", np.full(9, 2.0))
+    (late,) = tmp_path.rglob("00000002-*.json")
+    late.write_text(json.dumps(json.loads(late.read_text()) | {"keep": 1}))
+    for file in set(tmp_path.rglob("*.safetensors")) - kept:
+        file.unlink()
+    with pool_on(tmp_path, 1) as pool:
+        client = crossrep.Client(pool.url)
+        assert (client.versions("policy"), client.fetch("policy")[0]) == ([1], 1)
+        assert client.publish("policy", 0) == 3
 
 
 def test_the_store_of_format_1_opens(tmp_path):

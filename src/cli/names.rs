@@ -153,7 +153,7 @@ pub(super) struct ListArgs {
 }
 
 pub(super) fn list(ListArgs { name, json, owner, coordinator }: ListArgs) -> Result<()> {
-    let server = coordinator.address()?.acting_for(owner.unwrap_or(Owner::DEFAULT));
+    let server = coordinator.address()?.naming_owner(owner);
     let (name, number) = name.map_or((String::new(), None), |it| (it.name, it.number));
     let versions = super::block_on(async {
         let mut client =
@@ -224,7 +224,7 @@ pub(super) struct RemoveArgs {
 }
 
 pub(super) fn remove(RemoveArgs { names, owner, coordinator }: RemoveArgs) -> Result<()> {
-    let client = coordinator.client_for(owner.unwrap_or(Owner::DEFAULT))?;
+    let client = coordinator.client_for(owner)?;
     // Every name is checked first, so that a mistake in one deletes nothing.
     names.iter().try_for_each(|it| client.version(&it.name, it.number).map(drop))?;
     names.iter().try_for_each(|it| client.delete(&it.name, it.number))

@@ -76,11 +76,11 @@ impl CoordinatorArgs {
     }
 
     pub(super) fn client(self) -> Result<Client> {
-        self.client_for(Owner::DEFAULT)
+        self.client_for(None)
     }
 
     /// A client with which the operator acts as an owner.
-    pub(super) fn client_for(self, owner: Owner) -> Result<Client> {
+    pub(super) fn client_for(self, owner: Option<Owner>) -> Result<Client> {
         Client::connect(Cluster::at(self.server, owner).with_credentials(self.security.credentials()?))
     }
 }

@@ -6,7 +6,7 @@ use std::io;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -14,7 +14,6 @@ use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::{ObjectStore, ObjectStoreExt, PutPayload, WriteMultipart};
-use parking_lot::Mutex;
 
 use crate::error::{Error, Quoted, Result, error, require};
 use crate::system::id::Id;
@@ -46,7 +45,7 @@ pub(crate) struct Store {
     /// Set if it is a folder, which only the coordinator need see.
     folder: Option<PathBuf>,
     /// Set once a coordinator has taken the bucket: the random text that it has written to [`LOCK_PATH`].
-    mark: Arc<Mutex<Option<String>>>,
+    mark: Arc<OnceLock<String>>,
 }
 
 impl Store {
@@ -91,21 +90,23 @@ impl Store {
     /// Takes a bucket from any coordinator that has it. A bucket cannot tell whether that one lives, so the later one wins.
     pub(crate) async fn take_bucket(&self) -> Result<()> {
         if self.folder.is_none() {
-            let mark = Id::random().to_string();
-            limited(self.objects.put(&checked(LOCK_PATH)?, mark.clone().into())).await?;
-            *self.mark.lock() = Some(mark);
+            // A write that was given up may still arrive, so every try has the same mark.
+            let mark = self.mark.get_or_init(|| Id::random().to_string()).clone();
+            limited(self.objects.put(&checked(LOCK_PATH)?, mark.into())).await?;
         }
         Ok(())
     }
 
     /// Fails with `FailedPrecondition` if this coordinator has taken the bucket, and another has since.
     pub(crate) async fn check_bucket_is_own(&self) -> Result<()> {
-        let Some(own) = self.mark.lock().clone() else { return Ok(()) };
+        let Some(own) = self.mark.get() else { return Ok(()) };
         let location = checked(LOCK_PATH)?;
         let is_own = async {
             match self.objects.get_range(&location, 0..own.len() as u64).await {
-                Err(object_store::Error::NotFound { .. }) => Ok(true),
-                outcome => outcome.map(|mark| mark == own),
+                Err(object_store::Error::NotFound { .. }) => {
+                    self.objects.put(&location, own.clone().into()).await.map(|_| true)
+                }
+                outcome => outcome.map(|mark| mark == *own),
             }
         };
         if limited(is_own).await? {

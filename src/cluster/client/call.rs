@@ -66,7 +66,7 @@ impl ClusterConnection {
     pub(super) async fn open(cluster: Cluster) -> Result<Self> {
         let credentials = Credentials::or_from_env(cluster.credentials)?;
         let (server, local) = match cluster.server {
-            Some(url) => (url.with(&credentials, false)?.acting_for(cluster.acts_for), None),
+            Some(url) => (url.with(&credentials, false)?.naming_owner(cluster.acts_for), None),
             None => {
                 let authorizer = Authorizer::without_credentials(credentials.is_insecure);
                 // A slot costs nothing until a device runs in it, so every program fits.

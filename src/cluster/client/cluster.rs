@@ -12,13 +12,13 @@ pub struct Cluster {
     /// None for those of the environment.
     pub(super) credentials: Option<Credentials>,
     pub(super) relay_only: bool,
-    /// The owner for whom the operator calls. The default one stands for the caller's own.
-    pub(super) acts_for: Owner,
+    /// The owner for whom the operator calls.
+    pub(super) acts_for: Option<Owner>,
 }
 
 impl Cluster {
     #[cfg(feature = "cli")]
-    pub(crate) fn at(server: Url, acts_for: Owner) -> Self {
+    pub(crate) fn at(server: Url, acts_for: Option<Owner>) -> Self {
         Self { server: Some(server), acts_for, ..Self::local() }
     }
 
@@ -26,7 +26,7 @@ impl Cluster {
     /// listens on loopback, and stops when that client and its handles are gone. It serves only this process's user,
     /// unless the credentials are [`insecure`](Credentials::insecure).
     pub fn local() -> Self {
-        Self { server: None, credentials: None, relay_only: false, acts_for: Owner::DEFAULT }
+        Self { server: None, credentials: None, relay_only: false, acts_for: None }
     }
 
     /// The cluster whose coordinator is at `https://HOST:PORT` or `http://HOST:PORT`. The port is 7420 by default.

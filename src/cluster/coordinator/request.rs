@@ -238,6 +238,8 @@ impl Submitter<'_> {
         let submission = Submission {
             id: RunId::random(),
             caller,
+            residences: held.residences(),
+            is_published: false,
             priority: request.priority,
             _memory: memory,
             stall_timeout,

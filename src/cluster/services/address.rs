@@ -18,9 +18,13 @@ impl Address {
 
     /// The same server, called on behalf of an owner. The default owner needs no naming, since it is the operator's own.
     pub(crate) fn acting_for(&self, owner: Owner) -> Self {
-        let mut address = self.clone();
-        address.client_credentials.acts_for = (owner != Owner::DEFAULT).then(|| owner.name());
-        address
+        self.clone().naming_owner(Some(owner).filter(|&owner| owner != Owner::DEFAULT))
+    }
+
+    /// The same server, with calls that name an owner. It serves those only for the operator.
+    pub(crate) fn naming_owner(mut self, owner: Option<Owner>) -> Self {
+        self.client_credentials.acts_for = owner.map(Owner::name);
+        self
     }
 }
 

@@ -73,6 +73,10 @@ fn workers_ranks_and_large_tensors_go_through_nginx_and_outlast_a_missing_route(
     for length in [100_000, 40_000, 40_000, 40_000, 1 << 20] {
         Model::new(2, length, 1).check_run(&client).unwrap();
     }
+    let small = crossrep::Tensor::new(&[5000], &[1.0f32; 5000]).unwrap();
+    let many = (0..100).map(|number| (number.to_string(), small.clone().into()));
+    let published = nginx.client().publish(&crossrep::client::Publication::new("many"), many);
+    assert_eq!(published.unwrap().number, 1);
     let mut training = Training::new(&client, Model::new(2, 1 << 19, 1)).unwrap();
     std::thread::scope(|scope| {
         for _ in 0..2 {

@@ -52,11 +52,13 @@ pub(super) struct Background {
     offload: Arc<Offload>,
     catalog: Arc<Catalog>,
     runs: Mutex<BTreeMap<RunId, Arc<BackgroundRun>>>,
+    /// Held while a run that has had to wait loads its versions and is submitted.
+    waiting_turn: tokio::sync::Mutex<()>,
 }
 
 impl Background {
     pub(super) fn new(driver: Arc<PoolDriver>, offload: Arc<Offload>, catalog: Arc<Catalog>) -> Self {
-        Self { driver, offload, catalog, runs: Mutex::default() }
+        Self { driver, offload, catalog, runs: Mutex::default(), waiting_turn: Default::default() }
     }
 
     /// Whether a request needs more than the state machine. A run on leased devices ends with its client, so no store keeps it.

@@ -57,6 +57,17 @@ struct Submitted {
     held: HeldBuffers,
 }
 
+/// Why a run is given to the state machine.
+#[derive(Clone, Copy, PartialEq)]
+enum Attempt {
+    /// Its caller waits for the answer.
+    First,
+    /// It had to wait.
+    Later,
+    /// The coordinator has restarted, or its arguments were lost. It then waits for a pool that fits.
+    AfterLoss,
+}
+
 fn now_unix_nanos() -> u64 {
     UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64
 }
@@ -74,6 +85,10 @@ fn digest_of(request: &v1::StartRunRequest, execution: &v1::ExecuteRequest) -> S
         parts.extend([name.clone().into_bytes(), value.encode_to_vec()]);
     }
     Id::digest(parts.iter().map(Vec::as_slice)).to_string()
+}
+
+fn results_of(finished: &v1::Run) -> Vec<BufferId> {
+    finished.result_buffers.iter().filter_map(|handle| handle.parse().ok()).collect()
 }
 
 fn failed(run: &v1::Run, error: &Error) -> v1::Run {
@@ -193,7 +208,7 @@ impl Background {
 
     /// Submits a new run, so that a fault in its request goes to the caller, and stores it.
     async fn begin(self: &Arc<Self>, job: Job) -> Result<()> {
-        let submitted = self.submit(&job, false).await?;
+        let submitted = self.submit(&job, Attempt::First).await?;
         if let Some(store) = self.store_of(&job.run) {
             let programs = job.pinned.programs.iter().map(|program| program.to_message()).collect();
             let record = record::of(&job.run, job.run.description.borrow().clone());
@@ -299,8 +314,7 @@ impl Background {
     }
 
     /// Gives the run to the state machine. Returns `None` if it must wait for something first, which its description then says.
-    /// `is_again` once it has been accepted, from when on it waits for the pool.
-    async fn submit(&self, job: &Job, is_again: bool) -> Result<Option<Submitted>> {
+    async fn submit(&self, job: &Job, attempt: Attempt) -> Result<Option<Submitted>> {
         let (run, caller) = (&job.run, Caller::client(job.run.owner));
         let (mut execution, publication, result_names) = self.request_of(job)?;
         if let Some(publication) = &publication {
@@ -320,26 +334,45 @@ impl Background {
             run.show_wait(RunState::Queued, format!("the results of run {awaited}"));
             return Ok(None);
         }
-        execution.wait_for_pool |= is_again;
+        execution.wait_for_pool |= attempt == Attempt::AfterLoss;
         execution.keep_results = true;
         // By its own id, it finds the results that it left before a restart, and never those of another run.
         execution.request_id = run.id.to_string();
-        let may_wait = execution.wait_for_pool;
-        let attempt = async {
-            let (submission, held) =
-                self.submitter().submission(caller, execution, &job.pinned, None).await?;
-            let count = submission.program.signature().results.len();
-            let (results, names) = (counted(count, "result"), counted(result_names.len(), "name"));
-            require!(
-                [0, count].contains(&result_names.len()),
-                "the program has {results}, but result_names has {names}"
-            );
-            // Room is made while the run's own versions are held. Freeing those would only have them loaded again.
-            let started = self.driver.start(Submission { id: run.id, ..submission });
-            let updates = started.map_err(|refusal| self.catalog.make_room(refusal))?;
-            Ok(Submitted { updates, held })
+        let waits_for_pool = execution.wait_for_pool;
+        let should_wait = |refusal: &Error| match refusal.kind() {
+            // Unless the store has a new run's arguments, its caller must keep them and try again.
+            ErrorKind::ResourceExhausted if refusal.is_retryable() => {
+                attempt != Attempt::First || self.store_of(run).is_some()
+            }
+            ErrorKind::ResourceExhausted => waits_for_pool,
+            // A new run's caller is still there to be told of a fault.
+            ErrorKind::Unavailable | ErrorKind::PeerLost => attempt != Attempt::First,
+            _ => false,
         };
-        match attempt.await {
+        // Runs whose versions do not fit together would otherwise load them at once, and crowd each other out each time.
+        let _turn = if attempt == Attempt::First { None } else { Some(self.waiting_turn.lock().await) };
+        let is_published = publication.is_some();
+        let submitted = async {
+            let mut earlier = None;
+            loop {
+                let (submission, held) =
+                    self.submitter().submission(caller, execution.clone(), &job.pinned, None).await?;
+                let count = submission.program.signature().results.len();
+                let (results, names) = (counted(count, "result"), counted(result_names.len(), "name"));
+                require!(
+                    [0, count].contains(&result_names.len()),
+                    "the program has {results}, but result_names has {names}"
+                );
+                match self.driver.start(Submission { id: run.id, is_published, ..submission }) {
+                    // Its own versions are held meanwhile. Freeing those would only have them loaded again.
+                    Err(refusal) if earlier.is_none() && self.catalog.can_make_room(&refusal) => {
+                        earlier = Some(held)
+                    }
+                    started => return Ok(Submitted { updates: started?, held }),
+                }
+            }
+        };
+        match submitted.await {
             Ok(submitted) => {
                 let description = submitted.updates.borrow().clone();
                 // One that has finished already is shown so only once all is done.
@@ -350,7 +383,7 @@ impl Background {
                 });
                 Ok(Some(submitted))
             }
-            Err(refusal) if may_wait && can_pass(&refusal, is_again) => {
+            Err(refusal) if should_wait(&refusal) => {
                 run.show_wait(RunState::Queued, format!("the pool: {refusal}"));
                 Ok(None)
             }
@@ -404,7 +437,12 @@ impl Background {
                 return Err(error!(Cancelled, "the run was cancelled"));
             }
             let Some(Submitted { updates, held }) = submitted.take() else {
-                submitted = self.submit(job, true).await?;
+                submitted = self
+                    .submit(
+                        job,
+                        if job.is_resumed || reloads > 0 { Attempt::AfterLoss } else { Attempt::Later },
+                    )
+                    .await?;
                 if submitted.is_none() {
                     run.cancelled.run_until_cancelled(tokio::time::sleep(RETRY_INTERVAL)).await;
                 }
@@ -420,6 +458,14 @@ impl Background {
                 break finished;
             }
             tokio::time::sleep(DOUBT_TIME).await;
+            if finished
+                .failure
+                .clone()
+                .map(Error::from)
+                .is_some_and(|it| it.kind() == ErrorKind::ResourceExhausted && it.is_retryable())
+            {
+                continue;
+            }
             reloads += 1;
             let has_made_room =
                 finished.failure.clone().is_some_and(|it| self.catalog.can_make_room(&it.into()));
@@ -432,7 +478,9 @@ impl Background {
         };
         run.show(running(finished.clone(), "its results to be published"));
         // If this fails, the description still names the results' buffers.
-        let version = self.publish(publication, &finished.result_buffers, result_names).await?;
+        let version = self.publish(publication, &finished.result_buffers, result_names).await;
+        let version = version
+            .inspect_err(|_| self.driver.with(|state, _| state.make_lasting(&results_of(&finished))))?;
         self.release_results(run.owner, &finished);
         Ok(v1::Run { version: Some(version), result_buffers: Vec::new(), ..finished })
     }
@@ -481,21 +529,25 @@ impl Background {
     }
 
     fn release_results(&self, owner: Owner, finished: &v1::Run) {
-        let buffers =
-            Vec::from_iter(finished.result_buffers.iter().filter_map(|it| it.parse::<BufferId>().ok()));
+        let buffers = results_of(finished);
         self.driver.with(|state, now| state.release_buffers(now, Caller::client(owner), &buffers));
     }
 
     /// Stores how the run has ended, and only then shows it.
     async fn complete(&self, run: &BackgroundRun, outcome: Result<v1::Run>) {
         let shown = run.description.borrow().clone();
-        let finished = v1::Run {
+        let mut finished = v1::Run {
             is_durable: shown.is_durable,
             ..outcome.unwrap_or_else(|error| failed(&shown, &error))
         };
         while let Some(store) = self.store_of(run)
             && let Err(cause) = record::write(store, run, &record::of(run, finished.clone())).await
         {
+            // Another coordinator has the store, and the run with it.
+            if cause.kind() == ErrorKind::FailedPrecondition {
+                finished = failed(&shown, &cause);
+                break;
+            }
             run.show_wait(RunState::Running, format!("the store to take its end: {cause}"));
             tokio::time::sleep(RETRY_INTERVAL).await;
         }
@@ -520,10 +572,4 @@ fn running(finished: v1::Run, waiting_for: &str) -> v1::Run {
 /// Whether a worker, the network or the store is at fault, and not the request.
 fn is_fault(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::PeerLost | ErrorKind::Io)
-}
-
-/// Whether a run that may wait should wait after this refusal. A new run's caller is still there to be told of a fault.
-fn can_pass(refusal: &Error, is_again: bool) -> bool {
-    let is_passing = matches!(refusal.kind(), ErrorKind::Unavailable | ErrorKind::PeerLost);
-    refusal.kind() == ErrorKind::ResourceExhausted || is_again && is_passing
 }

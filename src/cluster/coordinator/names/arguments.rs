@@ -7,8 +7,9 @@ use std::sync::Arc;
 use super::manifest::Layout;
 use super::residence::{Fill, Holder, Residence};
 use super::{Catalog, Contents, Name, Publication, Version};
+use crate::cluster::coordinator::state::HeldMemory;
 use crate::cluster::model::buffer::ReplicationPolicy;
-use crate::cluster::model::id::{BufferId, RunId};
+use crate::cluster::model::id::{BufferId, ResidenceId, RunId};
 use crate::error::{Quoted, Result, counted, error};
 use crate::program::compile::ProgramSignature;
 use crate::program::graph::ShardedShape;
@@ -27,6 +28,10 @@ pub(in crate::cluster::coordinator) struct Arguments(BTreeMap<(String, u64), Arc
 pub(in crate::cluster::coordinator) struct HeldBuffers(Vec<Arc<Residence>>);
 
 impl HeldBuffers {
+    pub(in crate::cluster::coordinator) fn residences(&self) -> Vec<ResidenceId> {
+        self.0.iter().map(|residence| residence.id).collect()
+    }
+
     pub(in crate::cluster::coordinator) fn is_any_lost(&self) -> bool {
         self.0.iter().any(|residence| residence.check_now().is_err())
     }
@@ -126,6 +131,11 @@ impl Catalog {
         signature: &ProgramSignature,
         values: &mut [Kind],
     ) -> Result<HeldBuffers> {
+        let handles = values
+            .iter()
+            .filter_map(|it| if let Kind::Buffer(handle) = it { handle.parse().ok() } else { None });
+        let mut memory =
+            Arc::new(if arguments.0.is_empty() { HeldMemory::default() } else { self.pool.held_by(handles) });
         let mut taken = Vec::new();
         for (value, parameter) in values.iter_mut().zip(&signature.parameters) {
             let Kind::Named(named) = value else { continue };
@@ -144,7 +154,8 @@ impl Catalog {
         let mut residences = BTreeMap::new();
         for &(_, version, ..) in &taken {
             if let Entry::Vacant(entry) = residences.entry(version.id) {
-                entry.insert(self.residence_of(version).await?);
+                let residence = entry.insert(self.residence_of(version, Arc::clone(&memory)).await?);
+                Arc::make_mut(&mut memory).residences.insert(residence.id);
             }
         }
         let mut held = HeldBuffers(residences.values().cloned().collect());
@@ -152,7 +163,9 @@ impl Catalog {
             let mut buffer = residences[&version.id].buffers[place];
             if let Some(recut) = recut {
                 let source = (version.name.owner, buffer, &version.layouts[place]);
-                let made = self.recut(source, recut, wanted, signature.device_count()).await?;
+                let made =
+                    self.recut(source, recut, wanted, signature.device_count(), Arc::clone(&memory)).await?;
+                Arc::make_mut(&mut memory).residences.insert(made.id);
                 buffer = made.buffers[0];
                 held.0.push(Arc::new(made));
             }
@@ -167,13 +180,20 @@ impl Catalog {
         recut: Recut,
         wanted: &ShardedShape,
         device_count: usize,
+        held: Arc<HeldMemory>,
     ) -> Result<Residence> {
         let layout = match recut {
             Recut::Join => Layout::whole(wanted.whole.clone()),
             Recut::Slice => Layout { sharded: wanted.clone(), device_count },
         };
         let made = self
-            .reserve(owner, &[(&layout, Some(source))], &ReplicationPolicy::default(), Holder::Residence)
+            .reserve(
+                owner,
+                &[(&layout, Some(source))],
+                &ReplicationPolicy::default(),
+                Holder::Residence,
+                &held,
+            )
             .await?;
         let tiling = given.sharded.tiling.as_ref();
         let cut = self.pool.cut(source, &if tiling.is_some() { given.distinct_shards() } else { vec![0] })?;

@@ -13,7 +13,7 @@ use tokio_stream::wrappers::ReceiverStream;
 
 use super::Name;
 use super::manifest::{Layout, TensorEntry};
-use super::residence::{Fill, Pool, Residence, worth_repeating};
+use super::residence::{Fill, Pool, worth_repeating};
 use crate::cluster::budget::Purpose;
 use crate::cluster::coordinator::attachments::WorkerHandle;
 use crate::cluster::model::id::{BufferId, VersionId};
@@ -99,7 +99,7 @@ pub(super) struct PlannedFile {
 pub(super) fn plan(
     pool: &Pool,
     (name, id): (&Name, VersionId),
-    residence: &Residence,
+    buffers: &[BufferId],
     layouts: &[Layout],
     tensors: &mut [TensorEntry],
 ) -> Result<Vec<PlannedFile>> {
@@ -107,7 +107,7 @@ pub(super) fn plan(
     let mut by_worker = BTreeMap::<String, (_, Vec<(u64, Vec<(usize, usize)>)>)>::new();
     for (place, layout) in layouts.iter().enumerate() {
         for shard in layout.distinct_shards() {
-            let holder = pool.holder(residence.buffers[place], shard).map_err(worth_repeating)?;
+            let holder = pool.holder(buffers[place], shard).map_err(worth_repeating)?;
             let (_, batches) = by_worker.entry(holder.0.name.clone()).or_insert((holder, Vec::new()));
             match batches
                 .last_mut()
@@ -138,7 +138,7 @@ pub(super) fn plan(
                 (entry.file, entry.key, entry.offset) = (file.clone(), key, offset);
                 offset += layouts[place].shard_bytes();
             }
-            let shards = batch.into_iter().map(|(place, shard)| (residence.buffers[place], shard)).collect();
+            let shards = batch.into_iter().map(|(place, shard)| (buffers[place], shard)).collect();
             files.push(PlannedFile {
                 path: path_in(name, &file),
                 worker: worker.clone(),

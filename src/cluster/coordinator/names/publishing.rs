@@ -1,18 +1,19 @@
 //! Making a version. It exists from the moment that its manifest is written, which is last.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Instant, UNIX_EPOCH};
 
 use super::manifest::{self, Layout, Manifest, TensorEntry, check_tensor_count};
-use super::residence::{Fill, Holder, Residence};
+use super::residence::{Fill, Holder, Residence, Wish};
 use super::{Catalog, Name, Version, WARM_TIME, checkpoint, files};
 use crate::cluster::budget::Purpose;
+use crate::cluster::coordinator::state::HeldMemory;
 use crate::cluster::model::buffer::ReplicationPolicy;
 use crate::cluster::model::id::{BufferId, VersionId};
 use crate::cluster::model::labels::{Labels, labels};
 use crate::cluster::services::limits::STOCK_MESSAGE_BYTES_MAX;
-use crate::error::{Error, ErrorKind, Quoted, Result, check_name, error, require};
+use crate::error::{ErrorKind, Quoted, Result, check_name, error, require};
 use crate::security::{Caller, Owner};
 use crate::wire::proto::pool::v1 as pool;
 use crate::wire::proto::pool::v1::fill::{Source, Stored};
@@ -104,6 +105,12 @@ enum Origin {
     Stored(Stored),
 }
 
+impl Origin {
+    fn buffer(&self) -> Option<BufferId> {
+        if let Self::Buffer(id) = self { Some(*id) } else { None }
+    }
+}
+
 impl Catalog {
     /// It goes on even if the caller stops waiting, so that it never leaves half of its work.
     pub(in crate::cluster::coordinator) async fn publish(
@@ -174,21 +181,14 @@ impl Catalog {
             let earlier = previous
                 .as_ref()
                 .and_then(|it| Some(it.resident.lock().as_ref()?.residence.buffers[it.place_of(tensor)?]));
-            earlier.or(if let Origin::Buffer(source) = origin { Some(*source) } else { None })
+            earlier.or(origin.buffer())
         };
         let wishes = Vec::from_iter(layouts.iter().zip(tensor_names.iter().zip(&origins).map(beside)));
         drop(previous);
-        let uploads = Arc::new(self.calls_behind(&origins));
-        let holder = Holder::NewVersion(Arc::clone(&uploads));
-        let has_buffers = origins.iter().any(|origin| matches!(origin, Origin::Buffer(_)));
-        let explain = |refusal: Error| match refusal.kind() {
-            ErrorKind::ResourceExhausted if has_buffers => refusal
-                .followed_by(format_args!("; a version needs room beside the buffers that it is made from")),
-            _ => refusal,
-        };
-        let residence =
-            Arc::new(self.reserve(name.owner, &wishes, &replication, holder).await.map_err(explain)?);
-        let mut hashes = self.fill_from(&residence, &layouts, origins).await?.into_iter();
+        let held = Arc::new(self.pool.held_by(origins.iter().filter_map(Origin::buffer)));
+        let (residence, buffers) = self.find_room(name.owner, &wishes, &origins, &replication, &held).await?;
+        let residence = Arc::new(residence);
+        let mut hashes = self.fill_from(name.owner, &buffers, &layouts, origins).await?.into_iter();
         let entry = |(name, layout): (String, &Layout)| {
             TensorEntry::new(name, layout, hashes.by_ref().take(layout.shard_count()).collect())
         };
@@ -209,14 +209,14 @@ impl Catalog {
             for (tensor, buffer) in manifest.tensors.iter_mut().zip(&residence.buffers) {
                 tensor.buffer = buffer.to_string();
             }
-            return self.commit(&publication, manifest, &residence, uploads).await;
+            return self.commit(&publication, manifest, &residence, held).await;
         };
-        let planned = files::plan(&self.pool, (name, id), &residence, &layouts, &mut manifest.tensors)?;
+        let planned = files::plan(&self.pool, (name, id), &buffers, &layouts, &mut manifest.tensors)?;
         if let Err(cause) = files::save(&self.pool, store, name.owner, &planned).await {
             self.janitor.remove(planned.into_iter().map(|file| file.path).collect());
             return Err(cause);
         }
-        self.commit(&publication, manifest, &residence, uploads).await
+        self.commit(&publication, manifest, &residence, held).await
     }
 
     /// Each tensor's name, its layout, and where its values are.
@@ -267,23 +267,57 @@ impl Catalog {
         Ok((Layout::of(&spec), Origin::Buffer(id)))
     }
 
-    /// The calls that those of the origins that are temporary buffers last for.
-    fn calls_behind(&self, origins: &[Origin]) -> BTreeSet<String> {
+    /// Reserves a new version's residence, and returns it with the buffer that has each tensor.
+    ///
+    /// If there is no room for all, the store takes the tensors that are in buffers straight from those. The residence
+    /// then has only the others, and the version is loaded when it is first used.
+    async fn find_room(
+        &self,
+        owner: Owner,
+        wishes: &[Wish<'_>],
+        origins: &[Origin],
+        replication: &ReplicationPolicy,
+        held: &Arc<HeldMemory>,
+    ) -> Result<(Residence, Vec<BufferId>)> {
+        let refusal = match self.reserve(owner, wishes, replication, Holder::Residence, held).await {
+            Ok(residence) => {
+                let buffers = residence.buffers.clone();
+                return Ok((residence, buffers));
+            }
+            Err(refusal) => refusal,
+        };
+        let others =
+            Vec::from_iter(wishes.iter().zip(origins).filter(|it| it.1.buffer().is_none()).map(|it| *it.0));
+        if refusal.kind() != ErrorKind::ResourceExhausted || others.len() == wishes.len() {
+            return Err(refusal);
+        }
+        if self.store.is_none() {
+            return Err(refusal.followed_by(
+                "; with no store, a version needs room beside the buffers that it is made from",
+            ));
+        }
+        let residence =
+            self.reserve(owner, &others, &ReplicationPolicy::default(), Holder::Residence, held).await?;
+        let mut reserved = residence.buffers.iter().copied();
         let buffers =
-            origins.iter().filter_map(|it| if let Origin::Buffer(id) = it { Some(*id) } else { None });
-        self.pool.driver.with(|state, _| buffers.filter_map(|id| state.temporary_for(id)).collect())
+            origins.iter().filter_map(|origin| origin.buffer().or_else(|| reserved.next())).collect();
+        Ok((residence, buffers))
     }
 
     /// Fills a new version's shards, and returns their hashes in order.
     async fn fill_from(
         &self,
-        residence: &Residence,
+        owner: Owner,
+        buffers: &[BufferId],
         layouts: &[Layout],
         origins: Vec<Origin>,
     ) -> Result<Vec<String>> {
         let (mut fills, mut stored) = (Vec::new(), Vec::new());
-        for ((&buffer, layout), origin) in residence.buffers.iter().zip(layouts).zip(origins) {
+        for ((&buffer, layout), origin) in buffers.iter().zip(layouts).zip(origins) {
             match origin {
+                Origin::Buffer(source) if source == buffer => {
+                    fills.extend((0..layout.shard_count()).map(|shard| Fill { buffer, shard, source: None }))
+                }
                 Origin::Buffer(source) => fills.extend(self.pool.copy(source, buffer, layout)?),
                 Origin::Inline(tensor) => {
                     fills.push(Fill { buffer, shard: 0, source: Some(Source::Tensor(tensor)) })
@@ -292,9 +326,7 @@ impl Catalog {
             }
         }
         match &self.store {
-            Some(store) if !stored.is_empty() => {
-                files::load(&self.pool, store, residence.owner, stored).await
-            }
+            Some(store) if !stored.is_empty() => files::load(&self.pool, store, owner, stored).await,
             // What the store will hold need not wait for its second copy.
             store => {
                 let request = pool::FillShardsRequest {
@@ -313,7 +345,7 @@ impl Catalog {
         publication: &Publication,
         mut manifest: Manifest,
         residence: &Arc<Residence>,
-        uploads: Arc<BTreeSet<String>>,
+        held: Arc<HeldMemory>,
     ) -> Result<Arc<Version>> {
         let name = &publication.name;
         let _turn = self.take_turn(name).await;
@@ -341,7 +373,7 @@ impl Catalog {
                 Some(store) => store.put(&version.manifest_path(), encoded).await?,
                 None => {
                     let replication = ReplicationPolicy::new(version.manifest.copies, Default::default())?;
-                    self.pool.add_manifest(residence, &encoded, replication, uploads).await?;
+                    self.pool.add_manifest(residence, &encoded, replication, held).await?;
                 }
             }
             Ok(None)
@@ -350,7 +382,9 @@ impl Catalog {
             version.retire();
             return outcome;
         }
-        version.keep_resident(residence, WARM_TIME);
+        if residence.buffers.len() == version.layouts.len() {
+            version.keep_resident(residence, WARM_TIME);
+        }
         let mut names = self.names.lock();
         let record = names.entry(name.clone()).or_default();
         if let Some(superseded) = record.latest() {

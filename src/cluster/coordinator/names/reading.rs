@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use super::manifest::Layout;
 use super::residence::{Holder, Residence, Wish};
 use super::{Catalog, Name, Version, WARM_TIME, files};
+use crate::cluster::coordinator::state::HeldMemory;
 use crate::cluster::model::buffer::ReplicationPolicy;
 use crate::cluster::model::id::{BufferId, VersionId};
 use crate::error::{Quoted, Result, error};
@@ -46,17 +47,22 @@ impl Catalog {
         wishes: &[Wish<'_>],
         replication: &ReplicationPolicy,
         holder: Holder,
+        held: &Arc<HeldMemory>,
     ) -> Result<Residence> {
-        match self.pool.reserve(owner, wishes, replication, &holder).await {
+        match self.pool.reserve(owner, wishes, replication, holder, held).await {
             Err(refusal) if self.can_make_room(&refusal) => {
-                self.pool.reserve(owner, wishes, replication, &holder).await
+                self.pool.reserve(owner, wishes, replication, holder, held).await
             }
             outcome => outcome,
         }
     }
 
     /// A version's buffers, which are loaded from the store if they are not in memory, or were lost.
-    pub(super) async fn residence_of(&self, version: &Version) -> Result<Arc<Residence>> {
+    pub(super) async fn residence_of(
+        &self,
+        version: &Version,
+        held: Arc<HeldMemory>,
+    ) -> Result<Arc<Residence>> {
         let _turn = version.loading.lock().await;
         let resident = version.resident.lock().as_ref().map(|resident| Arc::clone(&resident.residence));
         let residence = match (resident, &self.store) {
@@ -69,7 +75,7 @@ impl Catalog {
             }
             (lost, _) => {
                 drop((lost, version.resident.lock().take()));
-                let loaded = self.load(version).await;
+                let loaded = self.load(version, held).await;
                 Arc::new(
                     loaded.map_err(|error| error.context(format_args!("cannot load {}", version.title())))?,
                 )
@@ -80,13 +86,13 @@ impl Catalog {
         Ok(residence)
     }
 
-    async fn load(&self, version: &Version) -> Result<Residence> {
+    async fn load(&self, version: &Version, held: Arc<HeldMemory>) -> Result<Residence> {
         let store =
             self.store.as_ref().ok_or_else(|| error!(Internal, "it is neither in memory nor in a store"))?;
         let (owner, replication) =
             (version.name.owner, ReplicationPolicy::new(version.manifest.copies, Default::default())?);
         let wishes = Vec::from_iter(version.layouts.iter().map(|layout| (layout, None)));
-        let residence = self.reserve(owner, &wishes, &replication, Holder::Residence).await?;
+        let residence = self.reserve(owner, &wishes, &replication, Holder::Residence, &held).await?;
         let mut shards = Vec::new();
         for ((tensor, layout), &buffer) in
             version.manifest.tensors.iter().zip(&version.layouts).zip(&residence.buffers)
@@ -133,7 +139,7 @@ impl Catalog {
         &self,
         version: Arc<Version>,
     ) -> Result<(v1::Version, Reading)> {
-        let residence = self.residence_of(&version).await?;
+        let residence = self.residence_of(&version, Arc::default()).await?;
         let description = self.describe_with(&version, &residence.buffers)?;
         Ok((description, Reading { _version: version, residences: vec![residence] }))
     }
@@ -186,9 +192,11 @@ impl Catalog {
         replication: &ReplicationPolicy,
         ttl: Duration,
     ) -> Result<v1::Version> {
-        let source = self.residence_of(version).await?;
+        let source = self.residence_of(version, Arc::default()).await?;
         let wishes = Vec::from_iter(version.layouts.iter().zip(source.buffers.iter().copied().map(Some)));
-        let target = self.reserve(version.name.owner, &wishes, replication, Holder::Client(ttl)).await?;
+        let held = Arc::new(HeldMemory { residences: [source.id].into(), ..Default::default() });
+        let target =
+            self.reserve(version.name.owner, &wishes, replication, Holder::Client(ttl), &held).await?;
         let mut fills = Vec::new();
         for ((&from, &to), layout) in source.buffers.iter().zip(&target.buffers).zip(&version.layouts) {
             fills.extend(self.pool.copy(from, to, layout)?);

@@ -1,6 +1,6 @@
 //! A *residence* is one stay of some tensors in the workers' memory: a buffer for each, which ends with it.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use super::manifest::Layout;
 use crate::cluster::budget::Budget;
 use crate::cluster::coordinator::attachments::WorkerHandle;
 use crate::cluster::coordinator::driver::PoolDriver;
-use crate::cluster::coordinator::state::BufferWishes;
+use crate::cluster::coordinator::state::{BufferWishes, HeldMemory};
 use crate::cluster::model::buffer::{BufferSpec, ReplicationPolicy, ResidencePart};
 use crate::cluster::model::id::{BufferId, ResidenceId};
 use crate::cluster::services::shard_service_client::ShardServiceClient;
@@ -95,10 +95,9 @@ impl Residence {
 pub(super) type Wish<'a> = (&'a Layout, Option<BufferId>);
 
 /// Who has the buffers that are reserved.
+#[derive(Clone, Copy)]
 pub(super) enum Holder {
     Residence,
-    /// The residence of a new version, for which the temporary buffers of these calls wait.
-    NewVersion(Arc<BTreeSet<String>>),
     /// A client, for this long after their last use.
     Client(Duration),
 }
@@ -113,6 +112,18 @@ pub(super) struct Fill {
 impl Pool {
     pub(super) fn new(driver: Arc<PoolDriver>, budget: Budget) -> Self {
         Self { driver, budget, known: Mutex::default(), channels: Mutex::default() }
+    }
+
+    /// What work holds that takes these buffers.
+    pub(super) fn held_by(&self, buffers: impl Iterator<Item = BufferId>) -> HeldMemory {
+        self.driver.with(|state, _| {
+            let mut held = HeldMemory::default();
+            for id in buffers {
+                held.calls.extend(state.temporary_for(id));
+                held.residences.extend(state.residence_of(id));
+            }
+            held
+        })
     }
 
     /// Takes charge of buffers.
@@ -132,21 +143,20 @@ impl Pool {
         owner: Owner,
         wishes: &[Wish<'_>],
         replication: &ReplicationPolicy,
-        holder: &Holder,
+        holder: Holder,
+        held: &Arc<HeldMemory>,
     ) -> Result<Residence> {
         let residence =
             self.residence(ResidenceId::random(), owner, wishes.iter().map(|_| BufferId::random()).collect());
-        let part = Some(ResidencePart { id: residence.id, is_manifest: false });
-        let (ttl, part, awaited_by) = match holder {
-            Holder::Residence => (TTL, part, Arc::default()),
-            Holder::NewVersion(calls) => (TTL, part, Arc::clone(calls)),
-            Holder::Client(ttl) => (*ttl, None, Arc::default()),
+        let (ttl, part) = match holder {
+            Holder::Residence => (TTL, Some(ResidencePart { id: residence.id, is_manifest: false })),
+            Holder::Client(ttl) => (ttl, None),
         };
         let mut creations = Vec::new();
         for (&id, &(layout, beside)) in residence.buffers.iter().zip(wishes) {
             let spec = BufferSpec::new(id, layout.sharded.clone(), layout.device_count, ttl)?;
             let spec = BufferSpec { replication: replication.clone(), residence: part, ..spec };
-            let wishes = BufferWishes { beside, awaited_by: Arc::clone(&awaited_by), ..Default::default() };
+            let wishes = BufferWishes { beside, held: Arc::clone(held), ..Default::default() };
             creations.push(self.create(owner, spec, wishes).await?);
         }
         for creation in creations {
@@ -161,15 +171,14 @@ impl Pool {
         residence: &Residence,
         manifest: &[u8],
         replication: ReplicationPolicy,
-        awaited_by: Arc<BTreeSet<String>>,
+        held: Arc<HeldMemory>,
     ) -> Result<()> {
         let tensor = Tensor::new(&[manifest.len()], manifest)?;
         let (buffer, part) = (BufferId::random(), ResidencePart { id: residence.id, is_manifest: true });
         *residence.manifest.lock() = Some(buffer);
         let spec = BufferSpec::new(buffer, tensor.shape().clone().into(), 0, TTL)?;
         let spec = BufferSpec { replication, residence: Some(part), ..spec };
-        let wishes =
-            BufferWishes { beside: residence.buffers.first().copied(), awaited_by, ..Default::default() };
+        let wishes = BufferWishes { beside: residence.buffers.first().copied(), held, ..Default::default() };
         self.create(residence.owner, spec, wishes).await?.await?;
         let fill = Fill { buffer, shard: 0, source: Some(Source::Tensor((&tensor).into())) };
         self.fill(vec![fill], pool::FillShardsRequest { awaits_copies: true, ..Default::default() })

@@ -58,6 +58,7 @@ impl Catalog {
     /// then no file is removed, since it may be of a later release.
     async fn read_name(&self, store: &Store, name: &Name, listed: &[StoredFile]) -> Result<NameRecord> {
         let (mut record, mut has_doubts) = (NameRecord::default(), false);
+        let present = BTreeSet::from_iter(listed.iter().map(|file| &file.path));
         let mut unused =
             BTreeSet::from_iter(listed.iter().map(|file| file.path.clone()).filter(|it| files::is_data(it)));
         for file in listed {
@@ -83,8 +84,13 @@ impl Catalog {
                     continue;
                 }
             };
-            for file in version.manifest.files() {
-                unused.remove(&files::path_in(name, file));
+            let needed =
+                Vec::from_iter(version.manifest.files().into_iter().map(|it| files::path_in(name, it)));
+            needed.iter().for_each(|path| _ = unused.remove(path));
+            // A manifest can reach a bucket after its write has been given up, and its files have been removed.
+            if let Some(missing) = needed.iter().find(|path| !present.contains(path)) {
+                tracing::warn!("{} is passed over, since {} is missing", version.title(), Quoted(missing));
+                continue;
             }
             // Of two with one number, the earlier was reported as failed.
             let mut rivals = Vec::from_iter(record.versions.remove(&number).into_iter().chain([version]));

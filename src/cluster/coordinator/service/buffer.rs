@@ -83,7 +83,7 @@ impl BufferService for Services {
             .map(|handle| handle.parse())
             .collect::<Result<Vec<BufferId>>>()?;
         self.driver.with(|state, now| {
-            let own = Vec::from_iter(ids.into_iter().filter(|&id| !state.is_of_version(id)));
+            let own = Vec::from_iter(ids.into_iter().filter(|&id| state.residence_of(id).is_none()));
             state.release_buffers(now, caller_of(&request), &own);
         });
         Ok(Response::new(v1::ReleaseBuffersResponse {}))

@@ -30,8 +30,15 @@ pub(crate) struct BufferWishes {
     pub(crate) leased: Option<LeasedDevices>,
     /// If it is temporary, the client's call that it lasts for.
     pub(crate) temporary_for: Option<String>,
-    /// The calls whose temporary buffers wait for this one. Their room is no reason to try again later.
-    pub(crate) awaited_by: Arc<BTreeSet<String>>,
+    pub(crate) held: Arc<HeldMemory>,
+}
+
+/// What some work keeps in memory while it asks for more. That room is no reason for it to try again later.
+#[derive(Clone, Default)]
+pub(crate) struct HeldMemory {
+    /// The calls whose temporary buffers it takes.
+    pub(crate) calls: BTreeSet<String>,
+    pub(crate) residences: BTreeSet<ResidenceId>,
 }
 
 /// All buffers, with indexes to them.
@@ -80,18 +87,23 @@ impl BufferTable {
     }
 
     /// Gives a worker's room for an owner once the runs have ended, and all temporary buffers are gone except its own for
-    /// these `purposes`.
+    /// these `purposes`. With `staying`, the other residences are gone too.
     pub(super) fn room_when_quiet(
         &self,
         owner: Owner,
         purposes: &BTreeSet<&String>,
+        staying: Option<BTreeSet<ResidenceId>>,
     ) -> impl Fn(&Ledger) -> Resources {
         let will_be_gone = move |claim: &Claim| {
             let Claimant::Buffer(id) = claim.claimant else { return false };
-            let purpose = self.by_id.get(&id).and_then(|buffer| buffer.temporary_for.as_ref());
-            purpose.is_some_and(|purpose| claim.owner != owner || !purposes.contains(purpose))
+            let Some(buffer) = self.by_id.get(&id) else { return false };
+            match (buffer.spec.residence, &buffer.temporary_for) {
+                (Some(part), _) => staying.as_ref().is_some_and(|staying| !staying.contains(&part.id)),
+                (None, Some(purpose)) => claim.owner != owner || !purposes.contains(purpose),
+                (None, None) => false,
+            }
         };
-        move |ledger| ledger.room_when_idle_without(owner, ledger.claims().filter(will_be_gone))
+        move |ledger| ledger.room_when_idle_without(owner, ledger.claims().filter(&will_be_gone))
     }
 
     pub(super) fn add_shard_count(&mut self, owner: Owner, count: usize) {
@@ -141,7 +153,7 @@ impl PoolState {
         now: Instant,
         caller: Caller,
         spec: BufferSpec,
-        BufferWishes { beside, leased, temporary_for, awaited_by }: BufferWishes,
+        BufferWishes { beside, leased, temporary_for, held }: BufferWishes,
     ) -> Result<()> {
         let owner = caller.owner;
         leased.iter().try_for_each(|leased| self.settle_devices(owner, leased))?;
@@ -164,9 +176,11 @@ impl PoolState {
         })?;
         let room = |ledger: &Ledger| ledger.room_for(owner);
         let shares = placement::place_shards(&self.workers, &spec, wanted, room).map_err(|refusal| {
-            // The client may try again if only runs and the temporary buffers of others are in the way.
-            let purposes = BTreeSet::from_iter(temporary_for.iter().chain(&*awaited_by));
-            let later_room = self.buffers.room_when_quiet(owner, &purposes);
+            // The client may try again if only runs, the temporary buffers of others and stored versions are in the way.
+            let purposes = BTreeSet::from_iter(temporary_for.iter().chain(&held.calls));
+            let own = held.residences.iter().copied().chain(spec.residence.map(|part| part.id));
+            let staying = self.staying_residences(own, u64::MAX);
+            let later_room = self.buffers.room_when_quiet(owner, &purposes, staying);
             shortage(refusal, placement::place_shards(&self.workers, &spec, wanted, later_room).is_ok())
         })?;
         let buffer = self.add_buffer(now, spec.clone());

@@ -126,7 +126,8 @@ impl PoolState {
         self.release_claims(&run);
         for spec in run.submission.kept() {
             let buffer = self.add_buffer(now, spec.clone());
-            buffer.temporary_for = (!run.submission.keeps_results).then(|| id.to_string());
+            buffer.temporary_for =
+                (!run.submission.keeps_results || run.submission.is_published).then(|| id.to_string());
             buffer.copying.run = Some(id);
             buffer.is_unpublished = true;
             self.pin_buffer(spec.id);

@@ -48,7 +48,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 pub(super) use self::arguments::{Choice, RunArgument};
-pub(super) use self::buffers::BufferWishes;
+pub(super) use self::buffers::{BufferWishes, HeldMemory};
 pub(super) use self::describe::for_a_list;
 pub(super) use self::leases::{LeaseRequest, LeasedDevices};
 #[cfg(any(test, feature = "cli"))]

@@ -219,7 +219,7 @@ impl PoolState {
     }
 
     /// Fails unless a run that does not fit now will fit once the runs before it have ended.
-    fn check_could_fit(&self, demand: &Demand) -> Result<()> {
+    fn check_could_fit(&self, run: &ActiveRun, demand: &Demand) -> Result<()> {
         if self.warm_up_ends().is_some() || demand.place(&self.workers, demand.room_when_idle()).is_some() {
             return Ok(());
         }
@@ -231,13 +231,19 @@ impl PoolState {
             return Ok(());
         }
         let shortfall = demand.shortfall(&self.workers, demand.room_when_idle());
-        // If temporary buffers are in the way, the client is told to try again. In the queue the run could wait for
+        // If temporary buffers or stored versions are in the way, the client is told to try again. In the queue the run could wait for
         // ever, since the runs that those buffers are for may be behind it.
         let purposes = demand.buffers.iter().filter_map(|it| it.temporary_for.as_ref()).collect();
-        if demand.place(&self.workers, self.buffers.room_when_quiet(demand.owner, &purposes)).is_some() {
+        let own = demand.buffers.iter().filter_map(|it| Some(it.spec.residence?.id));
+        let staying =
+            self.staying_residences(own.chain(run.submission.residences.iter().copied()), run.number);
+        if demand
+            .place(&self.workers, self.buffers.room_when_quiet(demand.owner, &purposes, staying))
+            .is_some()
+        {
             let error = error!(
                 ResourceExhausted,
-                "the run does not fit beside other runs' temporary buffers: {shortfall}"
+                "the run does not fit beside other runs' temporary buffers and versions: {shortfall}"
             );
             return Err(error.retryable(true).caused_by(Culprit::Load));
         }
@@ -312,7 +318,7 @@ impl PoolState {
                 .map_err(|refusal| refusal.context("the run would not fit even with no other run active"))?;
         }
         let waits_for_pool = run.submission.waits_for_pool || self.expects_workers();
-        match self.check_could_fit(&demand) {
+        match self.check_could_fit(run, &demand) {
             Ok(()) => Ok(NextStep::Wait(
                 past_cap.map_or_else(|| demand.shortfall(&self.workers, room), |it| it.to_string()),
             )),

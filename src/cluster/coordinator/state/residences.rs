@@ -1,5 +1,7 @@
 //! What the catalog of names needs to know of the buffers that hold versions, and of the pool.
 
+use std::collections::BTreeSet;
+
 use super::PoolState;
 use super::placement::Demand;
 use super::runs::ActiveRun;
@@ -21,9 +23,16 @@ impl PoolState {
         self.buffers.by_id.get(&id)?.temporary_for.clone()
     }
 
-    /// Whether a buffer belongs to a version.
-    pub(crate) fn is_of_version(&self, id: BufferId) -> bool {
-        self.buffers.by_id.get(&id).is_some_and(|buffer| buffer.spec.residence.is_some())
+    /// Has buffers count as lasting, such as results that could not be published.
+    pub(crate) fn make_lasting(&mut self, buffers: &[BufferId]) {
+        for &id in buffers {
+            self.buffers.by_id.entry(id).and_modify(|buffer| buffer.temporary_for = None);
+        }
+    }
+
+    /// If a buffer belongs to a version, its residence.
+    pub(crate) fn residence_of(&self, id: BufferId) -> Option<ResidenceId> {
+        Some(self.buffers.by_id.get(&id)?.spec.residence?.id)
     }
 
     /// Where a worker can fetch a shard.
@@ -56,6 +65,18 @@ impl PoolState {
             || !self.draining.is_empty()
             || !self.buffers.of_residences.is_empty()
                 && self.runs.active.values().any(|run| self.is_parked_by_versions(run))
+    }
+
+    /// The residences that stay while some work waits for room: its `own`, and those of the parked runs that were submitted
+    /// `before` a number. Others leave memory once they are idle. It is `None` if all stay, since there is no store.
+    pub(super) fn staying_residences(
+        &self,
+        own: impl Iterator<Item = ResidenceId>,
+        before: u64,
+    ) -> Option<BTreeSet<ResidenceId>> {
+        let parked = self.runs.active.values().filter(|run| run.is_parked && run.number < before);
+        let of_parked = parked.flat_map(|run| run.submission.residences.iter().copied());
+        self.settings.has_store.then(|| own.chain(of_parked).collect())
     }
 
     /// Whether a run is parked, and would fit but for the versions that no run reads.

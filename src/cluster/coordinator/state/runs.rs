@@ -12,7 +12,7 @@ use super::run_table::QueuePlace;
 use super::{Effect, LeasedDevices, PoolState, RunArgument, RunProgram};
 use crate::cluster::budget::Reservation;
 use crate::cluster::model::buffer::BufferSpec;
-use crate::cluster::model::id::{BufferId, RequestDigest, RunId, WorkerId};
+use crate::cluster::model::id::{BufferId, RequestDigest, ResidenceId, RunId, WorkerId};
 use crate::cluster::model::labels::Labels;
 use crate::cluster::model::ledger::Claimant;
 use crate::error::Error;
@@ -38,6 +38,10 @@ pub(crate) struct Submission {
     pub(crate) leased: Option<LeasedDevices>,
     /// One for each parameter.
     pub(crate) arguments: Vec<RunArgument>,
+    /// The versions that are kept in memory for it.
+    pub(crate) residences: Vec<ResidenceId>,
+    /// Whether its results become a version. They are temporary then.
+    pub(crate) is_published: bool,
     /// For each result, the buffer that will keep it, or none if it goes back inline.
     pub(crate) destinations: Vec<Option<BufferSpec>>,
     /// Whether the client asked for those buffers. If not, they are temporary.

@@ -227,6 +227,8 @@ impl TestPool {
 
     fn submission(&mut self, devices: usize, peak_bytes: u64, inputs: &[&BufferSpec]) -> Submission {
         Submission {
+            residences: Vec::new(),
+            is_published: false,
             reads_callbacks: false,
             trace: Default::default(),
             timeline_bytes: 0,
