@@ -280,6 +280,15 @@ def test_what_fits_alone_takes_turns_and_needs_no_second_room_to_be_published(tm
             assert all((result[0] == -number).all() for number, result in enumerate(results))
 
 
+def test_queued_runs_whose_results_do_not_fit_together_all_publish(tmp_path):
+    with pool_on(tmp_path, 0, "--warm-up=1s", memory="64MiB") as pool:
+        client = crossrep.Client(pool.url, wait_for_pool=True, timeout=120)
+        program = client.load(ramp_of(20))
+        runs = [client.start(program, output=f"out {number}") for number in range(6)]
+        pool.add_workers(1)
+        assert [run.wait() for run in runs] == [1] * 6
+
+
 def test_other_tools_read_a_version_and_write_a_checkpoint_for_one(tmp_path):
     tensors, checkpoint = (
         {"a.w": np.arange(6.0).reshape(2, 3), "b": np.ones(2, "f")},

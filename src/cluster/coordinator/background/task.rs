@@ -21,7 +21,7 @@ use crate::cluster::coordinator::request::{Pinned, Submitter};
 use crate::cluster::coordinator::state::{StoredProgram, Submission};
 use crate::cluster::model::id::{BufferId, RunId};
 use crate::cluster::store::Store;
-use crate::error::{Error, ErrorKind, Result, counted, error, require};
+use crate::error::{Culprit, Error, ErrorKind, Result, counted, error, require};
 use crate::security::{Caller, Owner};
 use crate::system::id::{Id, abridged};
 use crate::wire::duration;
@@ -437,39 +437,31 @@ impl Background {
                 return Err(error!(Cancelled, "the run was cancelled"));
             }
             let Some(Submitted { updates, held }) = submitted.take() else {
-                submitted = self
-                    .submit(
-                        job,
-                        if job.is_resumed || reloads > 0 { Attempt::AfterLoss } else { Attempt::Later },
-                    )
-                    .await?;
+                let attempt = if job.is_resumed || reloads > 0 { Attempt::AfterLoss } else { Attempt::Later };
+                submitted = self.submit(job, attempt).await?;
                 if submitted.is_none() {
                     run.cancelled.run_until_cancelled(tokio::time::sleep(RETRY_INTERVAL)).await;
                 }
                 continue;
             };
             let finished = self.follow(run, updates).await;
-            let kind = finished.failure.clone().map(|failure| Error::from(failure).kind());
+            let Some(failure) = finished.failure.clone().map(Error::from) else { break finished };
             let may_be_loss = matches!(
-                kind,
-                Some(ErrorKind::PeerLost | ErrorKind::FailedPrecondition | ErrorKind::ResourceExhausted)
+                failure.kind(),
+                ErrorKind::PeerLost | ErrorKind::FailedPrecondition | ErrorKind::ResourceExhausted
             );
             if !may_be_loss || self.store_of(run).is_none() {
                 break finished;
             }
-            tokio::time::sleep(DOUBT_TIME).await;
-            if finished
-                .failure
-                .clone()
-                .map(Error::from)
-                .is_some_and(|it| it.kind() == ErrorKind::ResourceExhausted && it.is_retryable())
-            {
+            // Others were in its way when its turn came. It lets go of its versions, and waits.
+            if failure.culprit() == Culprit::Load && finished.placements.is_empty() && finished.retries == 0 {
+                drop(held);
+                run.cancelled.run_until_cancelled(tokio::time::sleep(RETRY_INTERVAL)).await;
                 continue;
             }
+            tokio::time::sleep(DOUBT_TIME).await;
             reloads += 1;
-            let has_made_room =
-                finished.failure.clone().is_some_and(|it| self.catalog.can_make_room(&it.into()));
-            if !(has_made_room || held.is_any_lost()) || reloads > RELOADS_MAX {
+            if !(self.catalog.can_make_room(&failure) || held.is_any_lost()) || reloads > RELOADS_MAX {
                 break finished;
             }
         };
