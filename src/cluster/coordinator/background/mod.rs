@@ -4,6 +4,7 @@
 //! may wait before it is submitted, and goes on while its results are published.
 
 mod record;
+mod submission;
 mod task;
 
 use std::collections::{BTreeMap, HashSet};

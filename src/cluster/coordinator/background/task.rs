@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -13,21 +13,20 @@ use prost::Message;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
+use super::submission::{Attempt, Job, Submitted, now_unix_nanos, running};
 use super::{Background, BackgroundRun, has_finished, record};
-use crate::cluster::budget::{Purpose, Reservation};
+use crate::cluster::budget::Purpose;
 use crate::cluster::coordinator::compile::UncompiledProgram;
-use crate::cluster::coordinator::names::{Contents, HeldBuffers, Publication};
-use crate::cluster::coordinator::request::{Pinned, Submitter};
-use crate::cluster::coordinator::state::{StoredProgram, Submission};
+use crate::cluster::coordinator::names::{Contents, Publication};
+use crate::cluster::coordinator::request::Pinned;
+use crate::cluster::coordinator::state::StoredProgram;
 use crate::cluster::model::id::{BufferId, RunId};
 use crate::cluster::store::Store;
-use crate::error::{Culprit, Error, ErrorKind, Result, counted, error, require};
+use crate::error::{Culprit, Error, ErrorKind, Result, error};
 use crate::security::{Caller, Owner};
 use crate::system::id::{Id, abridged};
-use crate::wire::duration;
 use crate::wire::proto::pool::v1 as pool;
 use crate::wire::proto::v1::publish_request::{Source, source};
-use crate::wire::proto::v1::value::Kind;
 use crate::wire::proto::v1::{self, RunState};
 
 /// The pause before a step that may succeed later is tried again.
@@ -39,38 +38,6 @@ const DOUBT_TIME: Duration = Duration::from_secs(1);
 const RELOADS_MAX: usize = 3;
 /// How often the publishing of results is tried while a worker or the store fails.
 const PUBLISH_TRIES_MAX: usize = 20;
-
-/// What it takes to submit a run, at first or again.
-struct Job {
-    run: Arc<BackgroundRun>,
-    /// A `v1::StartRunRequest`, which takes less memory so.
-    request: Bytes,
-    pinned: Pinned,
-    /// Whether an earlier coordinator took it, and may have published its results.
-    is_resumed: bool,
-    _memory: Reservation,
-}
-
-/// A submission that the state machine has taken.
-struct Submitted {
-    updates: watch::Receiver<v1::Run>,
-    held: HeldBuffers,
-}
-
-/// Why a run is given to the state machine.
-#[derive(Clone, Copy, PartialEq)]
-enum Attempt {
-    /// Its caller waits for the answer.
-    First,
-    /// It had to wait.
-    Later,
-    /// The coordinator has restarted, or its arguments were lost. It then waits for a pool that fits.
-    AfterLoss,
-}
-
-fn now_unix_nanos() -> u64 {
-    UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64
-}
 
 /// Covers all that tells two requests with one id apart.
 fn digest_of(request: &v1::StartRunRequest, execution: &v1::ExecuteRequest) -> String {
@@ -110,12 +77,12 @@ impl BackgroundRun {
         })
     }
 
-    fn show(&self, description: v1::Run) {
+    pub(super) fn show(&self, description: v1::Run) {
         self.description
             .send_modify(|shown| *shown = v1::Run { is_durable: shown.is_durable, ..description });
     }
 
-    fn show_wait(&self, state: RunState, waiting_for: String) {
+    pub(super) fn show_wait(&self, state: RunState, waiting_for: String) {
         self.description.send_if_modified(|shown| {
             shown.set_state(state);
             std::mem::replace(&mut shown.waiting_for, waiting_for) != shown.waiting_for
@@ -196,14 +163,6 @@ impl Background {
         } else {
             Err(error!(Unavailable, "an earlier try of the request has just failed"))
         }
-    }
-
-    fn submitter(&self) -> Submitter<'_> {
-        Submitter { driver: &self.driver, offload: &self.offload, catalog: &self.catalog }
-    }
-
-    fn store_of(&self, run: &BackgroundRun) -> Option<&Store> {
-        self.catalog.store().filter(|_| run.description.borrow().is_durable)
     }
 
     /// Submits a new run, so that a fault in its request goes to the caller, and stores it.
@@ -302,118 +261,6 @@ impl Background {
         }
         owners.iter().for_each(|&owner| self.forget_oldest(owner));
         Ok(())
-    }
-
-    /// The run's request, and the publication that it asks for.
-    fn request_of(&self, job: &Job) -> Result<(v1::ExecuteRequest, Option<Publication>, Vec<String>)> {
-        let request =
-            v1::StartRunRequest::decode(job.request.clone()).map_err(|cause| error!(Internal, "{cause}"))?;
-        let publication =
-            request.publication.map(|it| Publication::new(job.run.owner, it, job.run.id.to_string()));
-        Ok((request.execution.unwrap_or_default(), publication.transpose()?, request.result_names))
-    }
-
-    /// Gives the run to the state machine. Returns `None` if it must wait for something first, which its description then says.
-    async fn submit(&self, job: &Job, attempt: Attempt) -> Result<Option<Submitted>> {
-        let (run, caller) = (&job.run, Caller::client(job.run.owner));
-        let (mut execution, publication, result_names) = self.request_of(job)?;
-        if let Some(publication) = &publication {
-            self.catalog.check_publication(publication)?;
-            Publication::check_names(result_names.iter().map(String::as_str))?;
-        }
-        if let Some(timeout) = duration::decode("timeout", execution.timeout)? {
-            let left = timeout.saturating_sub(Duration::from_nanos(
-                now_unix_nanos().saturating_sub(run.started_unix_nanos),
-            ));
-            if left.is_zero() {
-                return Err(error!(Timeout, "the run's timeout passed before it could start"));
-            }
-            execution.timeout = Some(duration::encode(left));
-        }
-        if let Some(awaited) = self.take_results(caller, &mut execution)? {
-            run.show_wait(RunState::Queued, format!("the results of run {awaited}"));
-            return Ok(None);
-        }
-        execution.wait_for_pool |= attempt == Attempt::AfterLoss;
-        execution.keep_results = true;
-        // By its own id, it finds the results that it left before a restart, and never those of another run.
-        execution.request_id = run.id.to_string();
-        let waits_for_pool = execution.wait_for_pool;
-        let should_wait = |refusal: &Error| match refusal.kind() {
-            // Unless the store has a new run's arguments, its caller must keep them and try again.
-            ErrorKind::ResourceExhausted if refusal.is_retryable() => {
-                attempt != Attempt::First || self.store_of(run).is_some()
-            }
-            ErrorKind::ResourceExhausted => waits_for_pool,
-            // A new run's caller is still there to be told of a fault.
-            ErrorKind::Unavailable | ErrorKind::PeerLost => attempt != Attempt::First,
-            _ => false,
-        };
-        // Runs whose versions do not fit together would otherwise load them at once, and crowd each other out each time.
-        let _turn = if attempt == Attempt::First { None } else { Some(self.waiting_turn.lock().await) };
-        let is_published = publication.is_some();
-        let submitted = async {
-            let mut earlier = None;
-            loop {
-                let (submission, held) =
-                    self.submitter().submission(caller, execution.clone(), &job.pinned, None).await?;
-                let count = submission.program.signature().results.len();
-                let (results, names) = (counted(count, "result"), counted(result_names.len(), "name"));
-                require!(
-                    [0, count].contains(&result_names.len()),
-                    "the program has {results}, but result_names has {names}"
-                );
-                match self.driver.start(Submission { id: run.id, is_published, ..submission }) {
-                    // Its own versions are held meanwhile. Freeing those would only have them loaded again.
-                    Err(refusal) if earlier.is_none() && self.catalog.can_make_room(&refusal) => {
-                        earlier = Some(held)
-                    }
-                    started => return Ok(Submitted { updates: started?, held }),
-                }
-            }
-        };
-        match submitted.await {
-            Ok(submitted) => {
-                let description = submitted.updates.borrow().clone();
-                // One that has finished already is shown so only once all is done.
-                run.show(if has_finished(&description) {
-                    running(description, "its end")
-                } else {
-                    description
-                });
-                Ok(Some(submitted))
-            }
-            Err(refusal) if should_wait(&refusal) => {
-                run.show_wait(RunState::Queued, format!("the pool: {refusal}"));
-                Ok(None)
-            }
-            Err(refusal) => Err(refusal),
-        }
-    }
-
-    /// Turns the results of background runs that the state machine does not know into their buffers. Returns such a run if
-    /// it has not finished.
-    fn take_results(&self, caller: Caller, execution: &mut v1::ExecuteRequest) -> Result<Option<RunId>> {
-        for value in execution.arguments.iter_mut().chain(execution.named_arguments.values_mut()) {
-            let Some(Kind::RunResult(v1::RunResult { run, index })) = &value.kind else { continue };
-            let id = run.parse()?;
-            let Some(earlier) = self.runs.lock().get(&id).filter(|run| caller.sees(run.owner)).cloned()
-            else {
-                continue;
-            };
-            if self.driver.with(|state, now| state.describe_run(now, caller, id).is_ok()) {
-                continue;
-            }
-            let earlier = earlier.description.borrow();
-            if !has_finished(&earlier) {
-                return Ok(Some(id));
-            }
-            let missing =
-                || error!(FailedPrecondition, "run {id}, whose result it takes, has left no result {index}");
-            value.kind =
-                Some(Kind::Buffer(earlier.result_buffers.get(*index as usize).ok_or_else(missing)?.clone()));
-        }
-        Ok(None)
     }
 
     /// Returns the run's last description.
@@ -553,12 +400,6 @@ impl Background {
         let bytes = 1024 + 4 * run.description.borrow().encoded_len() as u64;
         *run.memory.lock() = Some(self.offload.budget.force(run.owner, Purpose::Buffer, bytes));
     }
-}
-
-/// The description of a run that has finished in the state machine, but still waits for something here.
-fn running(finished: v1::Run, waiting_for: &str) -> v1::Run {
-    let (state, waiting_for) = (RunState::Running.into(), waiting_for.to_owned());
-    v1::Run { state, waiting_for, failure: None, timelines: Vec::new(), ..finished }
 }
 
 /// Whether a worker, the network or the store is at fault, and not the request.
