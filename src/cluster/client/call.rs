@@ -18,7 +18,7 @@ use crate::security::{Authorizer, Credentials};
 use crate::wire::backoff::Backoff;
 use crate::wire::proto::v1;
 use crate::wire::tuning::REQUEST_BYTES_MAX;
-use crate::wire::{GrpcChannel, is_from_crossrep};
+use crate::wire::{GrpcChannel, is_from_crossrep, is_too_large_for_proxy};
 
 /// How long a call waits for a coordinator that has gone away.
 const COORDINATOR_WAIT_MAX: Duration = Duration::from_secs(60);
@@ -99,6 +99,8 @@ pub(super) struct ClientCall {
 impl ClientCall {
     /// Repeats `attempt` while it fails because the coordinator or a worker is unavailable. Before each repeat it backs
     /// off, and waits until the coordinator answers.
+    ///
+    /// It also repeats one that has shown a proxy to limit a call's size, since the next attempt then sends less inline.
     pub(super) async fn retry_while_unavailable<T, F: Future<Output = Result<T>>>(
         &self,
         attempt: impl Fn() -> F,
@@ -106,7 +108,10 @@ impl ClientCall {
         let mut repeats = 0;
         let mut backoff = Backoff::new(FIRST_DELAY, DELAY_MAX);
         loop {
+            let knew_limit = self.connection.coordinator.limits_call_size();
+            let has_learnt_limit = || !knew_limit && self.connection.coordinator.limits_call_size();
             let failure = match attempt().await {
+                Err(error) if is_too_large_for_proxy(&error) && has_learnt_limit() => error,
                 Err(error) if error.kind() == ErrorKind::Unavailable && repeats < REPEATS_MAX => error,
                 outcome => return outcome,
             };

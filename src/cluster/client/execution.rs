@@ -13,11 +13,11 @@ use crate::error::{Culprit, Error, ErrorKind, Result, error};
 use crate::program::graph::ShardedShape;
 use crate::system::id::id_type;
 use crate::tensor::Tensor;
+use crate::wire::LIMITED_CALL_BYTES;
 use crate::wire::backoff::Backoff;
 use crate::wire::duration;
 use crate::wire::proto::v1::value::Kind;
 use crate::wire::proto::v1::{self, compile_request};
-use crate::wire::{LIMITED_CALL_BYTES, is_too_large_for_proxy};
 
 /// How many bytes of arguments travel inside the request. It is half of what the coordinator takes, which leaves room
 /// for the messages around the data.
@@ -165,7 +165,6 @@ impl ClientCall {
         keep_results: bool,
         request_id: RequestId,
     ) -> Result<Vec<RunValue>> {
-        let knew_limit = self.connection.coordinator.limits_call_size();
         let (arguments, temporary) = self.upload_large(program, arguments).await?;
         let attempt = async || {
             let request = v1::ExecuteRequest {
@@ -183,10 +182,6 @@ impl ClientCall {
             Err(error) if error.kind() == ErrorKind::NotFound && program.compiled.lock().is_some() => {
                 self.compile(program).await?;
                 attempt().await
-            }
-            // The next try sends less inline.
-            Err(error) if is_too_large_for_proxy(&error) && !knew_limit => {
-                Err(error!(Unavailable, "{error}"))
             }
             response => response,
         };

@@ -15,7 +15,6 @@ use crate::cluster::client::call::ClientCall;
 use crate::cluster::client::execution::{RequestId, unexpected_results};
 use crate::cluster::client::value::ValueLayout;
 use crate::error::{ErrorKind, Result, error};
-use crate::wire::is_too_large_for_proxy;
 use crate::wire::proto::v1;
 
 /// A result of up to this size comes back with the answer, since it is smaller than the handle of a buffer.
@@ -124,7 +123,6 @@ impl<'a> Plan<'a> {
         call: &ClientCall,
         id: RequestId,
     ) -> Result<(v1::ExecuteResponse, Duration)> {
-        let knew_limit = call.connection.coordinator.limits_call_size();
         self.upload_surplus(lease, call.inline_room()).await?;
         let handles = Vec::from_iter(self.programs.iter().map(|program| lease.handle_of(program)));
         let handles: Vec<_> = stream::iter(handles).buffered(REQUESTS_AT_ONCE_MAX).try_collect().await?;
@@ -155,10 +153,6 @@ impl<'a> Plan<'a> {
         let started = Instant::now();
         match call.repeat_while_cut_short(async || call.programs().execute(request.clone()).await).await {
             Ok(response) => Ok((response.into_inner(), started.elapsed())),
-            // The next try takes less along.
-            Err(error) if is_too_large_for_proxy(&error) && !knew_limit => {
-                Err(error!(Unavailable, "{error}"))
-            }
             Err(error) => {
                 // A program may have expired, or have been lost in a restart.
                 if error.kind() == ErrorKind::NotFound {

@@ -15,11 +15,11 @@ use super::value::{Shards, Value};
 use super::{Buffer, Client};
 use crate::cluster::services::name_service_client::NameServiceClient;
 use crate::error::{Error, Quoted, Result, error};
+use crate::wire::GrpcChannel;
 use crate::wire::proto::v1;
 use crate::wire::proto::v1::publish_request::Source;
 use crate::wire::proto::v1::publish_request::source::Kind;
 use crate::wire::tuning::MESSAGE_BYTES_MAX;
-use crate::wire::{GrpcChannel, is_too_large_for_proxy};
 
 /// # Names
 ///
@@ -163,7 +163,6 @@ impl ClientCall {
         names: &[String],
         operands: &[RunOperand],
     ) -> Result<Version> {
-        let knew_limit = self.connection.coordinator.limits_call_size();
         let (mut room, mut large, mut places) = (self.inline_room(), Vec::new(), Vec::new());
         for (name, operand) in names.iter().zip(operands) {
             let in_tensor = |error: Error| error.context(format_args!("tensor {}", Quoted(name)));
@@ -193,13 +192,7 @@ impl ClientCall {
         for (place, lease) in places.into_iter().zip(&temporary) {
             request.tensors[place].kind = Some(Kind::Buffer(lease.id.to_string()));
         }
-        let outcome = match self.send_publication(&request).await {
-            // The next try sends less inline.
-            Err(error) if is_too_large_for_proxy(&error) && !knew_limit => {
-                Err(error!(Unavailable, "{error}"))
-            }
-            outcome => outcome,
-        };
+        let outcome = self.send_publication(&request).await;
         if let Err(error) = &outcome
             && may_be_from_lost_buffer(error)
         {

@@ -110,7 +110,8 @@ impl Background {
             _ => false,
         };
         // Runs whose versions do not fit together would otherwise load them at once, and crowd each other out each time.
-        let _turn = if attempt == Attempt::First { None } else { Some(self.waiting_turn.lock().await) };
+        let needs_turn = attempt != Attempt::First && !job.pinned.versions.is_empty();
+        let _turn = if needs_turn { Some(self.waiting_turn.lock().await) } else { None };
         let is_published = publication.is_some();
         let submitted = async {
             let mut earlier = None;

@@ -23,6 +23,12 @@ use crate::wire::proto::v1::value::Kind;
 #[derive(Clone, Default)]
 pub(in crate::cluster::coordinator) struct Arguments(BTreeMap<(String, u64), Arc<Version>>);
 
+impl Arguments {
+    pub(in crate::cluster::coordinator) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
 /// Keeps the buffers that were found for a run, until the run itself does.
 #[derive(Default)]
 pub(in crate::cluster::coordinator) struct HeldBuffers(Vec<Arc<Residence>>);
@@ -135,7 +141,7 @@ impl Catalog {
             .iter()
             .filter_map(|it| if let Kind::Buffer(handle) = it { handle.parse().ok() } else { None });
         let mut memory =
-            Arc::new(if arguments.0.is_empty() { HeldMemory::default() } else { self.pool.held_by(handles) });
+            Arc::new(if arguments.is_empty() { HeldMemory::default() } else { self.pool.held_by(handles) });
         let mut taken = Vec::new();
         for (value, parameter) in values.iter_mut().zip(&signature.parameters) {
             let Kind::Named(named) = value else { continue };
