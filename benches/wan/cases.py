@@ -47,7 +47,7 @@ def start_pool(network: Network, crossrep: Sequence[str], workers: Sequence[tupl
     quiet_status = ["sh", "-c", '"$@" 2>/dev/null', "sh", *crossrep, "status", "--json", f"--server={SERVER}"]
     while time.monotonic() < deadline:
         status = network.start(0, quiet_status).communicate()[0]
-        if len(json.loads(status or "{}").get("workers", [])) == len(workers):
+        if status and len(json.loads(status)["workers"]) == len(workers):
             return
         time.sleep(0.2)
     raise SystemExit("the workers did not join")

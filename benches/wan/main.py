@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 import cases
+import joins
 import subscribers
 from network import Link
 from timing import Times
@@ -103,6 +104,7 @@ def main() -> None:
     parser.add_argument(
         "--subscribers", action="store_true", help="time subscribers to a name, and nothing else"
     )
+    parser.add_argument("--joins", action="store_true", help="time joins of an elastic job, and nothing else")
     options = parser.parse_args()
     if options.calls < 1:
         parser.error("--calls must be at least 1")
@@ -113,6 +115,8 @@ def main() -> None:
     links = [LINKS[name] for name in options.links]
     if options.quick:
         links, options.calls = [dataclasses.replace(links[-1], tensor_mib=2)], 1
+    if options.joins:
+        return joins.run(links, options.calls, crossrep)
 
     results: Results = {}
     for link in links:

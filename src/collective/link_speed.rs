@@ -32,6 +32,11 @@ impl LinkSpeed {
         }
     }
 
+    /// Whether a link with this round trip is no longer, once that is rounded.
+    pub(super) fn covers(self, round_trip: Duration) -> bool {
+        Self::new(round_trip.as_micros().try_into().unwrap_or(u32::MAX), self.megabits_per_second) <= self
+    }
+
     pub(super) fn round_trip_seconds(self) -> f64 {
         f64::from(self.round_trip_micros) / 1e6
     }
@@ -91,6 +96,12 @@ mod tests {
         let values = [1, 3, 4, 14, 15, 31, 32, 70, 71, 96, 940, 25_000, 150_000];
         assert_eq!(values.map(nearest_step), [1, 2, 5, 10, 20, 20, 50, 50, 100, 100, 1000, 20_000, 200_000]);
         assert_eq!(LinkSpeed::new(2_300, 187).to_string(), "a round trip of 2ms and 200 Mbit/s");
+    }
+
+    #[test]
+    fn a_speed_covers_the_round_trips_up_to_its_own_step() {
+        let covers = |milliseconds| LinkSpeed::new(50_000, 200).covers(Duration::from_millis(milliseconds));
+        assert_eq!([0, 40, 70, 71, u64::MAX].map(covers), [true, true, true, false, false]);
     }
 
     #[test]

@@ -2,7 +2,9 @@
 //!
 //! The hosts stand in a ring, and the first rank of each runs a speed test to the next. So a host's link carries one test
 //! each way, however large the group is. An all-reduce then gives every rank the [greatest](LinkSpeed) of the speeds.
-//! An epoch with no newcomer has no new host, so it keeps the last epoch's speed, and training goes on sooner after a loss.
+//!
+//! Training stands still meanwhile, so a later epoch keeps the last one's speed where it can. With no newcomer it runs no
+//! test. With one, a test sends its bursts only if it finds a longer round trip than the group knows.
 
 use std::collections::HashSet;
 
@@ -28,13 +30,15 @@ pub(super) fn agree_on_speed(world: &Channel) -> Result<()> {
     if leaders.len() == 1 {
         return Ok(());
     }
-    let kept = membership.runtime.speed.lock().filter(|_| !membership.epoch.has_newcomers());
+    let kept = *membership.runtime.speed.lock();
     let agreed = world.before_calls(SPEED_TEST_TIME_MAX, |steps| {
         // This also opens the links. So a rank that ends the second all-reduce, and leaves at once, is not missed by a
         // peer that is still opening its link to that rank.
         let kept = greatest(steps, kept)?;
         let own = match next_in_ring(&leaders, rank) {
-            Some(peer) if kept.is_none() => test_speed(membership, roster.endpoints[peer].clone())?,
+            Some(peer) if kept.is_none() || membership.epoch.has_newcomers() => {
+                test_speed(membership, roster.endpoints[peer].clone(), kept)?.or(kept)
+            }
             _ => kept,
         };
         greatest(steps, own)
@@ -53,10 +57,14 @@ pub(super) fn agree_on_speed(world: &Channel) -> Result<()> {
 }
 
 /// Runs a speed test on the rank's thread. The wait for it ends if the group breaks.
-fn test_speed(membership: &Membership, peer: Endpoint) -> Result<Option<LinkSpeed>> {
+fn test_speed(
+    membership: &Membership,
+    peer: Endpoint,
+    known: Option<LinkSpeed>,
+) -> Result<Option<LinkSpeed>> {
     let (promise, measured) = Pending::new();
     let node = membership.runtime.port.node.clone();
-    let test = async move { promise.keep(Ok(node.measure_speed(&peer).await)) };
+    let test = async move { promise.keep(Ok(node.measure_speed(&peer, known).await)) };
     let _test = AbortOnDropHandle::new(membership.runtime.tokio.spawn(test));
     measured.wait_while(|| membership.check())?;
     measured.wait()

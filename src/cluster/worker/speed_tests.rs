@@ -36,7 +36,7 @@ impl SpeedTests {
             if self.running.is_empty() {
                 let (node, peer) = (self.node.clone(), self.waiting.pop_front()?);
                 self.running.spawn(async move {
-                    let speed = node.measure_speed(&peer).await?;
+                    let speed = node.measure_speed(&peer, None).await?;
                     Some(pool::Measured { host_id: peer.host_id, speed: Some(speed.into()) })
                 });
             }

@@ -141,8 +141,8 @@ impl DataNode {
     }
 
     /// Runs a speed test to `peer`.
-    pub(crate) async fn measure_speed(&self, peer: &Endpoint) -> Option<LinkSpeed> {
-        super::speed_test::measure(self.0.tls.as_ref(), self.0.users, peer).await
+    pub(crate) async fn measure_speed(&self, peer: &Endpoint, known: Option<LinkSpeed>) -> Option<LinkSpeed> {
+        super::speed_test::measure(self.0.tls.as_ref(), self.0.users, peer, known).await
     }
 
     #[cfg(test)]

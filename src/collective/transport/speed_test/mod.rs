@@ -30,10 +30,17 @@ const CONNECTIONS: usize = 8;
 const PINGS_MAX: usize = 4;
 
 /// Returns `None` if the peer cannot be reached in time. That is no error here: a call that needs the peer reports it.
-pub(super) async fn measure(tls: Option<&Tls>, users: LocalUsers, peer: &Endpoint) -> Option<LinkSpeed> {
+///
+/// It also does if the round trip is no longer than that of the `known` speed, which then stands for this link too.
+pub(super) async fn measure(
+    tls: Option<&Tls>,
+    users: LocalUsers,
+    peer: &Endpoint,
+    known: Option<LinkSpeed>,
+) -> Option<LinkSpeed> {
     let started = Instant::now();
     let mut estimator = None;
-    let outcome = timeout(SPEED_TEST_TIME_MAX, run(tls, users, peer, &mut estimator)).await;
+    let outcome = timeout(SPEED_TEST_TIME_MAX, run(tls, users, peer, known, &mut estimator)).await;
     let place = authority(&peer.host, peer.port);
     if let Err(cause) = outcome.unwrap_or_else(|late| Err(late.into())) {
         tracing::debug!("the speed test to {place} ended early: {cause}");
@@ -52,6 +59,7 @@ async fn run(
     tls: Option<&Tls>,
     users: LocalUsers,
     peer: &Endpoint,
+    known: Option<LinkSpeed>,
     estimator: &mut Option<RateEstimator>,
 ) -> io::Result<()> {
     let hello = Hello::new(peer.node, RankAddress::zeroed(), 0, Hello::SPEED_TEST);
@@ -63,7 +71,11 @@ async fn run(
         // BBR would spread a burst over the round trip, which hides the link's rate. Any process may ask for Reno.
         let _ = rustix::net::sockopt::set_tcp_congestion(stream.tcp(), "reno");
     }
-    let estimator = estimator.insert(RateEstimator::new(find_round_trip(&mut streams, opening).await?));
+    let round_trip = find_round_trip(&mut streams, opening).await?;
+    if known.is_some_and(|known| known.covers(round_trip)) {
+        return Ok(());
+    }
+    let estimator = estimator.insert(RateEstimator::new(round_trip));
     while let Some(bytes) = estimator.next_burst() {
         let burst = burst(bytes);
         let started = Instant::now();
@@ -140,9 +152,17 @@ mod tests {
         for (nodes, peers, is_measured) in
             [(&plain, &plain, true), (&encrypted, &encrypted, true), (&plain, &encrypted, false)]
         {
-            let speed = RUNTIME.block_on(nodes[0].measure_speed(&peers[1].endpoint("127.0.0.1".into())));
+            let speed =
+                RUNTIME.block_on(nodes[0].measure_speed(&peers[1].endpoint("127.0.0.1".into()), None));
             assert_eq!(speed.is_some(), is_measured);
         }
+    }
+
+    #[test]
+    fn a_link_that_is_no_longer_than_a_known_one_is_not_measured() {
+        let nodes = Wiring::Tcp.nodes(2);
+        let (peer, far) = (nodes[1].endpoint("127.0.0.1".into()), LinkSpeed::new(u32::MAX, 1));
+        assert_eq!(RUNTIME.block_on(nodes[0].measure_speed(&peer, Some(far))), None);
     }
 
     #[test]
@@ -152,7 +172,7 @@ mod tests {
             let silent = listen(([127, 0, 0, 1], 0).into()).unwrap();
             let peer =
                 Endpoint { port: silent.local_addr().unwrap().port(), ..node.endpoint("127.0.0.1".into()) };
-            assert_eq!(node.measure_speed(&peer).await, None);
+            assert_eq!(node.measure_speed(&peer, None).await, None);
         });
     }
 
