@@ -11,7 +11,7 @@ use crate::error::{Error, Quoted, Result, counted, error, require};
 use crate::rank::{JoinRequest, SizeRange};
 use crate::security::Owner;
 use crate::wire::duration;
-use crate::wire::proto::pool::v1::{self as pool, SeatPhase};
+use crate::wire::proto::pool::v1::{self as pool, FirstCall, SeatPhase};
 use crate::wire::proto::v1;
 
 const DEFAULT_LEASE: Duration = Duration::from_secs(60);
@@ -218,6 +218,8 @@ pub(crate) struct HostingUpdate {
     pub(crate) seats: Vec<(SeatId, HostedMember, SeatPhase)>,
     /// The error of each rank whose request to leave has failed.
     pub(crate) failed_leaves: BTreeMap<SeatId, Error>,
+    /// The state of each rank's call 0.
+    pub(crate) first_calls: BTreeMap<SeatId, FirstCall>,
     /// All the memory that the worker has granted by itself.
     pub(crate) unplanned: Vec<(Owner, Unplanned, u64)>,
 }
@@ -248,7 +250,9 @@ impl TryFrom<pool::Hosted> for HostingUpdate {
         }
         let failed_leave =
             |seat: &pool::Seat| Some((seat.seat.parse().ok()?, seat.failed_leave.clone()?.into()));
+        let first_call = |seat: &pool::Seat| Some((seat.seat.parse().ok()?, seat.first_call()));
         Ok(Self {
+            first_calls: message.seats.iter().filter_map(first_call).collect(),
             failed_leaves: message.seats.iter().filter_map(failed_leave).collect(),
             seats: message.seats.iter().map(seat).collect::<Result<_>>()?,
             unplanned,

@@ -49,6 +49,43 @@ async fn a_job_without_keys_that_starts_again_never_gets_the_last_job_s_answers(
 }
 
 #[tokio::test]
+async fn a_job_without_keys_that_dies_in_its_first_call_has_it_completed_by_no_later_job() {
+    let cluster = Cluster::start(2, &[]);
+    let text = "rank 0 of group \"g\" has made call 0 already, and its client is away";
+    let (old_sum, new_sum) = (sum_of(&[1]), sum_of(&[2]));
+    let broadcast = format!("broadcast {{ root: 0 }} {}", tensor(&[1], &[5]));
+    for is_answered in [false, true] {
+        // The first job: rank 1 joins in both ways, and only rank 0 makes a call.
+        let [rank, late] = Rank::joined(&cluster, "").await;
+        drop(late.open(0).await.unwrap());
+        if is_answered {
+            rank.call(0, &broadcast).await.unwrap();
+        } else {
+            tokio::select! {
+                _ = rank.call(0, &old_sum) => panic!("the call cannot end before the other rank makes it"),
+                // While a request waits for the call, rank 1 is only late.
+                _ = async { wait_of(&cluster, 0).await; late.join().await.unwrap() } => {}
+            }
+        }
+        // The second job.
+        let refusal = eventually("the news of rank 0", async || late.join().await.err()).await;
+        assert_eq!(refused::<()>(Err(refusal), Code::Unavailable, text), "0");
+        refused(late.open(0).await, Code::Unavailable, text);
+        refused(rank.call(0, &new_sum).await, Code::FailedPrecondition, "a new member.key");
+        if !is_answered {
+            // With the same values, the call is as good as the second job's own.
+            let join_and_call = async {
+                eventually("the repeat of rank 0", async || late.join().await.ok()).await;
+                late.call(0, &new_sum).await
+            };
+            let (first, second) = tokio::join!(rank.call(0, &old_sum), join_and_call);
+            assert_eq!([values(first), values(second)], [[3]; 2]);
+        }
+        tokio::try_join!(rank.leave("over"), late.leave("over")).unwrap();
+    }
+}
+
+#[tokio::test]
 async fn a_call_goes_on_when_its_request_is_cancelled() {
     let cluster = Cluster::start(1, &[]);
     let [rank, other] = Rank::joined(&cluster, "").await;

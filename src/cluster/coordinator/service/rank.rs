@@ -52,7 +52,7 @@ impl Services {
         request: RankRequest,
         client: Option<SocketAddr>,
     ) -> Result<WorkerHandle> {
-        let may_be_new = matches!(request, RankRequest::Join(0) | RankRequest::Call(0));
+        let may_be_new = request.is_start();
         if may_be_new {
             self.check_other_holder(member).await;
         }
@@ -119,7 +119,7 @@ impl RankService for Services {
             (caller_of(&request).owner, request.remote_addr(), request.into_inner());
         let open = first_message(&mut messages).await?;
         let member = HostedMember::new(owner, open.member.as_ref())?;
-        let host = self.seat(&member, RankRequest::Join(open.sequence), client).await?;
+        let host = self.seat(&member, RankRequest::Session(open.sequence), client).await?;
         let first =
             v1::SessionRequest { kind: Some(v1::session_request::Kind::Open(open)), ..Default::default() };
         // The stream to the worker cannot fail, but only end. So a failure of the client's stream goes straight into
@@ -151,7 +151,7 @@ impl RankService for Services {
     async fn join_group(&self, request: Request<v1::JoinGroupRequest>) -> RpcResult<v1::JoinGroupResponse> {
         let member = HostedMember::new(caller_of(&request).owner, request.get_ref().member.as_ref())?;
         let (client, request) = (request.remote_addr(), request.into_inner());
-        let host = self.seat(&member, RankRequest::Join(0), client).await?;
+        let host = self.seat(&member, RankRequest::Join, client).await?;
         relay(&host, self.worker_of(&host, &member)?.join_group(request)).await
     }
 

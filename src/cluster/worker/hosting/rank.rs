@@ -18,6 +18,7 @@ use crate::cluster::model::id::SeatId;
 use crate::cluster::model::member::HostedMember;
 use crate::cluster::worker::WorkerContext;
 use crate::error::{ErrorKind, Quoted, Result, error};
+use crate::wire::proto::pool::v1::FirstCall;
 use crate::wire::proto::v1;
 
 /// Holds `None` while the call runs. Every request that makes or repeats the call waits on a clone.
@@ -79,6 +80,10 @@ impl HostedRank {
 
     pub(super) fn is_broken(&self) -> bool {
         self.life.borrow().is_broken()
+    }
+
+    pub(super) fn first_call(&self) -> FirstCall {
+        self.life.borrow().first_call()
     }
 
     pub(super) fn communicators(&self) -> Option<Arc<Communicators>> {
@@ -267,7 +272,24 @@ impl CallUpload<'_> {
         let number = call.sequence;
         let (mut outcome, request) =
             rank.calls.lock().sequence.commit(number, (call, digest.digest128()), start)?;
+        let _waiter = (number == 0).then(|| FirstCallWaiter::new(rank));
         let reply = outcome.wait_for(Option::is_some).await.ok().and_then(|reply| reply.clone());
         Ok((reply.unwrap_or_else(|| Err(error!(Internal, "the call's thread vanished"))), request))
+    }
+}
+
+/// A request that waits for call 0.
+struct FirstCallWaiter<'a>(&'a HostedRank);
+
+impl<'a> FirstCallWaiter<'a> {
+    fn new(rank: &'a HostedRank) -> Self {
+        rank.handle(LifeEvent::FirstCallAwaited);
+        Self(rank)
+    }
+}
+
+impl Drop for FirstCallWaiter<'_> {
+    fn drop(&mut self) {
+        self.0.handle(LifeEvent::FirstCallLeft);
     }
 }
