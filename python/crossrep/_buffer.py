@@ -138,13 +138,20 @@ class Buffer:
                 return NotImplemented
             other = np.asarray(other)
         dtype = _type_for_comparison(self, other)
-        return np.asarray(relation(np.asarray(self, dtype), np.asarray(other, dtype)))
+        if type(other) is int and dtype is not None and dtype.kind in "iu":
+            other = _wrappable(other)
+        return np.asarray(relation(np.asarray(np.asarray(self), dtype), np.asarray(other, dtype)))
+
+
+def _wrappable(number: int) -> Array | int:
+    """As in JAX, an integer of 32 bits wraps around into the type of a comparison. A larger one must fit."""
+    return np.asarray(number) if -(2**31) <= number < 2**31 else number
 
 
 def _type_for_comparison(buffer: Buffer, other: Any) -> np.dtype[Any] | None:
-    """The float type that both sides are rounded to, or None to leave them as they are.
+    """The type that both sides are converted to, or None to leave them as they are.
 
-    JAX rounds the 0.1 of `buffer == 0.1` to the buffer's type, and unless it is told otherwise, it narrows an
+    JAX converts the 0.1 of `buffer == 0.1` to the buffer's type, and unless it is told otherwise, it narrows an
     array of 64 bits. A buffer is never narrowed.
     """
     jax = sys.modules.get("jax")
@@ -152,5 +159,6 @@ def _type_for_comparison(buffer: Buffer, other: Any) -> np.dtype[Any] | None:
     if jax is not None and all(jax.dtypes.canonicalize_dtype(it.dtype) == it.dtype for it in buffers):
         operand = jax.dtypes.canonicalize_dtype(other.dtype) if hasattr(other, "dtype") else other
         dtype: np.dtype[Any] = jax.dtypes.result_type(buffer.dtype, operand)
-        return None if dtype.kind in "biu" else dtype
-    return buffer.dtype if type(other) in (int, float) and buffer.dtype.kind not in "biu" else None
+        return dtype
+    kinds_that_widen = {int: "b", float: "biu"}.get(type(other))
+    return None if kinds_that_widen is None or buffer.dtype.kind in kinds_that_widen else buffer.dtype

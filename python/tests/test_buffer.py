@@ -16,6 +16,8 @@ VALUES = {
     "nan": np.float32("nan"),
     "bfloat16": np.array(0.1, jnp.bfloat16),
     "integer": np.int32(3),
+    "byte": np.uint8(255),
+    "unsigned": np.uint32(2**32 - 1),
     "complex": np.complex64(1 - 2j),
     "one element": np.float32([0]),
     "no element": np.float32([]),
@@ -38,7 +40,7 @@ def outcome(function, *arguments):
     """What a call returns, as text that shows its type, or else the class of its error."""
     try:
         result = function(*arguments)
-    except (TypeError, ValueError, IndexError) as error:
+    except (TypeError, ValueError, IndexError, OverflowError) as error:
         return type(error)
     return repr(np.asarray(result) if hasattr(result, "dtype") else result)
 
@@ -58,6 +60,14 @@ def test_comparisons_are_those_of_a_jax_array(buffers, name):
             assert outcome(relation, other, buffer) == outcome(relation, other, array), (relation, other)
         for other in "tenth", "nan":
             assert outcome(relation, buffer, buffers[other]) == outcome(relation, array, VALUES[other])
+
+
+@pytest.mark.parametrize("name", ["false", "integer", "byte", "unsigned"])
+def test_integers_that_do_not_fit_are_compared_as_by_a_jax_array(buffers, name):
+    buffer, array = buffers[name], jnp.asarray(VALUES[name])
+    for relation in RELATIONS:
+        for other in -1, 2, 300, 2**40, np.int32(-1), np.int8([-1, 3]), np.int64(2**32 + 3):
+            assert outcome(relation, buffer, other) == outcome(relation, array, other), (relation, other)
 
 
 @pytest.mark.parametrize("name", ["tenth", "integer", "matrix"])
