@@ -49,6 +49,55 @@ def dynamic_roots(corpus, rng):
         )
 
 
+def dynamic_roots_of_unequal_groups(corpus, rng):
+    """The equivalent is given each device's source, which is past the end for the device that is in no group."""
+    x, groups = draw(rng, "f32", [6, 3]), [[5, 0, 3], [4, 1]]
+    roots, sources = np.zeros([6, 1], np.int32), np.full([6], 6, np.int32)
+    for group, root in zip(groups, [2, 1]):
+        roots[group], sources[group] = root, group[root]
+    line = f"ROOT y = f32[3] collective-broadcast(x0, x1), replica_groups={braces(groups)}, has_dynamic_root=true"
+    equivalent = [
+        "own = f32[1,3] reshape(x0)",
+        "all = f32[6,3] all-gather(own), replica_groups={}, dimensions={0}",
+        "nothing = f32[] constant(0)",
+        "padded = f32[7,3] pad(all, nothing), padding=0_1x0_0",
+        "zero = s32[] constant(0)",
+        "row = f32[1,3] dynamic-slice(padded, x2, zero), dynamic_slice_sizes={1,3}",
+        "ROOT y = f32[3] reshape(row)",
+    ]
+    add(corpus, "collectives/dynamic-root-of-unequal-groups", [x, roots, sources], [line], equivalent)
+
+
+def crossed_channels(corpus, rng):
+    """Two messages are under way, and no receive has a send's channel. The equivalent is two permutes."""
+    arguments, message = [draw(rng, "f32", [4, 3]) for _ in range(2)], "(f32[3], u32[], token[])"
+    pairs = ["{{0,1},{1,2},{2,3}}", "{{3,0},{0,2}}"]
+    routes = [f'frontend_attributes={{_xla_send_recv_source_target_pairs="{it}"}}' for it in pairs]
+    lines, equivalent, result = ["token = token[] after-all()"], [], "ROOT y = (f32[3], f32[3]) tuple(y0, y1)"
+    for i in 0, 1:
+        lines += [
+            f"send{i} = {message} send(x{i}, token), channel_id={1 + i}, {routes[i]}",
+            f"sent{i} = token[] send-done(send{i}), channel_id={1 + i}",
+        ]
+    for i in 1, 0:
+        lines += [
+            f"receive{i} = {message} recv(token), channel_id={4 - i}, {routes[i]}",
+            f"received{i} = (f32[3], token[]) recv-done(receive{i}), channel_id={4 - i}",
+            f"y{i} = f32[3] get-tuple-element(received{i}), index=0",
+        ]
+        equivalent += [
+            f"y{i} = f32[3] collective-permute(x{i}), source_target_pairs={pairs[i]}, channel_id={1 + i}"
+        ]
+    add(
+        corpus,
+        "collectives/crossed-channels",
+        arguments,
+        [*lines, result],
+        [*equivalent, result],
+        partitions=4,
+    )
+
+
 def messages(corpus, rng):
     """The equivalent is a permute. One device sends nothing, and one receives nothing."""
     for type_name, shape in OPERANDS:
@@ -150,3 +199,5 @@ def add_all(corpus, seed):
     messages(corpus, rng)
     bitcasts_to_pred(corpus)
     unsigned_floats(corpus)
+    dynamic_roots_of_unequal_groups(corpus, rng)
+    crossed_channels(corpus, rng)

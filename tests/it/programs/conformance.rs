@@ -51,7 +51,7 @@ pub(super) fn assert_same_tensors(ours: &Path, expected: &Path, tolerance: f64) 
 
 fn run_every_case(flags: &[&str]) {
     run_set("cases", 248, flags);
-    run_set("newer-cases", 87, flags);
+    run_set("newer-cases", 89, flags);
 }
 
 fn run_set(set: &str, count_min: usize, flags: &[&str]) {
