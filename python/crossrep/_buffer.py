@@ -97,10 +97,14 @@ class Buffer:
 
     def __round__(self, digits: int | None = None) -> Any:
         """Rounds each element, to a NumPy array. Without `digits` that holds integers, as JAX's does."""
-        rounded = np.asarray(np.round(np.asarray(self), digits or 0))
+        array = np.asarray(self)
+        # NumPy cannot round all of the types that ml_dtypes adds.
+        rounded = np.asarray(
+            np.round(array if array.dtype.isbuiltin == 1 else array.astype(np.float32), digits or 0)
+        )
         if digits is not None:
-            return rounded
-        return rounded.astype(np.int64 if rounded.itemsize >= 8 else np.int32)
+            return rounded.astype(array.dtype)
+        return rounded.astype(np.int64 if array.itemsize >= 8 else _integer_type())
 
     def _scalar(self) -> Any:
         if self.shape != ():
@@ -138,14 +142,16 @@ class Buffer:
                 return NotImplemented
             other = np.asarray(other)
         dtype = _type_for_comparison(self, other)
-        if type(other) is int and dtype is not None and dtype.kind in "iu":
-            other = _wrappable(other)
+        if type(other) is int and dtype is not None and dtype.itemsize < 8 and "int" in dtype.name:
+            # As in JAX, it must fit the usual type of integers, and from there it wraps around.
+            other = np.asarray(other, _integer_type())
         return np.asarray(relation(np.asarray(np.asarray(self), dtype), np.asarray(other, dtype)))
 
 
-def _wrappable(number: int) -> Array | int:
-    """As in JAX, an integer of 32 bits wraps around into the type of a comparison. A larger one must fit."""
-    return np.asarray(number) if -(2**31) <= number < 2**31 else number
+def _integer_type() -> np.dtype[Any]:
+    """The type that JAX gives a Python integer. In a process without JAX, nothing is narrowed."""
+    jax = sys.modules.get("jax")
+    return np.dtype(np.int64 if jax is None else jax.dtypes.canonicalize_dtype(int))
 
 
 def _type_for_comparison(buffer: Buffer, other: Any) -> np.dtype[Any] | None:

@@ -3,6 +3,7 @@
 import operator
 
 import crossrep
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ VALUES = {
     "integer": np.int32(3),
     "byte": np.uint8(255),
     "unsigned": np.uint32(2**32 - 1),
+    "nibble": np.array(-1, jnp.int4),
     "complex": np.complex64(1 - 2j),
     "one element": np.float32([0]),
     "no element": np.float32([]),
@@ -62,12 +64,16 @@ def test_comparisons_are_those_of_a_jax_array(buffers, name):
             assert outcome(relation, buffer, buffers[other]) == outcome(relation, array, VALUES[other])
 
 
-@pytest.mark.parametrize("name", ["false", "integer", "byte", "unsigned"])
-def test_integers_that_do_not_fit_are_compared_as_by_a_jax_array(buffers, name):
+@pytest.mark.parametrize("has_x64", [False, True])
+@pytest.mark.parametrize("name", ["false", "integer", "byte", "unsigned", "nibble"])
+def test_integers_that_do_not_fit_are_treated_as_by_a_jax_array(buffers, name, has_x64):
     buffer, array = buffers[name], jnp.asarray(VALUES[name])
-    for relation in RELATIONS:
-        for other in -1, 2, 300, 2**40, np.int32(-1), np.int8([-1, 3]), np.int64(2**32 + 3):
-            assert outcome(relation, buffer, other) == outcome(relation, array, other), (relation, other)
+    with jax.enable_x64(has_x64):
+        for relation in RELATIONS:
+            for other in -1, 2, 300, 2**32 - 1, 2**40, np.int32(-1), np.int8([-1, 3]), np.int64(2**32 + 3):
+                assert outcome(relation, buffer, other) == outcome(relation, array, other), (relation, other)
+        for digits in [] if name == "false" else [None, 1]:
+            assert outcome(round, buffer, digits) == outcome(round, array, digits), digits
 
 
 @pytest.mark.parametrize("name", ["tenth", "integer", "matrix"])
