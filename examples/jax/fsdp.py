@@ -8,6 +8,7 @@ It is an ordinary JAX script. Only the environment says where it runs:
 
 import argparse
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -34,9 +35,11 @@ def batches(rows: jax.sharding.Sharding) -> Iterator[Any]:
     """Points around a centre for each class."""
     random = np.random.default_rng(0)
     centres = random.normal(size=(CLASSES, FEATURES))
+    # Every device gets as many rows.
+    size = math.ceil(BATCH / rows.num_devices) * rows.num_devices
     while True:
-        labels = random.integers(CLASSES, size=BATCH, dtype=np.int32)
-        points = 0.1 * centres[labels] + random.normal(size=(BATCH, FEATURES))
+        labels = random.integers(CLASSES, size=size, dtype=np.int32)
+        points = 0.1 * centres[labels] + random.normal(size=(size, FEATURES))
         yield jax.device_put((points.astype(np.float32), labels), rows)
 
 
