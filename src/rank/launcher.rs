@@ -170,7 +170,11 @@ fn torchrun_job_id() -> Result<Vec<String>> {
 }
 
 fn pmi_job_id() -> Result<Vec<String>> {
-    let id = values(&["PMI_JOBID", "I_MPI_HYDRA_UUID"])?;
+    // Slurm gives a job that it has started again the same PMI_JOBID.
+    if std::env::var_os("PMI_JOBID").is_some() {
+        return values(&["PMI_JOBID", "SLURM_RESTART_COUNT"]);
+    }
+    let id = values(&["I_MPI_HYDRA_UUID"])?;
     Ok(if id.is_empty() { hydra_address().into_iter().collect() } else { id })
 }
 

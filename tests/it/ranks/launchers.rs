@@ -39,9 +39,10 @@ fn assert_group_of_three(script: &Script, variables: &str) {
 }
 
 /// In each, `@` stands for the job's id.
-const WITHOUT_A_STORE: [&str; 5] = [
+const WITHOUT_A_STORE: [&str; 6] = [
     "OMPI_COMM_WORLD_RANK=# OMPI_COMM_WORLD_SIZE=3 PMIX_NAMESPACE=prterun-host-@",
     "PMI_RANK=# PMI_SIZE=3 I_MPI_HYDRA_UUID=@",
+    "PMI_RANK=# PMI_SIZE=3 PMI_JOBID=7.0 SLURM_RESTART_COUNT=@",
     "SLURM_PROCID=# SLURM_STEP_NUM_TASKS=3 SLURM_NTASKS=8 SLURM_JOB_ID=7 SLURM_STEP_ID=@",
     "SLURM_PROCID=# SLURM_NTASKS=3 SLURM_JOB_ID=@ SLURM_STEP_ID=0",
     // The inner launcher counts.
