@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
-use super::argument::{self, Argument};
+use super::argument::{self, Argument, RunOperand};
+use super::call::ClientCall;
 use super::execution::{RequestId, encode};
 use super::prepared::PreparedProgram;
 use super::{Client, Program, Publication, Version};
 use crate::error::{Error, ErrorKind, Result, error};
+use crate::wire::is_too_large_for_proxy;
 use crate::wire::proto::v1::{self, RunState};
 
 /// # Background runs
@@ -31,33 +33,13 @@ impl Client {
         };
         let located = Arc::clone(&program);
         let started = self.call("start", |call| async move {
-            let upload = || call.upload_large(&program, arguments.clone());
-            let (arguments, _temporary) = call.retry_while_crowded("the arguments", upload).await?;
-            // The client's timeout is for this call, and not for the run.
-            let execution = v1::ExecuteRequest {
-                arguments: arguments.iter().map(encode).collect(),
-                timeout: None,
-                ..call.execute_request(RequestId::random())
-            };
-            let start = async |program: &PreparedProgram| {
-                let execution =
-                    Some(v1::ExecuteRequest { source: Some(program.source()), ..execution.clone() });
-                Ok::<_, Error>(
-                    call.programs()
-                        .start_run(v1::StartRunRequest { execution, ..request.clone() })
-                        .await?
-                        .into_inner(),
-                )
-            };
-            let answer = match call.retry_while_crowded("the run", || start(&program)).await {
-                // The program may have expired.
-                Err(error) if error.kind() == ErrorKind::NotFound => {
-                    call.compile(&program).await?;
-                    call.retry_while_crowded("the run", || start(&program)).await
+            match call.start(&program, &arguments, &request).await {
+                // The call has now learnt the proxy's limit, and uploads more of the arguments.
+                Err(error) if is_too_large_for_proxy(&error) => {
+                    call.start(&program, &arguments, &request).await
                 }
-                answer => answer,
-            };
-            Ok(answer?.run.unwrap_or_default().id)
+                outcome => outcome,
+            }
         });
         started.map_err(|error| located.locate(error))
     }
@@ -94,5 +76,42 @@ impl Client {
                 .await
                 .map(drop)
         })
+    }
+}
+
+impl ClientCall {
+    /// Uploads the large arguments only once, since a repeat with other buffers would start a second run.
+    async fn start(
+        &self,
+        program: &PreparedProgram,
+        arguments: &[RunOperand],
+        request: &v1::StartRunRequest,
+    ) -> Result<String> {
+        let upload = || self.upload_large(program, arguments.to_vec());
+        let (arguments, _temporary) = self.retry_while_crowded("the arguments", upload).await?;
+        // The client's timeout is for this call, and not for the run.
+        let execution = v1::ExecuteRequest {
+            arguments: arguments.iter().map(encode).collect(),
+            timeout: None,
+            ..self.execute_request(RequestId::random())
+        };
+        let start = async |program: &PreparedProgram| {
+            let execution = Some(v1::ExecuteRequest { source: Some(program.source()), ..execution.clone() });
+            Ok::<_, Error>(
+                self.programs()
+                    .start_run(v1::StartRunRequest { execution, ..request.clone() })
+                    .await?
+                    .into_inner(),
+            )
+        };
+        let answer = match self.retry_while_crowded("the run", || start(program)).await {
+            // The program may have expired.
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                self.compile(program).await?;
+                self.retry_while_crowded("the run", || start(program)).await
+            }
+            answer => answer,
+        };
+        Ok(answer?.run.unwrap_or_default().id)
     }
 }

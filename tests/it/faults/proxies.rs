@@ -77,6 +77,11 @@ fn workers_ranks_and_large_tensors_go_through_nginx_and_outlast_a_missing_route(
     let many = (0..100).map(|number| (number.to_string(), small.clone().into()));
     let published = nginx.client().publish(&crossrep::client::Publication::new("many"), many);
     assert_eq!(published.unwrap().number, 1);
+    let (starter, model) = (nginx.client(), Model::new(2, 100_000, 1));
+    let program = starter.compile(&step_graph(2, 100_000)).unwrap();
+    let run =
+        starter.start(&program, [model.tensors().into()], &crossrep::client::Publication::new("many"), &[]);
+    assert_eq!(starter.wait(&run.unwrap()).unwrap().number, 2);
     let mut training = Training::new(&client, Model::new(2, 1 << 19, 1)).unwrap();
     std::thread::scope(|scope| {
         for _ in 0..2 {
