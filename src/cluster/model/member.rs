@@ -11,7 +11,7 @@ use crate::error::{Error, Quoted, Result, counted, error, require};
 use crate::rank::{JoinRequest, SizeRange};
 use crate::security::Owner;
 use crate::wire::duration;
-use crate::wire::proto::pool::v1::{self as pool, FirstCall, SeatPhase};
+use crate::wire::proto::pool::v1::{self as pool, SeatPhase};
 use crate::wire::proto::v1;
 
 const DEFAULT_LEASE: Duration = Duration::from_secs(60);
@@ -128,12 +128,21 @@ impl HostedMember {
         error!(FailedPrecondition, "{} is taken by {by}", self.name).blaming(self.name.rank())
     }
 
+    /// Whether the rank's lease ends with the connection that makes this call, if that closes before the answer.
+    ///
+    /// A job that starts again also begins with call 0, and without a key it looks like the last one. It could then
+    /// complete that job's call, or get its result.
+    pub(crate) fn depends_on_connection(&self, sequence: u64) -> bool {
+        self.key.is_empty() && sequence == 0
+    }
+
     /// The error for a request that comes after the lease has ended.
     pub(crate) fn expired(&self) -> Error {
         let (name, lease) = (&self.name, humantime::format_duration(self.lease));
+        let early = if self.key.is_empty() { " or as its connection closed during call 0" } else { "" };
         error!(
             NotFound,
-            "{name} has expired, after a lease of {lease}; to join again, leave first or use a new key"
+            "{name} has expired, after a lease of {lease}{early}; to join again, leave first or use a new key"
         )
         .blaming(name.rank())
     }
@@ -218,8 +227,6 @@ pub(crate) struct HostingUpdate {
     pub(crate) seats: Vec<(SeatId, HostedMember, SeatPhase)>,
     /// The error of each rank whose request to leave has failed.
     pub(crate) failed_leaves: BTreeMap<SeatId, Error>,
-    /// The state of each rank's call 0.
-    pub(crate) first_calls: BTreeMap<SeatId, FirstCall>,
     /// All the memory that the worker has granted by itself.
     pub(crate) unplanned: Vec<(Owner, Unplanned, u64)>,
 }
@@ -250,9 +257,7 @@ impl TryFrom<pool::Hosted> for HostingUpdate {
         }
         let failed_leave =
             |seat: &pool::Seat| Some((seat.seat.parse().ok()?, seat.failed_leave.clone()?.into()));
-        let first_call = |seat: &pool::Seat| Some((seat.seat.parse().ok()?, seat.first_call()));
         Ok(Self {
-            first_calls: message.seats.iter().filter_map(first_call).collect(),
             failed_leaves: message.seats.iter().filter_map(failed_leave).collect(),
             seats: message.seats.iter().map(seat).collect::<Result<_>>()?,
             unplanned,

@@ -13,6 +13,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::Sleep;
+use tokio_util::sync::{CancellationToken, DropGuard};
 use tonic::transport::server::{Connected, TcpConnectInfo};
 
 use super::metering::ConnectionMemory;
@@ -47,6 +48,8 @@ pub(crate) struct ConnectionInfo {
     pub(super) memory: Arc<ConnectionMemory>,
     /// Set if it ends with a reset. Its client did not choose that, and may come back.
     pub(crate) was_reset: Arc<AtomicBool>,
+    /// Cancelled once it has closed, for whatever reason.
+    pub(super) closed: CancellationToken,
 }
 
 /// Whether a connection may outlast [`ANONYMOUS_TIME_MAX`].
@@ -82,6 +85,7 @@ pub(crate) struct AcceptedConnection {
     probation: Arc<Probation>,
     memory: Arc<ConnectionMemory>,
     was_reset: Arc<AtomicBool>,
+    closed: DropGuard,
     anonymous_timeout: Pin<Box<Sleep>>,
     /// Set once there has been no memory for it.
     refused_timeout: Option<Pin<Box<Sleep>>>,
@@ -104,6 +108,7 @@ impl AcceptedConnection {
             probation: Arc::default(),
             memory: Arc::default(),
             was_reset: Arc::default(),
+            closed: CancellationToken::new().drop_guard(),
             refused_timeout: None,
             read_bytes: 0,
             anonymous_timeout: Box::pin(tokio::time::sleep(anonymous_timeout)),
@@ -151,6 +156,7 @@ impl Connected for AcceptedConnection {
             probation,
             memory: Arc::clone(&self.memory),
             was_reset,
+            closed: self.closed.token().clone(),
         }
     }
 }

@@ -6,6 +6,7 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use http::{Request, Response};
+use tokio_util::sync::CancellationToken;
 use tonic::body::Body;
 use tonic::{Code, Status};
 use tower::{Layer, Service};
@@ -30,6 +31,11 @@ pub(crate) struct Deadline(pub(crate) Instant);
 /// Who has made a request that has passed the layer.
 pub(crate) fn caller_of<T>(request: &tonic::Request<T>) -> Caller {
     *request.extensions().get().expect("the layer has authorized the request")
+}
+
+/// A token that is cancelled once a request's connection has closed. All requests of one connection give equal tokens.
+pub(crate) fn connection_end_of<T>(request: &tonic::Request<T>) -> CancellationToken {
+    request.extensions().get::<ConnectionInfo>().expect("the connection gave it").closed.clone()
 }
 
 /// Wraps a service in a [`CallService`].

@@ -49,40 +49,53 @@ async fn a_job_without_keys_that_starts_again_never_gets_the_last_job_s_answers(
 }
 
 #[tokio::test]
-async fn a_job_without_keys_that_dies_in_its_first_call_has_it_completed_by_no_later_job() {
+async fn a_job_without_keys_that_dies_in_its_first_call_leaves_that_call_to_no_later_job() {
     let cluster = Cluster::start(2, &[]);
-    let text = "rank 0 of group \"g\" has made call 0 already, and its client is away";
-    let (old_sum, new_sum) = (sum_of(&[1]), sum_of(&[2]));
-    let broadcast = format!("broadcast {{ root: 0 }} {}", tensor(&[1], &[5]));
-    for is_answered in [false, true] {
-        // The first job: rank 1 joins in both ways, and only rank 0 makes a call.
-        let [rank, late] = Rank::joined(&cluster, "").await;
-        drop(late.open(0).await.unwrap());
-        if is_answered {
-            rank.call(0, &broadcast).await.unwrap();
-        } else {
-            tokio::select! {
-                _ = rank.call(0, &old_sum) => panic!("the call cannot end before the other rank makes it"),
-                // While a request waits for the call, rank 1 is only late.
-                _ = async { wait_of(&cluster, 0).await; late.join().await.unwrap() } => {}
+    let (call, no_data) = (sum_of(&[1]), Bytes::new());
+    for (is_direct, is_session) in [(false, false), (false, true), (true, false), (true, true)] {
+        let group = format!("{is_direct} {is_session}");
+        let new_job = || [0, 1].map(|rank| Rank::new(&cluster, &group, 2, rank, ""));
+        let [rank, late] = new_job();
+        tokio::try_join!(rank.join(), late.join()).unwrap();
+        let rank = if is_direct { rank.direct().await } else { rank };
+        let first_call = async {
+            if is_session {
+                drop(rank.open(0).await.unwrap().0.call(0, &call, &no_data).await);
+            } else {
+                drop(rank.call(0, &call).await);
             }
+        };
+        tokio::select! {
+            () = first_call => panic!("the call cannot end before the other rank makes it"),
+            _ = wait_of(&cluster, 0) => {}
         }
-        // The second job.
-        let refusal = eventually("the news of rank 0", async || late.join().await.err()).await;
-        assert_eq!(refused::<()>(Err(refusal), Code::Unavailable, text), "0");
-        refused(late.open(0).await, Code::Unavailable, text);
-        refused(rank.call(0, &new_sum).await, Code::FailedPrecondition, "a new member.key");
-        if !is_answered {
-            // With the same values, the call is as good as the second job's own.
-            let join_and_call = async {
-                eventually("the repeat of rank 0", async || late.join().await.ok()).await;
-                late.call(0, &new_sum).await
-            };
-            let (first, second) = tokio::join!(rank.call(0, &old_sum), join_and_call);
-            assert_eq!([values(first), values(second)], [[3]; 2]);
-        }
+        drop((rank, late));
+        eventually("rank 0 to expire", async || {
+            (cluster.status().await.workers.iter().map(|it| it.slots_used).sum::<u32>() == 1).then_some(())
+        })
+        .await;
+
+        let [rank, late] = new_job();
+        let text = "its connection closed during call 0";
+        assert_eq!(refused(late.call(0, &call).await, Code::Aborted, text), "0");
+        assert_eq!(refused(rank.call(0, &call).await, Code::NotFound, text), "0");
         tokio::try_join!(rank.leave("over"), late.leave("over")).unwrap();
     }
+}
+
+#[tokio::test]
+async fn a_rank_without_a_key_may_make_each_request_on_a_new_connection() {
+    let cluster = Cluster::start(2, &[]);
+    let rank = |rank| Rank::new(&cluster, "g", 2, rank, "");
+    let broadcast = |values: &str| {
+        format!("broadcast {{ root: 0 }} tensor {{ element_type: ELEMENT_TYPE_S64 dimensions: 1 {values} }}")
+    };
+    join_all([0, 1].map(async |number| rank(number).join().await.unwrap())).await;
+    // The root's call returns before the other rank has made it, which only renews its lease meanwhile.
+    rank(0).call(0, &broadcast("ints: 5")).await.unwrap();
+    rank(1).join().await.unwrap();
+    assert_eq!(values(rank(1).call(0, &broadcast("")).await), [5]);
+    join_all([0, 1].map(async |number| rank(number).call(1, BARRIER).await.unwrap())).await;
 }
 
 #[tokio::test]

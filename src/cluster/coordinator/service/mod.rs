@@ -3,6 +3,7 @@
 mod buffer;
 mod cluster;
 mod device;
+mod mirrors;
 mod name;
 mod pool;
 mod program;
@@ -56,6 +57,7 @@ struct Services {
     /// Where the coordinator reaches itself. A worker that advertises no host is at the same host.
     address: Address,
     relays: relay::Relays,
+    mirrors: mirrors::Mirrors,
 }
 
 /// The parts of a coordinator that its services use.
@@ -72,9 +74,17 @@ pub(super) fn routes(
     Parts { driver, groups, offload, catalog, background }: Parts,
     address: Address,
 ) -> Routes {
-    let relays = relay::Relays::default();
-    let services =
-        Arc::new(Services { driver, groups: groups.clone(), offload, catalog, background, address, relays });
+    let (relays, mirrors) = Default::default();
+    let services = Arc::new(Services {
+        driver,
+        groups: groups.clone(),
+        offload,
+        catalog,
+        background,
+        address,
+        relays,
+        mirrors,
+    });
     let shared = || Arc::clone(&services);
     Routes::new(ProgramServiceServer::from_arc(shared()).max_decoding_message_size(REQUEST_BYTES_MAX))
         .add_service(BufferServiceServer::from_arc(shared()))

@@ -14,7 +14,7 @@ use crate::cluster::model::call::HostedCall;
 use crate::cluster::model::id::SeatId;
 use crate::cluster::model::member::HostedMember;
 use crate::cluster::model::session::first_message;
-use crate::cluster::server::call::caller_of;
+use crate::cluster::server::call::{caller_of, connection_end_of};
 use crate::cluster::services::rank_service_client::RankServiceClient;
 use crate::cluster::services::rank_service_server::RankService;
 use crate::error::{Error, ErrorKind, Result};
@@ -52,7 +52,7 @@ impl Services {
         request: RankRequest,
         client: Option<SocketAddr>,
     ) -> Result<WorkerHandle> {
-        let may_be_new = request.is_start();
+        let may_be_new = matches!(request, RankRequest::Join(0) | RankRequest::Call(0));
         if may_be_new {
             self.check_other_holder(member).await;
         }
@@ -101,10 +101,16 @@ async fn relay<T>(host: &WorkerHandle, answer: impl Future<Output = RpcResult<T>
 impl RankService for Services {
     async fn make_call(&self, request: Request<v1::MakeCallRequest>) -> RpcResult<v1::MakeCallResponse> {
         let member = HostedMember::new(caller_of(&request).owner, request.get_ref().member.as_ref())?;
+        let connection_end = connection_end_of(&request);
         let (client, request) = (request.remote_addr(), request.into_inner());
         let sequence = HostedCall::try_from(request.call.as_ref())?.sequence;
         let host = self.seat(&member, RankRequest::Call(sequence), client).await?;
-        relay(&host, self.worker_of(&host, &member)?.make_call(request)).await
+        let mut worker = if member.depends_on_connection(sequence) {
+            RankServiceClient::new(self.mirrors.channel(connection_end, &host, member.owner())?)
+        } else {
+            self.worker_of(&host, &member)?
+        };
+        relay(&host, worker.make_call(request)).await
     }
 
     type SessionStream = ResponseStream<v1::SessionResponse>;
@@ -115,21 +121,24 @@ impl RankService for Services {
         &self,
         request: Request<Streaming<v1::SessionRequest>>,
     ) -> RpcResult<Self::SessionStream> {
+        let connection_end = connection_end_of(&request);
         let (owner, client, mut messages) =
             (caller_of(&request).owner, request.remote_addr(), request.into_inner());
         let open = first_message(&mut messages).await?;
         let member = HostedMember::new(owner, open.member.as_ref())?;
-        let host = self.seat(&member, RankRequest::Session(open.sequence), client).await?;
+        let host = self.seat(&member, RankRequest::Join(open.sequence), client).await?;
+        let mut worker = RankServiceClient::new(if member.depends_on_connection(open.sequence) {
+            self.mirrors.channel(connection_end, &host, owner)?
+        } else {
+            // A connection of its own, so that other ranks' calls do not queue behind its tensors.
+            host.address.acting_for(owner).connect_lazily(Window::Narrow)?
+        });
         let first =
             v1::SessionRequest { kind: Some(v1::session_request::Kind::Open(open)), ..Default::default() };
         // The stream to the worker cannot fail, but only end. So a failure of the client's stream goes straight into
         // the responses.
-
         let (fail, failure) = tokio::sync::watch::channel(None);
         let rest = messages.map_while(move |message| message.map_err(|status| fail.send(Some(status))).ok());
-        // A connection of its own, so that other ranks' calls do not queue behind its tensors.
-        let mut worker =
-            RankServiceClient::new(host.address.acting_for(owner).connect_lazily(Window::Narrow)?);
         let answers = relay(&host, worker.session(tokio_stream::once(first).chain(rest))).await?.into_inner();
         // A session may be idle for long, so a frozen worker shows only by its leaving the pool.
         let answers = stream::unfold(Some((host, answers, failure)), |relay| async {
@@ -151,7 +160,7 @@ impl RankService for Services {
     async fn join_group(&self, request: Request<v1::JoinGroupRequest>) -> RpcResult<v1::JoinGroupResponse> {
         let member = HostedMember::new(caller_of(&request).owner, request.get_ref().member.as_ref())?;
         let (client, request) = (request.remote_addr(), request.into_inner());
-        let host = self.seat(&member, RankRequest::Join, client).await?;
+        let host = self.seat(&member, RankRequest::Join(0), client).await?;
         relay(&host, self.worker_of(&host, &member)?.join_group(request)).await
     }
 

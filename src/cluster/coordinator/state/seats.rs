@@ -15,26 +15,17 @@ use crate::cluster::model::ledger::Unplanned;
 use crate::cluster::model::member::{GroupName, HostedMember, HostingUpdate, MemberName};
 use crate::error::{Error, Quoted, Result, error};
 use crate::security::Owner;
-use crate::wire::proto::pool::v1::{self as pool, FirstCall, SeatPhase};
+use crate::wire::proto::pool::v1::{self as pool, SeatPhase};
 use crate::wire::version::Release;
 
 /// What a client's request wants of a rank. The number is that of the call with which the client goes on,
 /// from 0.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub(crate) enum RankRequest {
-    /// `JoinGroup`.
-    Join,
-    /// The opening of a session.
-    Session(u64),
+    /// `JoinGroup`, or the opening of a session.
+    Join(u64),
     /// `MakeCall`.
     Call(u64),
-}
-
-impl RankRequest {
-    /// Whether a job may start with it.
-    pub(crate) fn is_start(self) -> bool {
-        matches!(self, Self::Join | Self::Session(0) | Self::Call(0))
-    }
 }
 
 /// Where a hosted rank is.
@@ -63,10 +54,6 @@ pub(super) struct Seat {
     pub(super) member: HostedMember,
     /// As the worker last reported it. `None` until its first report.
     phase: Option<SeatPhase>,
-    /// As the worker last reported it.
-    first_call: FirstCall,
-    /// The kinds of request with which its client has started.
-    starts: Vec<RankRequest>,
 }
 
 impl Seat {
@@ -85,34 +72,6 @@ pub(super) struct HostedGroup {
     pub(super) seats: BTreeMap<MemberName, Seat>,
     /// Slots for the ranks that have not come yet, in the order in which they get them.
     pub(super) spare: VecDeque<HeldSlot>,
-}
-
-impl HostedGroup {
-    /// Records a request that a job may start with, and refuses it if it could mix two jobs' values in one call.
-    ///
-    /// With no key, a job that starts again shows only in that a rank starts in the same way twice. That is harmless while
-    /// the clients of all calls so far wait for them, since those are then of this job too.
-    fn note_start(&mut self, name: &MemberName, request: RankRequest) -> Result<()> {
-        let seat = self.seats.get_mut(name).expect("the rank has a seat");
-        if !seat.starts.contains(&request) {
-            seat.starts.push(request);
-            return Ok(());
-        }
-        let could_be_late =
-            seat.phase == Some(SeatPhase::Active) && seat.first_call == FirstCall::Unspecified;
-        if !could_be_late || !seat.member.key.is_empty() {
-            return Ok(());
-        }
-        let Some((away, _)) = self.seats.iter().find(|(_, it)| it.first_call == FirstCall::Unattended) else {
-            return Ok(());
-        };
-        Err(error!(
-            Unavailable,
-            "{name} starts a second time, but {away} has made call 0 already, and its client is away. With no key, \
-             that call could be an earlier job's: give each run of a job a new member.key, and call LeaveGroup at its end"
-        )
-        .blaming(away.rank()))
-    }
 }
 
 /// All hosted ranks.
@@ -153,30 +112,24 @@ impl PoolState {
         request: RankRequest,
         NewSeat { id, client, peers }: NewSeat,
     ) -> Result<SeatLocation> {
-        if let Some(group) = self.seats.groups.get_mut(&member.name.group)
-            && let Some(seat) = group.seats.get(&member.name)
-        {
+        let (RankRequest::Join(sequence) | RankRequest::Call(sequence)) = request;
+        if let Some(seat) = self.seats.get(&member.name) {
             // A job that starts again need not wait for the leases of its broken group.
-            if seat.phase != Some(SeatPhase::Broken) || seat.member.key == member.key || !request.is_start() {
-                seat.member.recognize(member)?;
-                let location = seat.location();
-                if request.is_start() {
-                    group.note_start(&member.name, request)?;
-                }
-                return Ok(location);
+            if seat.phase != Some(SeatPhase::Broken) || seat.member.key == member.key || sequence > 0 {
+                return seat.member.recognize(member).map(|()| seat.location());
             }
             self.vacate(&member.name);
         }
         // A client of a rank that has ended is told why. A new job shows itself by a new key, or without keys by
         // asking to join. So does a member of an elastic group that has started again.
-        let is_new_start = (member.key.is_empty() || member.sizes.is_some())
-            && matches!(request, RankRequest::Join | RankRequest::Session(0));
+        let is_new_start =
+            (member.key.is_empty() || member.sizes.is_some()) && matches!(request, RankRequest::Join(0));
         match self.seats.endings.reason(now, member) {
             Some(reason) if !is_new_start => {
                 self.seats.given_up.note(now, member, reason.clone());
                 return Err(reason);
             }
-            _ if !request.is_start() => return Err(member.name.unknown()),
+            _ if sequence > 0 => return Err(member.name.unknown()),
             _ => {}
         }
         let slot = self
@@ -193,8 +146,7 @@ impl PoolState {
         };
         self.send_allowances(slot.worker);
         self.send(slot.worker, Command::Host(host));
-        let (first_call, starts) = (FirstCall::Unspecified, vec![request]);
-        self.occupy(Seat { id, slot, member: member.clone(), phase: None, first_call, starts });
+        self.occupy(Seat { id, slot, member: member.clone(), phase: None });
         self.schedule(now);
         Ok(SeatLocation { seat: id, worker: slot.worker, is_confirmed: false })
     }
@@ -272,7 +224,6 @@ impl PoolState {
             let Some(seat) = seat.filter(|seat| seat.id == id && seat.slot.worker == worker) else {
                 continue;
             };
-            seat.first_call = news.first_calls.get(&id).copied().unwrap_or_default();
             if seat.phase.replace(phase).is_none() {
                 self.effects.push_back(Effect::RankSeated { seat: id });
             }
@@ -323,8 +274,7 @@ impl PoolState {
             }
             self.vacate(&member.name);
             let slot = self.claim_slot(worker, member.owner());
-            let first_call = news.first_calls.get(&id).copied().unwrap_or_default();
-            self.occupy(Seat { id, slot, member, phase: Some(phase), first_call, starts: Vec::new() });
+            self.occupy(Seat { id, slot, member, phase: Some(phase) });
         }
     }
 

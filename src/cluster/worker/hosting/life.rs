@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 
 use crate::cluster::model::member::HostedMember;
 use crate::error::{Error, Result, error};
-use crate::wire::proto::pool::v1::{FirstCall, SeatPhase};
+use crate::wire::proto::pool::v1::SeatPhase;
 
 /// A client hears of its rank's end only once the rank's place in the group is free, so that it can join again at once.
 /// This bounds that wait, since the coordinator may be down.
@@ -31,10 +31,8 @@ pub(super) enum LifeEvent {
     /// A request or a session has begun.
     RequestOpened,
     RequestClosed,
-    /// A request has made or repeated call 0, and waits for it.
-    FirstCallAwaited,
-    /// That request waits no longer.
-    FirstCallLeft,
+    /// The connection on which the rank [depends](HostedMember::depends_on_connection) has closed.
+    ConnectionClosed,
     /// The client asks to leave. With an `abort` reason, it wants the group broken instead of closed in good order.
     LeaveRequested {
         abort: Option<Error>,
@@ -64,7 +62,7 @@ pub(super) enum LifeEvent {
 /// Something that the driver must do.
 #[derive(Debug, PartialEq)]
 pub(super) enum LifeAction {
-    /// Tell the coordinator that the rank, which goes on, has this phase, and how its call 0 stands.
+    /// Tell the coordinator that the rank, which goes on, has this phase.
     Report(SeatPhase),
     /// Give up joining the group.
     StopJoining,
@@ -134,8 +132,6 @@ pub(super) struct Life {
     member: HostedMember,
     stage: Stage,
     open_requests: usize,
-    /// How many of them wait for call 0. `None` until that has been made.
-    first_call_waiters: Option<usize>,
     /// When the last request closed, or the rank was made.
     idle_since: Instant,
     leave_request: LeaveRequest,
@@ -152,7 +148,6 @@ impl Life {
             member,
             stage: Stage::Joining,
             open_requests: 0,
-            first_call_waiters: None,
             idle_since: now,
             leave_request: LeaveRequest::None,
             has_joined: false,
@@ -170,15 +165,6 @@ impl Life {
     /// Whether a call has found the present epoch broken.
     pub(super) fn is_broken(&self) -> bool {
         self.is_broken
-    }
-
-    /// What the coordinator needs to tell a job that has started again from a late rank. A key does that by itself.
-    pub(super) fn first_call(&self) -> FirstCall {
-        match self.first_call_waiters.filter(|_| self.member.key.is_empty()) {
-            None => FirstCall::Unspecified,
-            Some(0) => FirstCall::Unattended,
-            Some(_) => FirstCall::Awaited,
-        }
     }
 
     /// How it ended, once its client may be told.
@@ -210,8 +196,9 @@ impl Life {
                 self.open_requests -= 1;
                 self.idle_since = now;
             }
-            LifeEvent::FirstCallAwaited => self.count_first_call_waiters(1),
-            LifeEvent::FirstCallLeft => self.count_first_call_waiters(-1),
+            LifeEvent::ConnectionClosed => {
+                self.expire(now, error!(Cancelled, "its connection closed during call 0, and it has no key"))
+            }
             LifeEvent::LeaveRequested { abort } => self.handle_leave_request(now, abort),
             LifeEvent::Dismissed { is_drained } => self.handle_dismissal(now, is_drained),
             LifeEvent::GroupBroken => self.set_broken(true),
@@ -269,23 +256,10 @@ impl Life {
         }
     }
 
-    fn count_first_call_waiters(&mut self, change: isize) {
-        let before = self.first_call();
-        self.first_call_waiters = Some(self.first_call_waiters.unwrap_or(0).saturating_add_signed(change));
-        if self.first_call() != before {
-            self.report_if_active();
-        }
-    }
-
     fn set_broken(&mut self, is_broken: bool) {
-        if std::mem::replace(&mut self.is_broken, is_broken) != is_broken {
-            self.report_if_active();
-        }
-    }
-
-    fn report_if_active(&mut self) {
-        if matches!(self.stage, Stage::Active) {
-            let phase = if self.is_broken { SeatPhase::Broken } else { SeatPhase::Active };
+        let was_broken = std::mem::replace(&mut self.is_broken, is_broken);
+        if was_broken != is_broken && matches!(self.stage, Stage::Active) {
+            let phase = if is_broken { SeatPhase::Broken } else { SeatPhase::Active };
             self.actions.push_back(LifeAction::Report(phase));
         }
     }
@@ -328,10 +302,13 @@ impl Life {
             // In the other stages that have a timeout, it is the end of the lease.
             _ => {
                 let lease = humantime::format_duration(self.member.lease);
-                let cause = error!(Cancelled, "its client was away for the whole lease of {lease}");
-                self.begin_to_end(now, RankEnd::new(SeatPhase::Expired, self.member.expired()), Some(cause));
+                self.expire(now, error!(Cancelled, "its client was away for the whole lease of {lease}"));
             }
         }
+    }
+
+    fn expire(&mut self, now: Instant, cause: Error) {
+        self.begin_to_end(now, RankEnd::new(SeatPhase::Expired, self.member.expired()), Some(cause));
     }
 
     /// Ends the rank, unless it is ending already. Its peers are told `cause`, and without one it closes in good order.
@@ -528,22 +505,6 @@ mod tests {
         assert_eq!(rank.on(Unlisted), [LEFT, Remove]);
         assert_eq!(rank.reason(), "rank 1 of group \"g\": its worker was drained");
         assert_eq!(rank.life.end().unwrap().reason.kind(), ErrorKind::WorkerLost);
-    }
-
-    #[test]
-    fn the_coordinator_hears_whether_any_request_waits_for_the_first_call() {
-        let mut rank = ClockedLife::active();
-        assert_eq!(rank.life.first_call(), FirstCall::Unspecified);
-        for (event, is_reported, state) in [
-            (FirstCallAwaited, true, FirstCall::Awaited),
-            (FirstCallAwaited, false, FirstCall::Awaited),
-            (FirstCallLeft, false, FirstCall::Awaited),
-            (FirstCallLeft, true, FirstCall::Unattended),
-            (FirstCallAwaited, true, FirstCall::Awaited),
-        ] {
-            assert_eq!(rank.on(event) == [Report(SeatPhase::Active)], is_reported);
-            assert_eq!(rank.life.first_call(), state);
-        }
     }
 
     #[test]

@@ -70,7 +70,6 @@ fn describe(rank: &HostedRank, phase: SeatPhase) -> pool::Seat {
         phase: phase.into(),
         failed_leave: None,
         owner: rank.member.owner().to_string(),
-        first_call: rank.first_call().into(),
     }
 }
 

@@ -6,6 +6,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::task::AbortOnDropHandle;
 use xxhash_rust::xxh3::Xxh3Default;
 
 use super::communicators::Communicators;
@@ -18,7 +19,6 @@ use crate::cluster::model::id::SeatId;
 use crate::cluster::model::member::HostedMember;
 use crate::cluster::worker::WorkerContext;
 use crate::error::{ErrorKind, Quoted, Result, error};
-use crate::wire::proto::pool::v1::FirstCall;
 use crate::wire::proto::v1;
 
 /// Holds `None` while the call runs. Every request that makes or repeats the call waits on a clone.
@@ -46,6 +46,8 @@ struct RankCalls {
     sequence: Sequence<CallIdentity, CallOutcome>,
     /// Ends the latest session. It is cancelled unless that is still open.
     session: Option<CancellationToken>,
+    /// Watches the connection on which the rank [depends](HostedMember::depends_on_connection), while it does.
+    connection_watch: Option<AbortOnDropHandle<()>>,
 }
 
 impl HostedRank {
@@ -56,7 +58,8 @@ impl HostedRank {
         address: v1::Place,
     ) -> Self {
         let life = watch::Sender::new(Life::new(Instant::now(), member.clone()));
-        let calls = Mutex::new(RankCalls { sequence: Sequence::new(!member.key.is_empty()), session: None });
+        let sequence = Sequence::new(!member.key.is_empty());
+        let calls = Mutex::new(RankCalls { sequence, session: None, connection_watch: None });
         Self { seat, member, context, address, life, communicators: OnceLock::new(), calls }
     }
 
@@ -82,10 +85,6 @@ impl HostedRank {
         self.life.borrow().is_broken()
     }
 
-    pub(super) fn first_call(&self) -> FirstCall {
-        self.life.borrow().first_call()
-    }
-
     pub(super) fn communicators(&self) -> Option<Arc<Communicators>> {
         self.communicators.get().cloned()
     }
@@ -97,6 +96,14 @@ impl HostedRank {
     /// Frees the memory of the latest result.
     pub(super) fn forget_result(&self) {
         self.calls.lock().sequence.forget();
+    }
+
+    fn watch_connection(&self, end: CancellationToken) -> AbortOnDropHandle<()> {
+        let life = self.life.clone();
+        AbortOnDropHandle::new(tokio::spawn(async move {
+            end.cancelled().await;
+            life.send_modify(|life| life.handle(Instant::now(), LifeEvent::ConnectionClosed));
+        }))
     }
 
     /// Runs a call on a thread of its own.
@@ -221,7 +228,10 @@ impl LeaseGuard {
 
     /// Call this just before a call's result or error is sent. It fails if the request may not have it.
     pub(super) fn answer(&self, request: RequestNumber) -> Result<()> {
-        self.rank.calls.lock().sequence.answer(request)
+        let mut calls = self.rank.calls.lock();
+        calls.sequence.answer(request)?;
+        calls.connection_watch = None;
+        Ok(())
     }
 
     /// Ends the rank, and waits until it is gone. If `abort_reason` is not empty, that breaks the group.
@@ -261,7 +271,10 @@ impl CallUpload<'_> {
     /// Makes the call, unless it has been made, and waits for it. The call goes on if this future is dropped.
     ///
     /// The outer error refuses the request. The inner one is the outcome of the call.
-    pub(super) async fn finish(self) -> Result<(Result<CallReply>, RequestNumber)> {
+    pub(super) async fn finish(
+        self,
+        connection_end: &CancellationToken,
+    ) -> Result<(Result<CallReply>, RequestNumber)> {
         let Self { rank, call, prepared, digest, bytes } = self;
         call.check_length(bytes, true)?;
         let start = || {
@@ -270,26 +283,14 @@ impl CallUpload<'_> {
             rank.start(prepared)
         };
         let number = call.sequence;
-        let (mut outcome, request) =
-            rank.calls.lock().sequence.commit(number, (call, digest.digest128()), start)?;
-        let _waiter = (number == 0).then(|| FirstCallWaiter::new(rank));
+        let (mut outcome, request) = {
+            let mut calls = rank.calls.lock();
+            let committed = calls.sequence.commit(number, (call, digest.digest128()), start)?;
+            let depends = rank.member.depends_on_connection(number);
+            calls.connection_watch = depends.then(|| rank.watch_connection(connection_end.clone()));
+            committed
+        };
         let reply = outcome.wait_for(Option::is_some).await.ok().and_then(|reply| reply.clone());
         Ok((reply.unwrap_or_else(|| Err(error!(Internal, "the call's thread vanished"))), request))
-    }
-}
-
-/// A request that waits for call 0.
-struct FirstCallWaiter<'a>(&'a HostedRank);
-
-impl<'a> FirstCallWaiter<'a> {
-    fn new(rank: &'a HostedRank) -> Self {
-        rank.handle(LifeEvent::FirstCallAwaited);
-        Self(rank)
-    }
-}
-
-impl Drop for FirstCallWaiter<'_> {
-    fn drop(&mut self) {
-        self.0.handle(LifeEvent::FirstCallLeft);
     }
 }

@@ -6,6 +6,7 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Request, Response, Streaming};
 
@@ -16,7 +17,7 @@ use crate::cluster::model::call::{self, HostedCall};
 use crate::cluster::model::rpc::{ResponseStream, RpcResult};
 use crate::cluster::model::session::first_message;
 use crate::cluster::model::shard::{STALL_MAX, next_piece, piece_ranges};
-use crate::cluster::server::call::caller_of;
+use crate::cluster::server::call::{caller_of, connection_end_of};
 use crate::cluster::services::limits::STOCK_MESSAGE_BYTES_MAX;
 use crate::cluster::services::rank_service_server::RankService;
 use crate::error::{ErrorKind, Result, error, require};
@@ -28,7 +29,7 @@ use crate::wire::tensor;
 #[tonic::async_trait]
 impl RankService for Hosting {
     async fn make_call(&self, request: Request<v1::MakeCallRequest>) -> RpcResult<v1::MakeCallResponse> {
-        let owner = caller_of(&request).owner;
+        let (owner, connection_end) = (caller_of(&request).owner, connection_end_of(&request));
         let v1::MakeCallRequest { member, call: message, result_encoding } = request.into_inner();
         let guard = self.hold_lease(owner, member.as_ref())?;
         let call = HostedCall::try_from(message.as_ref())?;
@@ -40,7 +41,7 @@ impl RankService for Hosting {
         let mut upload = guard.begin(call).await?;
         upload.push(&values)?;
         drop(values);
-        let (reply, request) = upload.finish().await?;
+        let (reply, request) = upload.finish(&connection_end).await?;
         let result = match reply {
             // A result that is too large fails here, before it counts as answered, so a session can still get it.
             Ok(reply) => Ok(whole_result(sequence, reply, encoding).await?),
@@ -56,6 +57,7 @@ impl RankService for Hosting {
         &self,
         request: Request<Streaming<v1::SessionRequest>>,
     ) -> RpcResult<Self::SessionStream> {
+        let connection_end = connection_end_of(&request);
         let (owner, mut messages) = (caller_of(&request).owner, request.into_inner());
         let open = first_message(&mut messages).await?;
         let guard = self.hold_lease(owner, open.member.as_ref())?;
@@ -63,8 +65,8 @@ impl RankService for Hosting {
         let (outbox, answers) = mpsc::channel(2);
         // The stream of responses owns the task, so that the task stops when the client goes.
         let task = AbortOnDropHandle::new(tokio::spawn(async move {
-            let ended =
-                turn.token().run_until_cancelled(RankSession { guard, messages, outbox }.serve()).await;
+            let session = RankSession { guard, connection_end, messages, outbox };
+            let ended = turn.token().run_until_cancelled(session.serve()).await;
             ended.unwrap_or_else(|| Err(error!(Cancelled, "the rank has opened another session")))
         }));
         let failure =
@@ -131,6 +133,7 @@ async fn whole_result(sequence: u64, reply: CallReply, encoding: TensorEncoding)
 /// One `Session` stream, which takes a call at a time.
 struct RankSession {
     guard: LeaseGuard,
+    connection_end: CancellationToken,
     messages: Streaming<v1::SessionRequest>,
     outbox: mpsc::Sender<v1::SessionResponse>,
 }
@@ -172,7 +175,7 @@ impl RankSession {
             upload.push(&piece.data)?;
             more = piece.more;
         }
-        let (reply, request) = upload.finish().await?;
+        let (reply, request) = upload.finish(&self.connection_end).await?;
         self.guard.answer(request)?;
         let reply = reply?;
         let mut kind = Some(session_response::Kind::Result(reply.outline(sequence)));

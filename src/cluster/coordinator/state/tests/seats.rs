@@ -46,7 +46,7 @@ fn the_first_rank_takes_slots_for_all_and_the_last_to_go_frees_them() {
     let seats = members.each_ref().map(|member| pool.seat(member, RankRequest::Call(0)).unwrap());
     assert_eq!((pool.slots_used(), seats.each_ref().map(|it| it.worker)), (vec![2, 1], [id(0), id(1)]));
     assert_eq!(
-        pool.seat(&member("b", 4, 0, ""), RankRequest::Join).unwrap_err().to_string(),
+        pool.seat(&member("b", 4, 0, ""), RankRequest::Join(0)).unwrap_err().to_string(),
         "cannot join group \"b\": it needs 4 slots for 4 hosted ranks, and the pool of 2 workers has 3 of 6 free"
     );
     assert_eq!(pool.run(4, 0, &[]).unwrap_err().kind(), ErrorKind::ResourceExhausted);
@@ -60,7 +60,7 @@ fn the_first_rank_takes_slots_for_all_and_the_last_to_go_frees_them() {
 fn slots_that_embedded_ranks_leave_unused_are_freed_once_the_group_is_complete() {
     let mut pool = TestPool::new(&[(4, 0)]);
     let hosted = member("a", 4, 2, "");
-    let location = pool.seat(&hosted, RankRequest::Join).unwrap();
+    let location = pool.seat(&hosted, RankRequest::Join(0)).unwrap();
     pool.reach(&hosted, &location, SeatPhase::Forming);
     assert!(pool.effects.contains(&Effect::RankSeated { seat: location.seat }));
     assert_eq!(pool.slots_used(), [4]);
@@ -72,12 +72,12 @@ fn slots_that_embedded_ranks_leave_unused_are_freed_once_the_group_is_complete()
 fn a_group_that_fills_the_pool_can_start_again_rank_by_rank() {
     let mut pool = TestPool::new(&[(2, 0)]);
     let members = [0, 1].map(|rank| member("a", 2, rank, ""));
-    let seats = members.each_ref().map(|member| pool.seat(member, RankRequest::Join).unwrap());
+    let seats = members.each_ref().map(|member| pool.seat(member, RankRequest::Join(0)).unwrap());
     (0..2).for_each(|rank| pool.reach(&members[rank], &seats[rank], SeatPhase::Active));
     for rank in 0..2 {
         pool.reach(&members[rank], &seats[rank], SeatPhase::Left);
         assert_eq!(pool.slots_used(), [rank as u32 + 1]);
-        let again = pool.seat(&members[rank], RankRequest::Join).unwrap();
+        let again = pool.seat(&members[rank], RankRequest::Join(0)).unwrap();
         // Late news of the earlier rank does not touch the new one.
         pool.reach(&members[rank], &seats[rank], SeatPhase::Left);
         assert_eq!(
@@ -94,7 +94,7 @@ fn an_expired_rank_is_remembered_for_a_while() {
     let location = pool.seat(&only, RankRequest::Call(0)).unwrap();
     pool.reach(&only, &location, SeatPhase::Expired);
     pool.advance(599 * SECOND);
-    for request in [RankRequest::Call(0), RankRequest::Call(1), RankRequest::Join] {
+    for request in [RankRequest::Call(0), RankRequest::Call(1), RankRequest::Join(0)] {
         assert_eq!(pool.seat(&only, request), Err(only.expired()));
     }
     pool.advance(SECOND);
@@ -106,7 +106,7 @@ fn an_expired_rank_is_remembered_for_a_while() {
 fn a_worker_that_returns_keeps_its_ranks_unless_their_clients_have_given_them_up() {
     let mut pool = TestPool::new(&[(4, 9)]);
     let members = [0, 1, 2, 3].map(|rank| member("a", 4, rank, "old"));
-    let seats = members.each_ref().map(|member| pool.seat(member, RankRequest::Join).unwrap());
+    let seats = members.each_ref().map(|member| pool.seat(member, RankRequest::Join(0)).unwrap());
     pool.lose(0);
     assert!(seats.iter().all(|it| pool.effects.contains(&Effect::RankSeated { seat: it.seat })));
     // Rank 0 joins anew, rank 1 makes no request, rank 2 is told of the loss, and rank 3 leaves.
@@ -114,7 +114,7 @@ fn a_worker_that_returns_keeps_its_ranks_unless_their_clients_have_given_them_up
     assert_eq!(loss.to_string(), "rank 2 of group \"a\" was lost with worker \"w0\": it died");
     assert!(pool.call(|state, now| state.locate_for_leave(now, &members[3], false)).is_err());
     pool.join(registration(1, 4, 0));
-    pool.seat(&member("a", 4, 0, "new"), RankRequest::Join).unwrap();
+    pool.seat(&member("a", 4, 0, "new"), RankRequest::Join(0)).unwrap();
     let kept = (0..4).map(|rank| (seats[rank].seat, members[rank].clone(), SeatPhase::Active)).collect();
     pool.join(WorkerRegistration {
         hosted: HostingUpdate {

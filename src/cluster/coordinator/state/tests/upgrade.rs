@@ -119,12 +119,12 @@ fn an_upgrade_that_has_stalled_refuses_what_needs_both_releases_and_names_them()
 #[test]
 fn a_hosted_group_stays_on_one_link_version() {
     let mut pool = pool_of([old(0, 3), new(1, 2)]);
-    let refusal = pool.seat(&member("a", 4, 0, ""), RankRequest::Join).unwrap_err();
+    let refusal = pool.seat(&member("a", 4, 0, ""), RankRequest::Join(0)).unwrap_err();
     assert!(refusal.to_string().contains("only one link version"), "{refusal}");
     for rank in 0..3 {
-        assert_eq!(pool.seat(&member("a", 3, rank, ""), RankRequest::Join).unwrap().worker, id(0));
+        assert_eq!(pool.seat(&member("a", 3, rank, ""), RankRequest::Join(0)).unwrap().worker, id(0));
     }
-    assert_eq!(pool.seat(&member("b", 2, 0, ""), RankRequest::Join).unwrap().worker, id(1));
+    assert_eq!(pool.seat(&member("b", 2, 0, ""), RankRequest::Join(0)).unwrap().worker, id(1));
 }
 
 #[test]
@@ -133,7 +133,7 @@ fn a_hosted_rank_goes_to_the_link_version_of_its_embedded_peers() {
     let mut seat = |group| {
         let peers = Some(Release::of(&pool::Endpoint::default()));
         let new = NewSeat { id: pool.new_id(), client: None, peers };
-        pool.call(|state, now| state.seat_rank(now, &member(group, 2, 0, ""), RankRequest::Join, new))
+        pool.call(|state, now| state.seat_rank(now, &member(group, 2, 0, ""), RankRequest::Join(0), new))
     };
     assert_eq!(seat("a").unwrap().worker, id(0));
     let refusal = seat("b").unwrap_err().to_string();
@@ -144,14 +144,14 @@ fn a_hosted_rank_goes_to_the_link_version_of_its_embedded_peers() {
 fn a_broken_group_starts_again_on_the_new_workers_without_its_old_slots() {
     let mut pool = pool_of([old(0, 2)]);
     let first = [0, 1].map(|rank| member("a", 2, rank, "first"));
-    let seats = first.each_ref().map(|member| pool.seat(member, RankRequest::Join).unwrap());
+    let seats = first.each_ref().map(|member| pool.seat(member, RankRequest::Join(0)).unwrap());
     for (member, seat) in first.iter().zip(&seats) {
         pool.reach(member, seat, SeatPhase::Broken);
     }
     pool.join(new(1, 2));
     for rank in 0..2 {
         let again = member("a", 2, rank, "second");
-        let seat = pool.seat(&again, RankRequest::Join).unwrap();
+        let seat = pool.seat(&again, RankRequest::Join(0)).unwrap();
         pool.reach(&again, &seat, SeatPhase::Forming);
         assert_eq!((seat.worker, pool.slots_used()), (id(1), vec![1 - rank, 2]));
     }
