@@ -201,10 +201,11 @@ class Calls(Messages):
             for peer, it in received.items()
             if peer != own
         ]
-        if own in sent:
-            received[own].view(-1).copy_(sent[own].view(-1))
+        # The root's own block comes last, so that this thread drives the messages and no other has to be woken.
         for task in tasks:
             task.wait()
+        if own in sent:
+            received[own].view(-1).copy_(sent[own].view(-1))
 
     @collective
     def allreduce(self, tensors: list[Tensor], options: Any) -> Work:
