@@ -257,7 +257,7 @@ impl Call {
 
     /// What `rank` of `size` ranks has to do. `count` is [`CheckedCall::count`]: the elements in the input, or for a
     /// scatter in the result.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn op(&self, rank: Rank, size: usize, count: usize) -> Result<FlatOp> {
         Ok(match *self {
             Self::AllReduce { reduction } => FlatOp::AllReduce { count, reduction },
@@ -414,7 +414,7 @@ impl Call {
     }
 
     /// Checks that the root is in the group, and that the reduction is defined on the element type.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check_arguments(&self, element_type: ElementType, size: usize) -> Result<()> {
         if let Some(root) = self.root() {
             check_rank("root", root, size)?;
@@ -426,7 +426,7 @@ impl Call {
     }
 
     /// Checks one rank's buffers, and works out its part in the call.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check_buffers(&self, lengths: Lengths, rank: Rank, size: usize) -> Result<CheckedCall> {
         let Profile { kind, flow, sizing, .. } = self.profile();
         let is_in_place = lengths.input.is_none();

@@ -28,7 +28,7 @@ impl StepPosition {
 
     /// Moves forward to the next position that has a step, or stays if this one has. `span` gives the span of a round's
     /// step, or `None` past the round's last.
-    #[inline]
+    #[inline(always)]
     fn settle(&mut self, schedule: &Schedule, span: impl Fn(&Round, usize) -> Option<Span>) {
         let start = |round: &Round| round.stage * schedule.lag;
         loop {

@@ -72,7 +72,7 @@ impl Journal {
     }
 
     /// Records a call, and returns its stamp. It returns `None` if a member has closed the channel without making it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn begin(&self, signature: Signature) -> Option<Stamp> {
         let mut record = self.record.lock();
         let sequence = record.position.begun;

@@ -43,7 +43,7 @@ impl Signature {
         Self { element_type: Some(element_type), count, ..Self::new(kind) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn of_call(call: &Call, element_type: Option<ElementType>, count: Option<usize>) -> Self {
         let signature = Self {
             element_type,

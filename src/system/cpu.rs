@@ -1,4 +1,4 @@
-//! What kind of processor this is.
+//! What kind of processor this is, and a hint for its caches.
 
 use std::sync::LazyLock;
 
@@ -19,3 +19,15 @@ fn is_intel() -> bool {
 fn is_intel() -> bool {
     false
 }
+
+/// Starts to take a value's cache line from the other cores, so that a later write need not wait for it.
+#[cfg(target_arch = "x86_64")]
+#[allow(unsafe_code)]
+#[inline]
+pub(crate) fn prefetch_for_write<T>(value: &T) {
+    // SAFETY: the instruction changes no memory and never faults. Processors that lack it pass over it.
+    unsafe { std::arch::asm!("prefetchw [{}]", in(reg) value, options(nostack, preserves_flags, readonly)) }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+pub(crate) fn prefetch_for_write<T>(_: &T) {}

@@ -176,7 +176,7 @@ impl<'a, 'buffers> CallMemory<'a, 'buffers> {
     }
 
     /// Splits the memory into a span to write, and the rest to read.
-    #[inline]
+    #[inline(always)]
     pub(super) fn write(&mut self, span: Span) -> (&mut [u8], Sources<'_>) {
         let (plan, BufferShare { input, in_place_starts, .. }) = (self.plan, &*self.share);
         let (input, in_place_starts) = (*input, *in_place_starts);

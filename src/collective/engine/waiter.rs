@@ -13,6 +13,8 @@ use crate::system::{interrupt, limits};
 
 /// A peer on a core of its own answers within this.
 const SPIN_TIME: Duration = Duration::from_micros(10);
+/// The first passes do not read the clock, which takes longer than a pass and so would delay a small call.
+const UNTIMED_PASSES: u32 = 16;
 /// Waking from `poll` costs tens of microseconds, so shorter gaps are spent offering the core to others.
 const YIELD_TIME: Duration = Duration::from_micros(200);
 /// Where ranks outnumber cores, a few turns let the peers run, and more would only use up the cgroup's CPU quota.
@@ -77,6 +79,9 @@ impl Waiter {
         }
         if self.crowded {
             signal.waited.yield_from(Instant::now());
+            return Ok(());
+        }
+        if self.passes <= UNTIMED_PASSES {
             return Ok(());
         }
         let now = Instant::now();

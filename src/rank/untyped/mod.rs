@@ -165,7 +165,7 @@ impl UntypedGroup {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn check(&self, call: &Call, element_type: ElementType, buffers: &Buffers<'_>) -> Result<CheckedCall> {
         call.check_arguments(element_type, self.size())?;
         call.check_buffers(buffers.lengths(element_type)?, self.own_rank(), self.size())

@@ -220,6 +220,8 @@ impl MemoryLink {
         if self.reader.consume(&mut self.free_blocks) {
             self.wake_peer();
         }
+        // In a loop of small calls, a message is soon answered.
+        self.writer.prefetch_slot();
         Ok(())
     }
 

@@ -228,6 +228,12 @@ impl RingWriter {
         self.find_room(self.ring.position)
     }
 
+    /// Starts to fetch the next slot's cache line from the reader's core, which the next write would have to wait for.
+    #[inline]
+    pub(crate) fn prefetch_slot(&self) {
+        cpu::prefetch_for_write(self.ring.word(self.ring.slot()));
+    }
+
     /// Writes a message whose payload is a loan.
     #[inline]
     pub(crate) fn try_lend(&mut self, header: &Header, loan: Loan) -> WriteOutcome {
