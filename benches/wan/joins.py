@@ -5,6 +5,7 @@ Usage: joins.py SERVER BYTES LOG
 
 import dataclasses
 import itertools
+import logging
 import statistics
 import sys
 import tempfile
@@ -25,6 +26,8 @@ STEPS = 5
 
 def train(server: str, state_bytes: int, log_path: str) -> None:
     """Each step averages one number. Rank 0 notes when it ends, and how many members took part."""
+    # The members are killed one by one at the end, which the last would warn of.
+    logging.getLogger("crossrep").setLevel(logging.ERROR)
     job = crossrep.Elastic("job", {"weights": np.ones(state_bytes, np.uint8)}, min_size=2, server=server)
     with open(log_path, "a", buffering=1) as log:
         for _ in job.steps():

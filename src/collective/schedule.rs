@@ -6,7 +6,7 @@
 //!
 //! If values are converted as they travel, "element" here means a unit (see [`super::reduce::Transit`]).
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::stripe::Stripe;
 
@@ -312,6 +312,21 @@ impl Schedule {
 
     pub(crate) fn sends(&self) -> impl Iterator<Item = &Transmit> {
         self.rounds.iter().flat_map(|round| &round.sends)
+    }
+
+    /// The ranks that each round with sends gives at least so many elements, in about equal parts. It is empty unless they
+    /// are several, and the same in all those rounds.
+    pub(crate) fn fan_out(&self, len_min: usize) -> Vec<usize> {
+        let targets = |round: &Round| BTreeSet::from_iter(round.sends.iter().map(|send| send.to));
+        let is_even = |round: &Round| {
+            let lens = || round.sends.iter().map(|send| send.span.len);
+            let longest = lens().fold(len_min, usize::max);
+            lens().all(|len| len >= len_min && longest - len <= longest / 100)
+        };
+        let mut rounds = self.rounds.iter().filter(|round| !round.sends.is_empty());
+        let peers = rounds.clone().next().map(targets).unwrap_or_default();
+        let is_fan_out = peers.len() > 1 && rounds.all(|round| is_even(round) && targets(round) == peers);
+        if is_fan_out { peers.into_iter().collect() } else { Vec::new() }
     }
 
     /// Replaces each rank of the group by its world rank in `members`.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::fault::Fault;
 use super::plan::PlannedPeer;
-use crate::collective::transport::{Demand, Dialing, Link, LinkError, Roster, Session, Want};
+use crate::collective::transport::{Demand, Dialing, FanOutPacer, Link, LinkError, Roster, Session, Want};
 use crate::system::waker::Waker;
 
 /// What an engine's links are for. That decides which end opens a link, and what it means when one closes.
@@ -43,6 +43,7 @@ pub(super) struct Links {
     unflushed: Vec<usize>,
     /// The peers whose links need more connections for the present call once they are open, each with what it needs.
     to_widen: Vec<(usize, Demand)>,
+    fan_out_pacer: FanOutPacer,
     /// Stays set after a failure or a panic, when the links hold half a call.
     in_call: bool,
     /// Whether any earlier call was left unfinished. Such links are never reused.
@@ -61,6 +62,7 @@ impl Links {
             wanted: vec![],
             unflushed: vec![],
             to_widen: vec![],
+            fan_out_pacer: FanOutPacer::default(),
             in_call: false,
             failed: false,
         }
@@ -91,6 +93,7 @@ impl Links {
     pub(super) fn begin_call(&mut self, peers: &[PlannedPeer]) {
         self.failed |= std::mem::replace(&mut self.in_call, true);
         self.to_widen.clear();
+        self.fan_out_pacer.begin_call();
         for &PlannedPeer { rank: peer, demand } in peers {
             self.prepare(peer, demand);
         }
@@ -115,6 +118,19 @@ impl Links {
             LinkState::Open(link) => self.session.prepare(peer, link, demand),
             _ => self.to_widen.extend(demand.map(|demand| (peer, demand))),
         }
+    }
+
+    /// Called whenever there is more to send in a fan-out to these peers, which must be in order.
+    pub(super) fn pace(&mut self, peers: &[usize]) {
+        if !self.fan_out_pacer.is_due() || peers.iter().any(|&peer| self.get(peer).is_none()) {
+            return;
+        }
+        let Some(speed) = self.roster().speed.get().copied() else { return };
+        let links = self.states.iter_mut().enumerate().filter_map(|(peer, state)| match state {
+            LinkState::Open(Link::Tcp(link)) if peers.binary_search(&peer).is_ok() => Some(&mut **link),
+            _ => None,
+        });
+        self.fan_out_pacer.pace(links, speed.bytes_per_second());
     }
 
     #[inline]

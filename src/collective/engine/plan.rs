@@ -12,6 +12,9 @@ use crate::collective::transport::{Demand, Roster};
 use crate::error::Result;
 use crate::tensor::ElementType;
 
+/// A call that sends less to each peer is over before a pacer could measure it.
+const PACED_BYTES_MIN: usize = 256 << 10;
+
 /// One rank's schedule for an op, with its peers as world ranks and its kernels chosen.
 #[derive(Clone, Debug)]
 pub(super) struct Plan {
@@ -21,6 +24,8 @@ pub(super) struct Plan {
     pub schedule: Schedule,
     /// The ranks that the schedule exchanges messages with.
     pub peers: Vec<PlannedPeer>,
+    /// Those that it sends much to at the same time, whose links are paced together. See [`Schedule::fan_out`].
+    pub fan_out: Vec<usize>,
     pub group_size: usize,
     /// Set for a reduction.
     pub folds: Option<PlanFolds>,
@@ -118,6 +123,7 @@ impl Plan {
             units.as_ref().map_or(0, |_| Converter::scratch_bytes(&schedule, element_bytes));
         Ok(Self {
             op_name: op.name(),
+            fan_out: schedule.fan_out(PACED_BYTES_MIN.div_ceil(element_bytes)),
             schedule,
             peers,
             group_size: members.size(),

@@ -98,6 +98,9 @@ impl<'a, 'buffers> CallInFlight<'a, 'buffers> {
     #[inline]
     fn try_send(&mut self, links: &mut Links) -> Result<bool, Fault> {
         let Some((send, index)) = self.cursor.next_send() else { return Ok(false) };
+        if !self.plan.fan_out.is_empty() {
+            links.pace(&self.plan.fan_out);
+        }
         let sent = if let Some(converter) = &mut self.converter {
             converter.try_send(&self.memory, links, send, index)?
         } else {

@@ -316,6 +316,26 @@ fn times_the_bound(op: &FlatOp, element_type: ElementType, topology: &Topology, 
 }
 
 #[test]
+fn only_large_and_even_sends_to_several_peers_at_once_are_a_fan_out() {
+    let (topology, network, count) = (hosts_of(4, 1), long_network(100.0, 40.0), 1 << 20);
+    let fan_out = |op: &FlatOp, algorithm, rank| {
+        let planner = planner(op, &topology, &network);
+        let estimate = planner.estimates().into_iter().find(|it| it.algorithm == algorithm).unwrap();
+        planner.schedule(&estimate, rank).fan_out(1000)
+    };
+    let broadcast = FlatOp::Broadcast { count, root: 0 };
+    assert_eq!(fan_out(&broadcast, Algorithm::ScatterAndShare, 0), [1, 2, 3]);
+    assert_eq!(fan_out(&broadcast, Algorithm::ScatterAndShare, 2), [1, 3]);
+    assert_eq!(fan_out(&broadcast, Algorithm::Chain, 1), [0; 0]);
+    let all_reduce = FlatOp::AllReduce { count: count + 1, reduction: Reduction::SumAnyOrder };
+    assert_eq!(fan_out(&all_reduce, Algorithm::FoldSlices, 1), [0, 2, 3]);
+    // It sends to two peers, but to one after the other.
+    assert_eq!(fan_out(&all_reduce, Algorithm::RecursiveDoubling, 1), [0; 0]);
+    assert_eq!(fan_out(&FlatOp::AllToAll { count: 1000 }, Algorithm::Direct, 3), [0, 1, 2]);
+    assert_eq!(fan_out(&FlatOp::AllToAll { count: 999 }, Algorithm::Direct, 3), [0; 0]);
+}
+
+#[test]
 fn the_picks_fill_slow_and_long_links() {
     for (megabits, round_trip, mebibytes) in
         [(200.0, 2.0, 16), (200.0, 40.0, 16), (100.0, 40.0, 4), (300.0, 150.0, 48)]

@@ -57,5 +57,6 @@ pub(crate) use settings::LinkSettings;
 pub(crate) use sleep::{Sleep, Want};
 pub(crate) use speed_test::SPEED_TEST_TIME_MAX;
 pub(crate) use tcp::demand::Demand;
+pub(crate) use tcp::fan_out::FanOutPacer;
 #[cfg(feature = "cluster")]
 pub(crate) use watchdog::first_silent_peer;

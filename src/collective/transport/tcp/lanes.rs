@@ -50,6 +50,8 @@ pub(super) struct Lanes {
     pub round_trip: Duration,
     /// Set on a link that needs one.
     pacer: Option<Pacer>,
+    /// Whether the pacer of a [fan-out](super::fan_out) has taken over for the present call.
+    follows_fan_out: bool,
     /// The lane at which the next choice starts, so that free lanes take turns.
     turn: usize,
     /// The lanes that were too full at the last choice.
@@ -73,6 +75,7 @@ impl Lanes {
             width: 1,
             round_trip,
             pacer: needs_pacer.then(|| Pacer::new(round_trip)),
+            follows_fan_out: false,
             turn: 0,
             busy: LaneSet::default(),
         }
@@ -81,14 +84,14 @@ impl Lanes {
     /// Starts a call on `width` lanes.
     #[inline]
     pub(super) fn begin_call(&mut self, width: usize) {
-        if (self.width, width) == (1, 1) {
+        if (self.width, width) == (1, 1) && !self.follows_fan_out {
             return;
         }
-        self.width = width;
+        (self.width, self.follows_fan_out) = (width, false);
         if let Some(pacer) = &mut self.pacer {
             pacer.begin_call();
         }
-        self.share_rate();
+        self.apply_own_limit();
     }
 
     /// Has `open` start to open each lane that the call lacks, until it returns false.
@@ -108,30 +111,56 @@ impl Lanes {
         }
     }
 
-    /// Gives each lane in use an equal share of the pacer's limit. One lane alone needs no limit.
-    fn share_rate(&self) {
-        let Some(pacer) = &self.pacer else { return };
-        let count = self.in_use().count();
-        let share = pacer.limit().filter(|_| count > 1).map(|limit| (limit / count as f64) as u64);
+    pub(super) fn needs_pacer(&self) -> bool {
+        self.pacer.is_some()
+    }
+
+    /// Applies the pacer's limit. One lane alone needs none.
+    fn apply_own_limit(&self) {
+        if let Some(pacer) = &self.pacer {
+            self.limit_rate(pacer.limit().filter(|_| self.in_use().count() > 1));
+        }
+    }
+
+    /// Applies this limit, and no longer the link's own, for the rest of the call.
+    pub(super) fn follow_fan_out(&mut self, limit: Option<f64>) {
+        if !std::mem::replace(&mut self.follows_fan_out, true) {
+            // Samples are taken as the call sends, so the kernel must not take all of it at once.
+            self.first.limit_unsent_bytes(UNSENT_BYTES_MAX);
+        }
+        self.limit_rate(limit);
+    }
+
+    /// Gives each lane in use an equal share of so many bytes a second.
+    fn limit_rate(&self, limit: Option<f64>) {
+        let share = limit.map(|limit| (limit / self.in_use().count() as f64) as u64);
         for (_, lane) in self.in_use() {
             lane.with_socket(|socket| tcp::limit_rate(socket, share));
         }
     }
 
+    /// What all lanes have delivered. The count wraps round.
+    pub(super) fn delivered_packets(&self) -> u32 {
+        self.open()
+            .filter_map(|(_, lane)| Some(statistics(lane)?.delivered_packets))
+            .fold(0, u32::wrapping_add)
+    }
+
+    pub(super) fn packet_bytes(&self) -> Option<u32> {
+        Some(statistics(&self.first)?.packet_bytes)
+    }
+
     /// Lets the pacer take a sample, if it is time for one.
     fn pace(&mut self) {
         let now = Instant::now();
-        if !self.pacer.as_mut().is_some_and(|pacer| pacer.is_due(now)) {
+        if self.follows_fan_out || !self.pacer.as_mut().is_some_and(|pacer| pacer.is_due(now)) {
             return;
         }
-        let delivered = self
-            .open()
-            .filter_map(|(_, lane)| Some(statistics(lane)?.delivered_packets))
-            .fold(0, u32::wrapping_add);
-        if let (Some(pacer), Some(first)) = (&mut self.pacer, statistics(&self.first)) {
-            pacer.record(now, delivered, first.packet_bytes);
+        let (delivered, packet_bytes) = (self.delivered_packets(), self.packet_bytes());
+        if let Some((pacer, packet_bytes)) = self.pacer.as_mut().zip(packet_bytes) {
+            pacer.record(now, delivered, packet_bytes);
         }
-        self.share_rate();
+        self.apply_own_limit();
     }
 
     /// Takes in the lanes that have been opened since the last time.

@@ -3,6 +3,7 @@
 
 pub(crate) mod demand;
 pub(crate) mod dock;
+pub(crate) mod fan_out;
 mod history;
 mod incoming;
 pub(crate) mod lane;

@@ -24,6 +24,8 @@ pub(super) struct Pacer {
     round_trip: Duration,
     is_limited: bool,
     best: f64,
+    /// The best rate never fades below this.
+    floor: f64,
     last_sample: f64,
     /// When the present sample ends, or the first of a call starts. `None` until the call sends.
     due: Option<Instant>,
@@ -33,7 +35,20 @@ pub(super) struct Pacer {
 
 impl Pacer {
     pub(super) fn new(round_trip: Duration) -> Self {
-        Self { round_trip, is_limited: false, best: 0.0, last_sample: 0.0, due: None, start: None }
+        Self {
+            round_trip,
+            is_limited: false,
+            best: 0.0,
+            floor: 0.0,
+            last_sample: 0.0,
+            due: None,
+            start: None,
+        }
+    }
+
+    /// A pacer for links that are known to reach this rate. It starts there, and only ever finds a higher one.
+    pub(super) fn with_floor(round_trip: Duration, floor: f64) -> Self {
+        Self { is_limited: true, best: floor, floor, ..Self::new(round_trip) }
     }
 
     /// The most that the lanes may send together.
@@ -62,7 +77,7 @@ impl Pacer {
         let sustained = sample.min(std::mem::replace(&mut self.last_sample, sample));
         if self.is_limited {
             self.is_limited = sustained < self.best * FASTER;
-            self.best = sustained.max(self.best * FADING);
+            self.best = sustained.max(self.best * FADING).max(self.floor);
         } else {
             // A link that has all but stopped waits for its receiver, and says nothing about its rate.
             self.is_limited = self.best / 2.0 < sample && sample < self.best * GROWTH_MIN;
@@ -139,6 +154,18 @@ mod tests {
         bench.saturate(1e6, 5);
         bench.saturate(0.0, 300);
         assert_eq!(bench.saturate(1e6, 3), 1e6);
+    }
+
+    #[test]
+    fn a_limit_starts_at_its_floor_and_follows_only_a_faster_link() {
+        let mut bench = Bench::new();
+        bench.pacer = Pacer::with_floor(bench.pacer.round_trip, 1000.0);
+        assert!(!bench.pacer.is_due(bench.now));
+        assert_eq!(bench.deliver(&[]), Some(1060.0));
+        assert_eq!(bench.deliver(&[0, 200, 300, 310, 300]), Some(1060.0));
+        assert_eq!(bench.saturate(8000.0, 5), 8000.0);
+        bench.saturate(100.0, 300);
+        assert_eq!(bench.deliver(&[]), Some(1060.0));
     }
 
     #[test]
