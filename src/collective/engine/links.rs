@@ -122,10 +122,10 @@ impl Links {
 
     /// Called whenever there is more to send in a fan-out to these peers, which must be in order.
     pub(super) fn pace(&mut self, peers: &[usize]) {
+        let Some(speed) = self.roster().speed.get().copied() else { return };
         if !self.fan_out_pacer.is_due() || peers.iter().any(|&peer| self.get(peer).is_none()) {
             return;
         }
-        let Some(speed) = self.roster().speed.get().copied() else { return };
         let links = self.states.iter_mut().enumerate().filter_map(|(peer, state)| match state {
             LinkState::Open(Link::Tcp(link)) if peers.binary_search(&peer).is_ok() => Some(&mut **link),
             _ => None,
