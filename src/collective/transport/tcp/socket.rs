@@ -1,6 +1,7 @@
 //! A TCP socket that never blocks, with or without TLS.
 
-use std::io::{self, IoSlice, IoSliceMut, Write};
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
@@ -15,6 +16,9 @@ use crate::system::{congestion, readiness, tcp};
 /// How much is encrypted and sent at a time, so that the peer can start to decrypt a message before all of it is sent.
 /// As records, that fits in one of the 64 KiB packets that Linux works in, and four take a whole segment with its header.
 const ENCRYPT_BYTES_MAX: usize = (63 << 10) + 544;
+/// A plain message of up to this size passes through one buffer. Copying it takes less time than the kernel needs to
+/// read a list of its parts.
+const JOINED_BYTES_MAX: usize = 2 << 10;
 
 /// A connected socket whose sends always succeed at once, and whose receives never wait.
 pub(crate) struct Socket {
@@ -42,19 +46,23 @@ struct SocketWriter<'a>(&'a OwnedFd);
 
 impl Write for SocketWriter<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.write_vectored(&[IoSlice::new(bytes)])
+        zero_if_full(rustix::net::send(self.0, bytes, SendFlags::NOSIGNAL))
     }
 
     fn write_vectored(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
         let no_control = &mut SendAncillaryBuffer::default();
-        match rustix::net::sendmsg(self.0, parts, no_control, SendFlags::NOSIGNAL).map_err(io::Error::from) {
-            Err(error) if would_block(&error) => Ok(0),
-            other => other,
-        }
+        zero_if_full(rustix::net::sendmsg(self.0, parts, no_control, SendFlags::NOSIGNAL))
     }
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
+    }
+}
+
+fn zero_if_full(sent: rustix::io::Result<usize>) -> io::Result<usize> {
+    match sent.map_err(io::Error::from) {
+        Err(error) if would_block(&error) => Ok(0),
+        other => other,
     }
 }
 
@@ -90,6 +98,11 @@ impl Socket {
     pub(crate) fn send(&mut self, head: &[u8], body: &[u8]) -> io::Result<()> {
         let mut writer = SocketWriter(&self.descriptor);
         match &mut self.layer {
+            Layer::Plain { unsent, .. } if head.len() + body.len() <= JOINED_BYTES_MAX => {
+                unsent.extend_from_slice(head);
+                unsent.extend_from_slice(body);
+                self.try_flush()?;
+            }
             Layer::Plain { unsent, .. } => {
                 let parts = [IoSlice::new(head), IoSlice::new(body)];
                 let sent = if unsent.is_empty() { writer.write_vectored(&parts)? } else { 0 };
@@ -141,10 +154,7 @@ impl Socket {
 
     /// Fails with `WouldBlock` if nothing has come, and returns 0 if nothing more will. It may overwrite all of `parts`.
     pub(crate) fn receive(&self, mut parts: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
-        let Layer::Tls { receiver, .. } = &self.layer else {
-            let no_control = &mut RecvAncillaryBuffer::default();
-            return Ok(rustix::net::recvmsg(&self.descriptor, parts, no_control, RecvFlags::empty())?.bytes);
-        };
+        let Layer::Tls { receiver, .. } = &self.layer else { return self.receive_plain(parts) };
         let mut receiver = receiver.lock();
         let mut received = 0;
         while let Some(part) = parts.iter_mut().find(|part| !part.is_empty()) {
@@ -158,6 +168,16 @@ impl Socket {
             received += count;
         }
         Ok(received)
+    }
+
+    fn receive_plain(&self, parts: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+        let len = parts.iter().map(|part| part.len()).sum();
+        if let Some(joined) = [MaybeUninit::uninit(); JOINED_BYTES_MAX].get_mut(..len) {
+            let ((received, _), _) = rustix::net::recv(&self.descriptor, joined, RecvFlags::empty())?;
+            return (&*received).read_vectored(parts);
+        }
+        let no_control = &mut RecvAncillaryBuffer::default();
+        Ok(rustix::net::recvmsg(&self.descriptor, parts, no_control, RecvFlags::empty())?.bytes)
     }
 
     /// Receives the bytes as they came, encrypted or not.
