@@ -201,11 +201,11 @@ class Calls(Messages):
             for peer, it in received.items()
             if peer != own
         ]
-        # The root's own block comes last, so that this thread drives the messages and no other has to be woken.
-        for task in tasks:
-            task.wait()
+        # The messages move in the background while the root copies its own block.
         if own in sent:
             received[own].view(-1).copy_(sent[own].view(-1))
+        for task in tasks:
+            task.wait()
 
     @collective
     def allreduce(self, tensors: list[Tensor], options: Any) -> Work:
