@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use super::lane::Lane;
 use super::lanes::Lanes;
 use super::route::LaneSet;
-use super::socket::would_block;
+use super::socket::zero_if_blocked;
 use crate::collective::transport::frame::{Header, LinkError};
 use crate::collective::transport::settings::CONNECTIONS_MAX;
 
@@ -43,10 +43,7 @@ pub(super) struct IncomingMessage {
 #[inline]
 fn receive(lane: &Lane, mut parts: &mut [IoSliceMut<'_>], received: usize) -> io::Result<usize> {
     IoSliceMut::advance_slices(&mut parts, received);
-    match lane.receive(parts) {
-        Err(error) if would_block(&error) => Ok(0),
-        other => other,
-    }
+    zero_if_blocked(lane.receive(parts))
 }
 
 impl IncomingMessage {

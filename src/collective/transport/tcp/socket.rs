@@ -46,12 +46,12 @@ struct SocketWriter<'a>(&'a OwnedFd);
 
 impl Write for SocketWriter<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        zero_if_full(rustix::net::send(self.0, bytes, SendFlags::NOSIGNAL))
+        zero_if_blocked(rustix::net::send(self.0, bytes, SendFlags::NOSIGNAL))
     }
 
     fn write_vectored(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
         let no_control = &mut SendAncillaryBuffer::default();
-        zero_if_full(rustix::net::sendmsg(self.0, parts, no_control, SendFlags::NOSIGNAL))
+        zero_if_blocked(rustix::net::sendmsg(self.0, parts, no_control, SendFlags::NOSIGNAL))
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -59,8 +59,10 @@ impl Write for SocketWriter<'_> {
     }
 }
 
-fn zero_if_full(sent: rustix::io::Result<usize>) -> io::Result<usize> {
-    match sent.map_err(io::Error::from) {
+/// The count of a read or a write, which is 0 if it would have blocked.
+#[inline]
+pub(super) fn zero_if_blocked(count: Result<usize, impl Into<io::Error>>) -> io::Result<usize> {
+    match count.map_err(Into::into) {
         Err(error) if would_block(&error) => Ok(0),
         other => other,
     }
