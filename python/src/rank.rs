@@ -398,6 +398,14 @@ impl PyRank {
         Ok(UntypedGroup::of(&self.group()?).follows_lost_job())
     }
 
+    fn is_unrivalled(&self) -> PyResult<bool> {
+        UntypedGroup::of(&self.group()?).is_unrivalled().map_err(exception)
+    }
+
+    fn lineage(&self) -> PyResult<String> {
+        Ok(UntypedGroup::of(&self.group()?).lineage())
+    }
+
     /// Counts a call whose arguments Python has refused, and raises.
     fn refuse(&self, py: Python<'_>, cause: &str) -> PyResult<()> {
         self.or_refuse(py, Err(invalid(cause)))

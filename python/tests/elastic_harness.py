@@ -1,5 +1,6 @@
 """Runs the members of an elastic job as forks of a small process, which start in no time."""
 
+import asyncio
 import contextlib
 import functools
 import multiprocessing
@@ -21,6 +22,31 @@ def coordinator(port=0, heartbeat_timeout="1s"):
 
 def address_of(server):
     return server.expect(r"listening on (\S+)\n")[1]
+
+
+def port_of(address):
+    return int(address.rsplit(":", 1)[1])
+
+
+def relay(tell, port, server):
+    """As a member, it passes connections on to a server. Killing it cuts off those who use it."""
+
+    async def pour(reader, writer):
+        with contextlib.suppress(OSError), contextlib.closing(writer):
+            while data := await reader.read(1 << 16):
+                writer.write(data)
+
+    async def connect(near_reader, near_writer):
+        with contextlib.suppress(OSError), contextlib.closing(near_writer):
+            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port_of(server))
+            await asyncio.gather(pour(near_reader, far_writer), pour(far_reader, near_writer))
+
+    async def serve():
+        listener = await asyncio.start_server(connect, "127.0.0.1", port)
+        tell("port", listener.sockets[0].getsockname()[1])
+        await listener.serve_forever()
+
+    asyncio.run(serve())
 
 
 class Members(contextlib.AbstractContextManager):

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+import logging
 import os
 import random
 import signal
@@ -17,7 +18,7 @@ import crossrep
 import numpy as np
 import pytest
 from crossrep._elastic import snapshot
-from elastic_harness import FORKING, Members, address_of, coordinator, in_own_process
+from elastic_harness import FORKING, Members, address_of, coordinator, in_own_process, port_of, relay
 from harness import CROSSREP, Process, output_of, wait_for
 
 
@@ -194,6 +195,86 @@ def test_one_of_two_goes_on_when_the_other_freezes_and_that_comes_back_when_it_w
         await_size(1)
         os.kill(other.pid, signal.SIGCONT)
         await_size(2)
+
+
+def signs_each_step(tell, server, mark, seconds_alone, settings):
+    """The state shows who was rank 0 in each step."""
+    handler = logging.Handler()
+    handler.emit = lambda record: tell("warning", record.getMessage())
+    logging.getLogger("crossrep").addHandler(handler)
+    job = crossrep.Elastic("job", {"marks": ""}, server=server, **settings)
+    for step in job.steps():
+        first = job.average(mark * job.world_size if job.rank == 0 else 0.0)
+        if job.commit():
+            job.state["marks"] += str(int(first))
+            tell("step", step, job.world_size, job.state["marks"])
+        time.sleep(seconds_alone if job.world_size == 1 else 0.002)
+
+
+def freeze_the_second(members, first, second):
+    """Waits until both take steps, and then until the first does so alone. Returns its first such step."""
+    members.until(lambda: any(it[1] == 2 for it in members.news("step", second)))
+    os.kill(second.pid, signal.SIGSTOP)
+    frozen_at = members.news("step", second)[-1][0]
+    return members.until(
+        lambda: [it[0] for it in members.news("step", first) if it[0] > frozen_at and it[1] == 1]
+    )[0]
+
+
+@in_own_process
+def test_two_sides_never_both_train_across_a_restart_and_the_one_with_more_steps_prevails():
+    with Members() as members:
+        with coordinator() as server:
+            address = address_of(server)
+            way = members.start(relay, 0, address)
+            (port,) = members.expect("port")
+            ahead = members.start(signs_each_step, f"127.0.0.1:{port}", 1.0, 0.002, {})
+            members.expect("step", ahead)
+            behind = members.start(signs_each_step, address, 2.0, 1, {})
+            alone_from = freeze_the_second(members, ahead, behind)
+            members.until(lambda: members.expect("step", ahead)[0] > alone_from + 200)
+            way.kill()
+        members.until(
+            lambda: any("waits for its coordinator" in it for (it,) in members.news("warning", ahead))
+        )
+        paused = members.expect("step", ahead)
+
+        os.kill(ahead.pid, signal.SIGSTOP)
+        with coordinator(port_of(address)):
+            os.kill(behind.pid, signal.SIGCONT)
+            members.until(lambda: members.expect("step", behind)[2].endswith("2"))
+            os.kill(ahead.pid, signal.SIGCONT)
+            members.until(lambda: members.expect("step", behind)[2].endswith("222"))
+            assert members.expect("step", ahead) == paused
+
+            members.start(relay, port, address)
+            for member in ahead, behind:
+                members.until(lambda member=member: members.expect("step", member)[1] == 2)
+                assert members.expect("step", member)[2].startswith(paused[2])
+
+
+@pytest.mark.parametrize("loss", ["freeze", "kill"])
+@in_own_process
+def test_only_a_job_that_has_left_out_a_living_member_needs_its_coordinator(loss, tmp_path):
+    with Members() as members:
+        with coordinator() as server:
+            settings = address_of(server), 1.0, 0.002, {"timeout": 4, "checkpoint": tmp_path}
+            first = members.start(signs_each_step, *settings)
+            members.expect("step", first)
+            second = members.start(signs_each_step, *settings)
+            if loss == "freeze":
+                freeze_the_second(members, first, second)
+            else:
+                members.until(lambda: members.expect("step", first)[1] == 2)
+                second.kill()
+                members.until(lambda: members.expect("step", first)[1] == 1)
+        if loss == "freeze":
+            assert members.expect("raised")[1] == "job 'job' has waited for its coordinator for 4 s"
+            assert crossrep.Elastic.load_checkpoint(tmp_path, {}) == members.expect("step", first)[0] + 1
+        else:
+            # So many steps take longer than the heartbeat timeout.
+            goal = members.expect("step", first)[0] + 1000
+            members.until(lambda: members.expect("step", first)[0] > goal)
 
 
 class Ledger:

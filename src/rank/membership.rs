@@ -1,7 +1,8 @@
 //! One rank's membership of one epoch of a group, which the group's channel and those of its sub-groups share.
 
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
@@ -11,6 +12,7 @@ use super::builder::{RankThread, ThreadPlace};
 use super::epoch::{Epoch, Votes};
 use super::journal::{Journal, JournalScope};
 use super::monitor::{CallFault, Request, SharedState};
+use super::news::GroupNews;
 use super::pending::{Pending, Promise};
 use super::rendezvous::{JoinRequest, MonitorHandle};
 use crate::collective::engine::Signal;
@@ -32,8 +34,9 @@ pub(crate) struct Membership {
     pub(super) votes: Mutex<Votes>,
     /// Whether all members are known to have entered this epoch.
     pub(super) is_confirmed: AtomicBool,
-    /// The number of newcomers that wait at the coordinator. Polling for it starts on first use.
-    pub(super) newcomers: OnceLock<Arc<AtomicU32>>,
+    /// Polling for it starts on first use.
+    pub(super) news: OnceLock<Arc<Mutex<GroupNews>>>,
+    pub(super) entered_at: Instant,
     /// Requests to the monitor, which runs until this is dropped. Fields drop in order, and this must drop before
     /// the last field, whose drop waits for the monitor's thread.
     pub(super) requests: mpsc::UnboundedSender<Request>,
@@ -106,7 +109,8 @@ impl Membership {
             history,
             votes: Mutex::default(),
             is_confirmed: AtomicBool::new(false),
-            newcomers: OnceLock::new(),
+            news: OnceLock::new(),
+            entered_at: Instant::now(),
             requests,
             runtime,
         }

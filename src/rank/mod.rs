@@ -24,6 +24,7 @@ mod membership;
 mod message_counts;
 mod messages;
 mod monitor;
+mod news;
 mod pending;
 mod reform;
 mod registration;

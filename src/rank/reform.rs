@@ -1,14 +1,14 @@
 //! Going from one epoch of a group to the next, and the votes by which members agree on what the last one achieved.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::channel::Channel;
-use super::epoch::{Changes, Epoch, Reform, WORLD_SIZE_MAX};
+use super::epoch::{Changes, Epoch, Reform};
 use super::journal::WORLD;
 use super::membership::Membership;
 use super::rendezvous::{JoinKind, MonitorHandle, SizeRange};
@@ -18,14 +18,9 @@ use super::{Collective, Communicator, Pending, failure_detector, registration};
 use crate::collective::engine::Buffers;
 use crate::collective::op::FlatOp;
 use crate::collective::reduce::Reduction;
-use crate::error::{Quoted, Result, error, require};
+use crate::error::{Result, error, require};
 use crate::tensor::ElementType;
-use crate::wire::address::Address;
 use crate::wire::proto::pool::v1 as pool;
-use crate::wire::proto::pool::v1::group_service_client::GroupServiceClient;
-use crate::wire::tuning::Window;
-
-const NEWCOMER_POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 /// # Going on after a failure
 ///
@@ -215,42 +210,5 @@ impl Communicator {
         let is_confirmed = channel.membership.epoch.number == 0 || group.barrier().is_ok();
         channel.membership.is_confirmed.store(is_confirmed, Relaxed);
         group
-    }
-}
-
-impl Membership {
-    /// The number of waiting newcomers that the coordinator gave last, up to the room that the group has. The first call
-    /// starts to poll for it in the background.
-    fn newcomers(&self) -> u32 {
-        let count = self.newcomers.get_or_init(|| {
-            let count = Arc::new(AtomicU32::new(0));
-            let port = &self.runtime.port;
-            if let Some(server) = &port.server {
-                let polling =
-                    poll_newcomers(server.clone(), port.request.group.clone(), Arc::downgrade(&count));
-                self.runtime.tokio.spawn(polling);
-            }
-            count
-        });
-        let max_size = self.runtime.port.request.sizes.map_or(WORLD_SIZE_MAX, |sizes| sizes.max);
-        let room = max_size.saturating_sub(self.session.roster().endpoints.len());
-        count.load(Relaxed).min(room as u32)
-    }
-}
-
-/// Keeps asking the coordinator how many newcomers wait for `group`, for as long as `count` is alive.
-async fn poll_newcomers(server: Address, group: String, count: std::sync::Weak<AtomicU32>) {
-    let Ok(mut client) = server.connect_lazily(Window::Wide).map(GroupServiceClient::new) else { return };
-    while let Some(count) = count.upgrade() {
-        let waiting = match client.count_newcomers(pool::CountNewcomersRequest { group: group.clone() }).await
-        {
-            Ok(answer) => answer.into_inner().count,
-            Err(status) => {
-                tracing::debug!("cannot count the newcomers of {}: {status}", Quoted(&group));
-                0
-            }
-        };
-        count.store(waiting, Relaxed);
-        tokio::time::sleep(NEWCOMER_POLL_INTERVAL).await;
     }
 }

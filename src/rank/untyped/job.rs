@@ -1,6 +1,7 @@
-//! What the coordinator remembers of an elastic group's job, so that a job that was lost does not start again unnoticed.
+//! What the coordinator knows of an elastic group's job, so that the job neither starts again unnoticed nor runs twice.
 
 use super::{Backend, UntypedGroup};
+use crate::error::Result;
 use crate::rank::monitor::Request;
 use crate::wire::proto::pool::v1 as pool;
 
@@ -31,5 +32,16 @@ impl UntypedGroup {
     /// Whether this is a first epoch, and an earlier group of its name lost all members before its job had finished.
     pub fn follows_lost_job(&self) -> bool {
         matches!(self.share().0, Backend::Joined(channel) if channel.membership.history.follows_lost_job)
+    }
+
+    /// Whether the job may take a step. It may not while the coordinator is out of reach, if members that were left out could
+    /// go on under another. It fails with [`Expelled`](crate::ErrorKind::Expelled) if they have.
+    pub fn is_unrivalled(&self) -> Result<bool> {
+        self.channel().map_or(Ok(true), |channel| channel.membership.is_unrivalled())
+    }
+
+    /// Text that all epochs of this group share, and no other group of its name.
+    pub fn lineage(&self) -> String {
+        self.channel().map(|channel| channel.membership.history.lineage.clone()).unwrap_or_default()
     }
 }

@@ -104,8 +104,13 @@ impl GroupService for Groups {
         &self,
         request: Request<pool::CountNewcomersRequest>,
     ) -> RpcResult<pool::CountNewcomersResponse> {
-        let count = self.of(caller_of(&request).owner).newcomer_count(&request.get_ref().group) as u32;
-        Ok(Response::new(pool::CountNewcomersResponse { count }))
+        let directory = self.of(caller_of(&request).owner);
+        let pool::CountNewcomersRequest { group, place } = request.get_ref();
+        let epoch = place.as_ref().map(EpochKey::try_from).transpose()?;
+        Ok(Response::new(pool::CountNewcomersResponse {
+            count: directory.newcomer_count(group) as u32,
+            is_latest: epoch.and_then(|epoch| directory.is_latest(epoch)),
+        }))
     }
 }
 

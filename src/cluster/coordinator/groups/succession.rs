@@ -7,6 +7,9 @@
 //!
 //! A member that has exited may first have gone on to a later epoch, and passed the job on to newcomers. So
 //! exits count only in an epoch that is known to be the latest.
+//!
+//! Survivors may accept a minority. One coordinator still forms only one next epoch, but after a restart the members that were
+//! left out may form a *rival*. So the history says whether there may be one, and members can ask which epoch is the latest.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -80,6 +83,25 @@ impl EndingEpoch {
         limits.fold(WORLD_SIZE_MAX, usize::min).saturating_sub(self.survivors.len())
     }
 
+    /// The members that may have gone on under an earlier coordinator, for all that this one has heard.
+    fn unheard(&self, origin: Option<&EpochOrigin>) -> Vec<usize> {
+        let is_heard = |rank: &usize| match origin {
+            _ if self.survivors.contains_key(rank) => true,
+            Some(EpochOrigin::FormedHere) => true,
+            Some(EpochOrigin::Inherited { witnesses }) => witnesses.contains(&(*rank as u16)),
+            None => false,
+        };
+        (0..self.world_size).filter(|rank| !is_heard(rank)).collect()
+    }
+
+    /// Whether the next epoch may have a rival, now or later. A member that is left out can form one after a restart, and one
+    /// that is unheard may have done so, unless either would need a majority.
+    fn may_have_rival(&self, origin: Option<&EpochOrigin>) -> bool {
+        let claims = || self.survivors.values().map(|survivor| &survivor.claim);
+        let leaves_any_out = !self.absent().is_empty() || !self.unheard(origin).is_empty();
+        claims().any(|claim| claim.may_have_rival || claim.accepts_minority && leaves_any_out)
+    }
+
     /// Checks that the survivors may go on. Returns how many of them could have stayed away, with the rest
     /// still a majority.
     fn check_quorum(&self, origin: Option<&EpochOrigin>, newcomers: usize) -> Result<usize> {
@@ -88,15 +110,10 @@ impl EndingEpoch {
         let least = claims().map(|claim| claim.min_size).max().unwrap_or(0);
         let absent = self.absent();
         let is_formed_here = matches!(origin, Some(EpochOrigin::FormedHere));
-        let is_witness = |rank: &usize| match origin {
-            _ if self.survivors.contains_key(rank) => true,
-            Some(EpochOrigin::Inherited { witnesses }) => witnesses.contains(&(*rank as u16)),
-            Some(EpochOrigin::FormedHere) | None => false,
-        };
-        let unheard = Vec::from_iter((0..self.world_size).filter(|rank| !is_witness(rank)));
+        let unheard = self.unheard(origin);
 
         // If half of the members say that they are still in this epoch, the others cannot have formed a later one.
-        let is_latest = is_formed_here || 2 * unheard.len() <= self.world_size;
+        let is_latest = 2 * unheard.len() <= self.world_size;
         // Until all members are known to have entered this epoch, those that came from the previous one and are
         // missing may have formed a rival of it. At most `absent_max` of them can be missing without that being
         // possible. If this coordinator formed the epoch, it knows that the members that exited were in no rival.
@@ -268,7 +285,9 @@ impl Successions {
     fn form(&mut self, key: EpochKey) -> Result<Successor> {
         let ending = &self.endings[&key];
         let newcomers = Vec::from_iter(self.newcomers(&ending.name).take(ending.room()));
-        let spare = ending.check_quorum(self.lineages.origin(key), newcomers.len())?;
+        let origin = self.lineages.origin(key);
+        let spare = ending.check_quorum(origin, newcomers.len())?;
+        let may_have_rival = ending.may_have_rival(origin);
         let EndingEpoch { name, world_size, survivors } =
             self.endings.remove(&key).expect("it was read above");
         let claims = || survivors.values().map(|survivor| &survivor.claim);
@@ -282,6 +301,7 @@ impl Successions {
             since: claims().map(|claim| claim.since.unwrap_or(key.number)).collect(),
             last_yes: claims().map(|claim| claim.last_yes).max().unwrap_or(0),
             absent_max: spare as u32,
+            may_have_rival,
             ..self.begin_epoch(key.lineage, key.number + 1)
         };
         Ok(Successor { name, tickets, history })
@@ -304,6 +324,13 @@ impl Successions {
     /// Whether this coordinator has formed or heard of any epoch of the lineage.
     pub(super) fn knows(&self, lineage: Id) -> bool {
         self.lineages.latest_number(lineage).is_some()
+    }
+
+    /// Whether an epoch is its lineage's latest. Of rivals with one number, that is the first that this coordinator has formed or
+    /// heard of. `None` if no member has told it of the epoch yet.
+    pub(super) fn is_latest(&self, key: EpochKey) -> Option<bool> {
+        let latest = self.lineages.latest_number(key.lineage)?;
+        (latest >= key.number).then(|| self.lineages.origin(key).is_some())
     }
 
     /// Moves the claims of a lineage's earlier epochs to `outdated`.

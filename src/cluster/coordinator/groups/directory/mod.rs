@@ -135,6 +135,11 @@ impl GroupDirectory {
         self.inner.lock().successions.newcomers(name).count()
     }
 
+    /// See [`Successions::is_latest`].
+    pub(super) fn is_latest(&self, key: EpochKey) -> Option<bool> {
+        self.inner.lock().successions.is_latest(key)
+    }
+
     /// Whether an earlier coordinator may have formed an epoch of this lineage.
     pub(super) fn may_be_inherited(&self, lineage: Id) -> bool {
         let inner = self.inner.lock();
