@@ -111,11 +111,9 @@ impl InputPlace {
         if from != to {
             return Err(invalid(format_args!("the input is of {from}, but the output is of {to}")));
         }
-        let (read, written) = (input.addresses(), output.addresses());
-        let overlaps = read.start < written.end && written.start < read.end;
-        if !overlaps {
+        if !input.overlaps(output) {
             Ok(Self::Apart(input))
-        } else if call.is_in_place(&read, &written, group.rank(), group.size()) {
+        } else if call.is_in_place(&input.addresses(), &output.addresses(), group.rank(), group.size()) {
             Ok(Self::InOutput)
         } else {
             Tensor::from_bytes(input.shape.clone(), input.bytes()).map(Self::Copied)
@@ -209,6 +207,29 @@ impl ArrayCall {
             group.exchange(&self.call, shape.element_type(), Some(shape), buffers)?;
         }
         Ok(())
+    }
+}
+
+/// The arrays of a scatter's root, which has one for each rank.
+pub(crate) struct ScatteredArrays {
+    blocks: Vec<ArrayMemory>,
+    output: ArrayMemory,
+}
+
+impl ScatteredArrays {
+    pub(crate) fn new(blocks: &[Bound<'_, PyAny>], output: &Bound<'_, PyAny>) -> Result<Self> {
+        let blocks: Vec<ArrayMemory> = blocks.iter().map(ArrayMemory::of).collect::<Result<_>>()?;
+        let output = ArrayMemory::writable(output)?;
+        if blocks.iter().any(|block| block.shape != output.shape || block.overlaps(&output)) {
+            return Err(invalid("each block must have the output's shape, and lie apart from it"));
+        }
+        Ok(Self { blocks, output })
+    }
+
+    /// Blocks until the call is over.
+    pub(crate) fn scatter(&mut self, group: &UntypedGroup) -> Result<()> {
+        let blocks = Vec::from_iter(self.blocks.iter().map(ArrayMemory::bytes));
+        group.scatter_blocks(self.output.shape.element_type(), &blocks, self.output.bytes_mut())
     }
 }
 

@@ -81,6 +81,11 @@ impl ArrayMemory {
         self.address..self.address + self.shape.byte_count()
     }
 
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        let (own, other) = (self.addresses(), other.addresses());
+        own.start < other.end && other.start < own.end
+    }
+
     pub(crate) fn bytes(&self) -> &[u8] {
         // SAFETY: the owner keeps the memory alive. As with NumPy's own calls, the user must not write to it meanwhile.
         unsafe { std::slice::from_raw_parts(self.address as *const u8, self.shape.byte_count()) }

@@ -13,7 +13,7 @@ use crossrep::{
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
-use crate::call::{ArrayCall, parse_action};
+use crate::call::{ArrayCall, ScatteredArrays, parse_action};
 use crate::credentials::PyCredentials;
 use crate::errors::{exception, invalid};
 use crate::memory::{ArrayMemory, plain_output};
@@ -216,6 +216,12 @@ impl PyRank {
             ArrayCall::new(UntypedGroup::of(&self.group()?), action, input, output, layout),
         )?;
         self.call_or_start(action.py(), background, call, ArrayCall::make)
+    }
+
+    /// The root's part in a scatter, with a vector for each rank. The others call `exchange`.
+    fn scatter_blocks(&self, blocks: Vec<Bound<'_, PyAny>>, output: &Bound<'_, PyAny>) -> PyResult<()> {
+        let mut arrays = self.or_refuse(output.py(), ScatteredArrays::new(&blocks, output))?;
+        self.call(output.py(), |group| arrays.scatter(UntypedGroup::of(group)))
     }
 
     /// The shape of the result of an action on an array of this shape. It makes no call.

@@ -98,6 +98,25 @@ def test_uneven_splits_and_integer_means_go_in_chunks():
         assert (gpu.read(counts) == -3).all()
 
 
+@pytest.mark.parametrize("is_on_gpu", [(True, True), (True, False)])
+@on_two_ranks
+def test_uneven_lists_go_in_chunks_though_the_own_block_lies_in_an_earlier_one(is_on_gpu):
+    rank, counts = dist.get_rank(), [4 * CHUNKED, 2 * CHUNKED]
+    values = torch.arange(sum(counts)) * (rank + 1)
+    calls = {
+        "all_gather": lambda whole: dist.all_gather(list(whole.split(counts)), whole[: counts[rank]]),
+        "reduce_scatter": lambda whole: dist.reduce_scatter(
+            whole[-counts[rank] :], list(whole.split(counts))
+        ),
+    }
+    for name, call in calls.items():
+        call(expected := values.clone())
+        with simulated() as gpu:
+            call(whole := produced_late(gpu, values) if is_on_gpu[rank] else values.clone())
+            assert_close(gpu.read(whole), expected)
+            assert not is_on_gpu[rank] or gpu.log.count(("queued", "to the GPU")) > len(counts), name
+
+
 @on_two_ranks
 def test_a_call_cannot_be_captured_in_a_graph():
     with simulated() as gpu, pytest.raises(crossrep.InvalidArgumentError, match="cannot capture"):

@@ -107,6 +107,10 @@ def test_an_input_may_be_any_part_of_the_output():
         assert both[:, 0].tolist() == [1, 2]
         dist.reduce_scatter(both[1 - rank], [both[0], both[1]])
         assert both[1 - rank, 0] == 2 * (rank + 1)
+        for output in both:
+            both[0], both[1] = 5, 6
+            dist.scatter(output, None if rank else [both[0], both[1]], 0)
+            assert (output == 5 + rank).all()
 
 
 class Wrapper(torch.Tensor):

@@ -186,24 +186,21 @@ class Calls(Messages):
 
         return self._staged(options, inputs, outputs, make_calls, is_single_call=True)
 
-    def _pass_blocks(self, action: Action, sent: dict[int, Tensor], received: dict[int, Tensor]) -> None:
-        """A gather or a scatter as messages, with dense tensors by peer. It blocks."""
-        like = [*sent.values(), *received.values()][0]
+    def _gather_as_messages(self, root: int, sent: Tensor, blocks: list[Tensor]) -> None:
+        """A gather of dense tensors, straight into the root's `blocks`. It blocks."""
         # An empty call and a barrier come first, so that no message is sent unless all ranks make the same call.
-        self.native.exchange(action, [], [], f"blocks of {like.dtype}[{like.numel()}]")
+        self.native.exchange(("gather", root), [], [], f"blocks of {sent.dtype}[{sent.numel()}]")
         self.native.barrier(False)
-        own = self.own_rank
+        if root != self.own_rank:
+            self.native.start_send(span(sent), root, BLOCK_TAG).wait()
+            return
         tasks = [
-            self.native.start_send(span(it), peer, BLOCK_TAG) for peer, it in sent.items() if peer != own
-        ]
-        tasks += [
             self.native.start_receive(span(it), peer, BLOCK_TAG)
-            for peer, it in received.items()
-            if peer != own
+            for peer, it in enumerate(blocks)
+            if peer != root
         ]
         # The messages move in the background while the root copies its own block.
-        if own in sent:
-            received[own].view(-1).copy_(sent[own].view(-1))
+        blocks[root].view(-1).copy_(sent.view(-1))
         for task in tasks:
             task.wait()
 
@@ -267,6 +264,13 @@ class Calls(Messages):
         if self._is_packed(counts, tensor):
             return self._packed(options, ("all_gather",), inputs, blocks)
 
+        def make_chunked_calls(staging: Staging) -> None:
+            source = _chunks.apart_from(staging.inputs[0], staging.outputs[:own])
+            for root, block in enumerate(staging.outputs):
+                _chunks.exchange(
+                    self.native, staging, ("broadcast", root), [source] if root == own else [], [block]
+                )
+
         def make_calls(staging: Staging) -> None:
             read = span(staging.read_before(staging.inputs[0], staging.outputs[:own]))
             for root, block in enumerate(staging.outputs):
@@ -274,7 +278,7 @@ class Calls(Messages):
                     ("broadcast", root), read if root == own else None, span(staging.write(block))
                 )
 
-        return self._staged(options, inputs, blocks, make_calls)
+        return self._staged(options, inputs, blocks, make_chunked_calls if self.has_gpus else make_calls)
 
     @collective
     def allgather_coalesced(self, outputs: list[list[Tensor]], inputs: list[Tensor], options: Any) -> Work:
@@ -316,9 +320,7 @@ class Calls(Messages):
         def make_calls(staging: Staging) -> None:
             others = staging.outputs[:root] + staging.outputs[root + 1 :]
             sent = staging.read_before(staging.inputs[0], others)
-            self._pass_blocks(
-                ("gather", root), {root: sent}, dict(enumerate(map(staging.write, staging.outputs)))
-            )
+            self._gather_as_messages(root, sent, [staging.write(it) for it in staging.outputs])
 
         return self._staged(options, inputs, blocks, make_calls)
 
@@ -334,17 +336,14 @@ class Calls(Messages):
         blocks = inputs[0] if root == self.own_rank else []
         if root == self.own_rank:
             _check_list(blocks, self.rank_count, tensor, is_even=True)
-        if self._is_packed([tensor.numel()], tensor):
+        if self.has_gpus or root != self.own_rank:
             return self._packed(options, ("scatter", root), blocks, outputs)
 
         def make_calls(staging: Staging) -> None:
-            sent = {
-                peer: staging.read_before(block, [] if peer == root else staging.outputs)
-                for peer, block in enumerate(staging.inputs)
-            }
-            self._pass_blocks(("scatter", root), sent, {root: staging.write(staging.outputs[0])})
+            reads = [span(staging.read_before(block, staging.outputs)) for block in staging.inputs]
+            self.native.scatter_blocks(reads, span(staging.write(staging.outputs[0])))
 
-        return self._staged(options, blocks, outputs, make_calls)
+        return self._staged(options, blocks, outputs, make_calls, is_single_call=True)
 
     @collective
     def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], options: Any) -> Work:
@@ -356,6 +355,20 @@ class Calls(Messages):
         if self._is_packed(counts, tensor):
             return self._packed(options, ("reduce_scatter", op), blocks, outputs)
 
+        def make_chunked_calls(staging: Staging) -> None:
+            sources = [
+                _chunks.apart_from(block, staging.outputs if root > own else [])
+                for root, block in enumerate(staging.inputs)
+            ]
+            for root, source in enumerate(sources):
+                _chunks.exchange(
+                    self.native,
+                    staging,
+                    ("reduce", op, root),
+                    [source],
+                    staging.outputs if root == own else [],
+                )
+
         def make_calls(staging: Staging) -> None:
             written = span(staging.write(staging.outputs[0]))
             reads = [
@@ -365,7 +378,7 @@ class Calls(Messages):
             for root, read in enumerate(reads):
                 self.native.exchange(("reduce", op, root), read, written if root == own else None)
 
-        return self._staged(options, blocks, outputs, make_calls)
+        return self._staged(options, blocks, outputs, make_chunked_calls if self.has_gpus else make_calls)
 
     @collective
     def reduce_scatter_single(self, output: Tensor, input: Tensor, options: Any) -> Work:

@@ -75,6 +75,14 @@ def _twin(tensor: Tensor) -> Tensor:
     return _gpu.cuda.empty_like(tensor) if _gpu.cuda.holds(tensor) else host_room(tensor.shape, [tensor])
 
 
+def apart_from(tensor: Tensor, outputs: Sequence[Tensor]) -> Tensor:
+    """The tensor, or a copy if it shares its storage with outputs that are written before it is read."""
+    if tensor.untyped_storage().data_ptr() not in {it.untyped_storage().data_ptr() for it in outputs}:
+        return tensor
+    copy(twin := _twin(tensor), tensor)
+    return twin
+
+
 def _blocks(flat: list[Tensor], counts: list[int]) -> list[Tensor]:
     return list(flat[0].split_with_sizes(counts)) if len(flat) == 1 else flat
 

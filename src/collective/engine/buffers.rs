@@ -10,19 +10,29 @@ use crate::tensor::ElementType;
 pub struct Buffers<'a> {
     /// `None` if the input lies in `output`.
     pub(super) input: Option<&'a [u8]>,
+    /// If there are any, these blocks of equal length are the input, and `input` is empty.
+    pub(super) input_blocks: &'a [&'a [u8]],
     pub(super) output: &'a mut [u8],
 }
 
 impl<'a> Buffers<'a> {
     /// An input that stays as it is, and an output.
     pub fn separate(input: &'a [u8], output: &'a mut [u8]) -> Self {
-        Self { input: Some(input), output }
+        Self { input: Some(input), input_blocks: &[], output }
     }
 
     /// One buffer that holds the input and gets the result. If the two differ in size, the smaller is this rank's own
     /// block of the larger.
     pub fn in_place(buffer: &'a mut [u8]) -> Self {
-        Self { input: None, output: buffer }
+        Self { input: None, input_blocks: &[], output: buffer }
+    }
+
+    /// The buffers of a scatter's root, whose blocks lie apart. No other op reads its input a block at a time.
+    pub(crate) fn of_scatter(input_blocks: &'a [&'a [u8]], output: &'a mut [u8]) -> Self {
+        match *input_blocks {
+            [block] => Self::separate(block, output),
+            _ => Self { input: Some(&[]), input_blocks, output },
+        }
     }
 
     /// The input, or the whole buffer of a call in place.
@@ -54,11 +64,16 @@ impl<'a> Buffers<'a> {
             );
             Ok(bytes.len() >> size.trailing_zeros())
         };
-        Ok(Lengths { input: self.input.map(elements).transpose()?, output: elements(self.output)? })
+        let mut input = self.input.map(elements).transpose()?;
+        for block in self.input_blocks {
+            require!(block.len() == self.output.len(), "each block must be as long as the output");
+            input = Some(input.unwrap_or(0) + elements(block)?);
+        }
+        Ok(Lengths { input, output: elements(self.output)? })
     }
 
     pub(super) fn reborrow(&mut self) -> Buffers<'_> {
-        Buffers { input: self.input, output: self.output }
+        Buffers { input: self.input, input_blocks: self.input_blocks, output: self.output }
     }
 
     /// All that an op does in a world of one: it copies the input to the output, and rounds that to any wire format.

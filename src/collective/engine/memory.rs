@@ -20,9 +20,31 @@ pub(super) const STREAMED_BYTES_MIN: usize = 8 << 20;
 /// Where the input and the output start, in elements, if one buffer holds both.
 type InPlaceStarts = Option<(usize, usize)>;
 
+/// A call's input, where that is not in its output.
+#[derive(Clone, Copy)]
+struct Input<'a> {
+    whole: &'a [u8],
+    /// See [`Buffers::input_blocks`].
+    blocks: &'a [&'a [u8]],
+}
+
+impl<'a> Input<'a> {
+    /// Bytes that lie in one block.
+    #[inline]
+    fn get(&self, range: Range<usize>) -> &'a [u8] {
+        match self.blocks.first() {
+            Some(first) if !range.is_empty() => {
+                &self.blocks[range.start / first.len()][range.start % first.len()..][..range.len()]
+            }
+            Some(_) => &[],
+            None => &self.whole[range],
+        }
+    }
+}
+
 /// What one thread has of a call's buffers.
 pub(super) struct BufferShare<'a> {
-    input: &'a [u8],
+    input: Input<'a>,
     output: Pieces<'a>,
     in_place_starts: InPlaceStarts,
     /// Empty unless the call is in place.
@@ -37,16 +59,14 @@ impl<'a> BufferShare<'a> {
     /// All of the buffers, for a call on one thread.
     #[inline]
     pub(super) fn whole(plan: &Plan, buffers: Buffers<'a>) -> Self {
-        let mut share = Self::without_output(plan, buffers.input, buffers.output);
+        let mut share = Self::without_output(plan, &buffers);
         share.output = Pieces::whole(buffers.output);
         share
     }
 
     /// A share for each of the plan's stripes.
     pub(super) fn for_stripes(plan: &Plan, buffers: Buffers<'a>) -> Vec<Self> {
-        let shares = Vec::from_iter(
-            plan.stripes.iter().map(|_| Self::without_output(plan, buffers.input, buffers.output)),
-        );
+        let shares = Vec::from_iter(plan.stripes.iter().map(|_| Self::without_output(plan, &buffers)));
         let mut claims = Vec::new();
         for (thread, stripe) in plan.stripes.iter().enumerate() {
             let spans: HashSet<Span> = stripe.schedule.spans().collect();
@@ -60,9 +80,10 @@ impl<'a> BufferShare<'a> {
         shares.into_iter().zip(outputs).map(|(share, output)| Self { output, ..share }).collect()
     }
 
-    /// A share that has none of the `output` yet.
+    /// A share that has none of the output yet.
     #[inline]
-    fn without_output(plan: &Plan, input: Option<&'a [u8]>, output: &[u8]) -> Self {
+    fn without_output(plan: &Plan, buffers: &Buffers<'a>) -> Self {
+        let (input, output) = (buffers.input, &*buffers.output);
         let is_lending_safe = match plan.schedule.lending {
             Lending::Never => false,
             Lending::OutOfPlace => input.is_some(),
@@ -77,7 +98,7 @@ impl<'a> BufferShare<'a> {
         let overwrites_input =
             input.is_none() && (plan.folds.is_some() || plan.schedule.lending != Lending::Always);
         Self {
-            input: input.unwrap_or_default(),
+            input: Input { whole: input.unwrap_or_default(), blocks: buffers.input_blocks },
             output: Pieces::whole(&mut []),
             in_place_starts: input.is_none().then(|| plan.in_place_starts.expect("the op can run in place")),
             split_units: match &plan.units {
@@ -102,7 +123,7 @@ pub(super) struct CallMemory<'a, 'buffers> {
 pub(super) struct Sources<'a> {
     plan: &'a Plan,
     in_place_starts: InPlaceStarts,
-    input: &'a [u8],
+    input: &'a Input<'a>,
     /// The pieces of the output that come before and after the target's. All come before a target in the scratch.
     other_pieces: [&'a [Piece<'a>]; 2],
     /// Empty if it holds the target.
@@ -159,7 +180,7 @@ impl<'a, 'buffers> CallMemory<'a, 'buffers> {
     #[inline]
     pub(super) fn read(&self, span: Span) -> &[u8] {
         match locate(self.plan, self.share.in_place_starts, span) {
-            (BufferKind::Input, range) => &self.share.input[range],
+            (BufferKind::Input, range) => self.share.input.get(range),
             (BufferKind::Output, range) => pieces::read(self.share.output.as_slice(), range),
             (_, range) => &self.scratch[range],
         }
@@ -178,8 +199,7 @@ impl<'a, 'buffers> CallMemory<'a, 'buffers> {
     /// Splits the memory into a span to write, and the rest to read.
     #[inline(always)]
     pub(super) fn write(&mut self, span: Span) -> (&mut [u8], Sources<'_>) {
-        let (plan, BufferShare { input, in_place_starts, .. }) = (self.plan, &*self.share);
-        let (input, in_place_starts) = (*input, *in_place_starts);
+        let (plan, input, in_place_starts) = (self.plan, &self.share.input, self.share.in_place_starts);
         let (buffer, range) = locate(plan, in_place_starts, span);
         let output = self.share.output.as_mut_slice();
         // What holds the target, where in that the target starts, and all other memory.
@@ -216,7 +236,7 @@ impl<'a> Sources<'a> {
                 &before[range.start - start..range.end - start]
             }
             _ if is_beside_target => &after[range.start - target.end..range.end - target.end],
-            BufferKind::Input => &self.input[range],
+            BufferKind::Input => self.input.get(range),
             BufferKind::Output => {
                 let is_after = *target_buffer == BufferKind::Output && range.start >= end;
                 pieces::read(self.other_pieces[usize::from(is_after)], range)

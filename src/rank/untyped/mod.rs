@@ -120,6 +120,17 @@ impl UntypedGroup {
         self.call(signature, |steps| steps.run(op, element_type, buffers))
     }
 
+    /// The root's part in a [`Call::Scatter`] of vectors, with a block for each rank. The blocks need not lie end to end.
+    pub fn scatter_blocks(
+        &self,
+        element_type: ElementType,
+        blocks: &[&[u8]],
+        output: &mut [u8],
+    ) -> Result<()> {
+        let call = Call::Scatter { root: self.own_rank().0 };
+        self.exchange(&call, element_type, None, Buffers::of_scatter(blocks, output))
+    }
+
     /// Counts a call whose arguments were bad, and returns the error to report.
     ///
     /// A binding that refuses a collective call itself must call this. Otherwise the peers, whose arguments may have
