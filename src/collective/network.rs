@@ -30,6 +30,22 @@ pub(crate) struct Network {
 
 const MEMORY: LinkCost = LinkCost { latency: 0.15e-6, per_message: 0.1e-6, per_byte: 1.0 / 10e9 };
 
+/// A shorter message is copied, which takes less time than the further system calls of a splice.
+pub(crate) const SPLICED_BYTES_MIN: usize = 128 << 10;
+/// From this many bytes a second on, a core's copying and not the link limits a transfer.
+const SPLICED_RATE_MIN: f64 = 2e9;
+/// A link with a longer latency may need the pacing that a spliced connection gives up.
+const SPLICED_LATENCY_MAX: f64 = 0.5e-3;
+/// A transfer is spliced only if it takes this many times as long as the messages that must then end it.
+const SPLICED_TIME_RATIO_MIN: f64 = 16.0;
+
+/// The most that a segment of a spliced call is longer than others.
+const LENGTHENING_MAX: usize = 4;
+/// Each link has a buffer for one segment. So with longer segments, all of a rank's together may be only so many of the others.
+const STAGED_SEGMENTS_MAX: usize = 16;
+/// A call has at least so many of the longer segments, so that its ranks still work at the same time.
+const LONG_SEGMENTS_MIN: f64 = 8.0;
+
 /// The least lag on a measured link. A large transfer spreads over several connections, and each needs a segment.
 const MEASURED_LAG_MIN: usize = 8;
 /// The greatest lag. The send buffers of a link's connections hold no more segments.
@@ -62,6 +78,25 @@ impl Network {
             lag: lag.clamp(MEASURED_LAG_MIN, LAG_MAX),
             ..Self::ETHERNET
         }
+    }
+
+    /// Whether a transfer of so many seconds gains by splicing, if so many empty messages must then follow each other.
+    pub(crate) fn is_worth_splicing(&self, seconds: f64, closing_messages: usize) -> bool {
+        let closing = closing_messages as f64 * (self.far.latency + self.far.per_message);
+        let is_fast = self.far.per_byte * SPLICED_RATE_MIN <= 1.0 && self.far.latency <= SPLICED_LATENCY_MAX;
+        is_fast && seconds >= SPLICED_TIME_RATIO_MIN * closing
+    }
+
+    /// The network for a spliced call of so many seconds. That gains by longer segments, since a splice costs more for each
+    /// message than a copy, and fills no cache. A link through shared memory has no room for them.
+    pub(crate) fn with_long_segments(self, topology: &Topology, seconds: f64) -> Self {
+        if topology.most_per_host() > 1 {
+            return self;
+        }
+        let segments = seconds / (self.segment_bytes as f64 * self.far.per_byte);
+        let within_memory = STAGED_SEGMENTS_MAX / topology.size();
+        let factor = ((segments / LONG_SEGMENTS_MIN) as usize).min(within_memory).clamp(1, LENGTHENING_MAX);
+        Self { segment_bytes: self.segment_bytes * factor, lag: self.lag.div_ceil(factor), ..self }
     }
 }
 
@@ -187,6 +222,16 @@ mod tests {
             Network::between_hosts(LinkSpeed::new(round_trip_micros, megabits)).lag
         };
         assert_eq!([(0, 0), (2000, 10_000), (200_000, 200), (u32::MAX, u32::MAX)].map(lag), [8, 20, 39, 128]);
+    }
+
+    #[test]
+    fn only_a_long_transfer_on_a_fast_and_short_link_is_spliced() {
+        let splices = |(round_trip_micros, megabits, seconds)| {
+            Network::between_hosts(LinkSpeed::new(round_trip_micros, megabits)).is_worth_splicing(seconds, 2)
+        };
+        let cases = [(100, 20_000, 0.01), (100, 20_000, 0.001), (100, 10_000, 1.0), (2000, 100_000, 1.0)];
+        assert_eq!(cases.map(splices), [true, false, false, false]);
+        assert!(!Network::ETHERNET.is_worth_splicing(1.0, 2));
     }
 
     #[test]

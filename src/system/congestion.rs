@@ -25,6 +25,13 @@ pub(crate) fn choose(socket: impl AsFd) {
     }
 }
 
+/// Replaces BBR with Reno, which does not pace.
+pub(crate) fn stop_pacing(socket: impl AsFd) {
+    if is_bbr(&socket) {
+        let _ = set_tcp_congestion(&socket, "reno");
+    }
+}
+
 pub(crate) fn is_bbr(socket: impl AsFd) -> bool {
     tcp_congestion(socket).is_ok_and(|name| name.starts_with("bbr"))
 }

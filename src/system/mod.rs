@@ -26,5 +26,6 @@ pub(crate) mod region;
 #[cfg(test)]
 pub(crate) mod seeds;
 pub(crate) mod shared_memory;
+pub(crate) mod splice;
 pub(crate) mod tcp;
 pub(crate) mod waker;

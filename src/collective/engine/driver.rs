@@ -73,13 +73,13 @@ impl Driver {
     ) -> Result<(), Fault> {
         self.links.begin_call(&plan.peers);
         self.waiter.begin(terms.threads);
-        // A panic gives the caller its buffers back just as an error does, so both must revoke the loans.
+        // A panic gives the caller its buffers back just as an error does, so both must recall them from the links.
         let outcome = catch_unwind(AssertUnwindSafe(|| self.drive(plan, share, terms)));
         let succeeded = matches!(outcome, Ok(Ok(())));
         if succeeded {
             self.links.finish_call();
         } else {
-            self.links.revoke_loans();
+            self.links.recall();
         }
         self.waiter.finish(&self.signal, succeeded);
         outcome.unwrap_or_else(|panic| resume_unwind(panic))

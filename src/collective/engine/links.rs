@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use super::fault::Fault;
 use super::plan::PlannedPeer;
-use crate::collective::transport::{Demand, Dialing, FanOutPacer, Link, LinkError, Roster, Session, Want};
+use crate::collective::transport::{
+    Demand, Dialing, FanOutPacer, Header, Link, LinkError, Roster, Session, Want,
+};
+use crate::system::splice::Splicer;
 use crate::system::waker::Waker;
 
 /// What an engine's links are for. That decides which end opens a link, and what it means when one closes.
@@ -44,6 +47,8 @@ pub(super) struct Links {
     /// The peers whose links need more connections for the present call once they are open, each with what it needs.
     to_widen: Vec<(usize, Demand)>,
     fan_out_pacer: FanOutPacer,
+    /// Has descriptors only while something is being sent, so that an idle group holds none and a forked child shares none.
+    splicer: Splicer,
     /// Stays set after a failure or a panic, when the links hold half a call.
     in_call: bool,
     /// Whether any earlier call was left unfinished. Such links are never reused.
@@ -63,6 +68,7 @@ impl Links {
             unflushed: vec![],
             to_widen: vec![],
             fan_out_pacer: FanOutPacer::default(),
+            splicer: Splicer::default(),
             in_call: false,
             failed: false,
         }
@@ -136,11 +142,30 @@ impl Links {
     #[inline]
     pub(super) fn finish_call(&mut self) {
         self.in_call = false;
+        self.close_splicer();
     }
 
-    /// Tells the peers not to trust what they read of this rank's buffers, which a failed call gives back to its caller.
-    pub(super) fn revoke_loans(&self) {
-        self.unflushed.iter().filter_map(|&peer| self.get(peer)).for_each(Link::revoke_loans);
+    #[inline]
+    pub(super) fn close_splicer(&mut self) {
+        self.splicer = Splicer::default();
+    }
+
+    /// Takes back what the links have of this rank's buffers, which a failed call gives back to its caller.
+    pub(super) fn recall(&mut self) {
+        self.close_splicer();
+        for peer in 0..self.states.len() {
+            if self.get(peer).is_some_and(Link::recall) {
+                self.discard(peer);
+            }
+        }
+    }
+
+    /// An [attempt](Self::attempt) at [`Link::try_splice`].
+    pub(super) fn try_splice(&mut self, peer: usize, header: &Header, payload: &[u8]) -> Result<bool, Fault> {
+        let mut splicer = std::mem::take(&mut self.splicer);
+        let sent = self.attempt(peer, Want::Room, |link| link.try_splice(header, payload, &mut splicer));
+        self.splicer = splicer;
+        sent
     }
 
     #[inline]

@@ -116,8 +116,8 @@ impl Engine {
         buffers: Buffers<'_>,
         stall_timeout: Option<Duration>,
     ) -> Result<(), Fault> {
-        let roster = self.runner.driver.links.roster();
-        let plan = self.plans.get(op, element_type, members, roster).map_err(Fault::Aborted)?;
+        let links = &self.runner.driver.links;
+        let plan = self.plans.get(op, element_type, members, links).map_err(Fault::Aborted)?;
         self.runner.run(plan, stamp, buffers, stall_timeout)
     }
 }

@@ -1,6 +1,7 @@
 //! All that the engine works out about an op ahead of time, so that running it again allocates nothing.
 
 use super::conversion::Converter;
+use super::links::{LinkRole, Links};
 use super::parallelism;
 use super::units::Units;
 use crate::collective::ids::Members;
@@ -8,7 +9,7 @@ use crate::collective::op::FlatOp;
 use crate::collective::plan::{Estimate, Planner};
 use crate::collective::reduce::{Fold, Reduction};
 use crate::collective::schedule::{Schedule, Transmit};
-use crate::collective::transport::{Demand, Roster};
+use crate::collective::transport::Demand;
 use crate::error::Result;
 use crate::tensor::ElementType;
 
@@ -39,6 +40,8 @@ pub(super) struct Plan {
     pub in_place_starts: Option<(usize, usize)>,
     /// The bytes in the longest span that the schedule sends.
     pub longest_send: usize,
+    /// Set if large sends over TCP are spliced. All ranks then end the op by running it twice.
+    pub closing_barrier: Option<Box<Plan>>,
     /// If the op runs on several threads, the plan of each.
     pub stripes: Vec<Plan>,
 }
@@ -60,19 +63,29 @@ pub(super) struct PlanFolds {
 }
 
 impl Plan {
-    /// Plans `op` with the algorithm that the cost model expects to be quickest.
+    /// Plans `op` with the algorithm that the cost model expects to be quickest, for the rank that has these links.
     pub(super) fn quickest(
         op: &FlatOp,
         element_type: ElementType,
         members: &Members,
-        roster: &Roster,
+        links: &Links,
     ) -> Result<Self> {
+        let roster = links.roster();
         let (topology, network) = roster.placement(members.world_numbers());
         let planner = Planner { op, element_type, topology: &topology, network: &network };
-        let estimate = planner.estimates()[0];
-        let plan = Self::new(&planner, &estimate, members)?;
+        let may_splice = topology.host_count() > 1
+            && links.role() == LinkRole::Member
+            && links.session().may_splice(members.world_numbers());
+        let rank = members.own_rank().0;
+        let spliced = may_splice.then(|| planner.quickest_spliced(rank)).flatten();
+        let estimate = spliced.unwrap_or_else(|| planner.estimates()[0]);
+        let mut plan = Self::new(&planner, &estimate, members)?;
         if topology.host_count() == 1 {
             return Ok(plan);
+        }
+        if spliced.is_some() {
+            let planner = Planner { op: &FlatOp::Barrier, element_type: ElementType::U8, ..planner };
+            plan.closing_barrier = Some(Box::new(Self::new(&planner, &planner.estimates()[0], members)?));
         }
         let peers_max = parallelism::peers_max(op, estimate.algorithm, members.size());
         let threads = parallelism::threads(roster.threads(members.world_numbers()), peers_max);
@@ -133,6 +146,7 @@ impl Plan {
             converter_bytes,
             in_place_starts: op.in_place_starts(rank),
             longest_send: longest_span * element_bytes,
+            closing_barrier: None,
             stripes: Vec::new(),
         })
     }

@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 
+use super::links::Links;
 use super::plan::Plan;
 use crate::collective::ids::Members;
 use crate::collective::op::FlatOp;
-use crate::collective::transport::Roster;
 use crate::error::Result;
 use crate::tensor::ElementType;
 
@@ -13,7 +13,7 @@ const PLANS_MAX: usize = 256;
 /// A plan's size grows with its group, so the sizes of all cached plans' groups may add up to only this.
 const MEMBERS_MAX: usize = 1 << 14;
 
-/// All that a plan depends on, besides the roster.
+/// All that a plan depends on, besides its engine.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct PlanKey {
     op: FlatOp,
@@ -39,20 +39,19 @@ impl PlanCache {
         op: FlatOp,
         element_type: ElementType,
         members: &Members,
-        roster: &Roster,
+        links: &Links,
     ) -> Result<&Plan> {
         let is_latest = self.plans.get(self.latest).is_some_and(|(key, _)| {
             key.op == op && key.element_type == element_type && key.members == *members
         });
         if !is_latest {
-            self.latest =
-                self.find_or_plan(PlanKey { op, element_type, members: members.clone() }, roster)?;
+            self.latest = self.find_or_plan(PlanKey { op, element_type, members: members.clone() }, links)?;
         }
         Ok(&self.plans[self.latest].1)
     }
 
     #[cold]
-    fn find_or_plan(&mut self, key: PlanKey, roster: &Roster) -> Result<usize> {
+    fn find_or_plan(&mut self, key: PlanKey, links: &Links) -> Result<usize> {
         if let Some(&index) = self.indices.get(&key) {
             return Ok(index);
         }
@@ -61,7 +60,7 @@ impl PlanCache {
             self.indices.clear();
             self.member_count = 0;
         }
-        let plan = Plan::quickest(&key.op, key.element_type, &key.members, roster)?;
+        let plan = Plan::quickest(&key.op, key.element_type, &key.members, links)?;
         let index = self.plans.len();
         self.member_count += key.members.size();
         self.indices.insert(key.clone(), index);
@@ -73,16 +72,17 @@ impl PlanCache {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::collective::engine::testing::{Wiring, roster};
+    use crate::collective::engine::testing::{Wiring, engines};
     use crate::collective::ids::{Rank, WorldRank};
 
     #[test]
     fn an_op_is_planned_once_for_each_group_and_the_cache_is_bounded() {
-        let roster = roster(&Wiring::InProcess.nodes(3));
+        let engine = engines(&Wiring::InProcess.nodes(3)).remove(0);
+        let links = &engine.runner.driver.links;
         let mut cache = PlanCache::default();
         let mut gather_with = |peer: usize, count: usize| {
             let members = Members::new([WorldRank(0), WorldRank(peer)], Rank(0));
-            let plan = cache.get(FlatOp::AllGather { count }, ElementType::U8, &members, &roster).unwrap();
+            let plan = cache.get(FlatOp::AllGather { count }, ElementType::U8, &members, links).unwrap();
             assert!(plan.peers.iter().map(|it| it.rank).eq([peer]));
             cache.plans.len()
         };

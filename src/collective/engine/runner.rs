@@ -53,6 +53,10 @@ impl Runner {
         } else {
             self.run_on_threads(plan, buffers, terms)
         };
+        let outcome = match &plan.closing_barrier {
+            Some(barrier) => self.close_spliced_call(outcome, barrier, terms),
+            None => outcome,
+        };
         if let Some((metrics, began, waited)) = metered {
             let waited = self.driver.signal.waited.elapsed().saturating_sub(waited);
             metrics.count_wait(self.driver.links.rank(), waited);
@@ -61,6 +65,26 @@ impl Runner {
             }
         }
         outcome.map_err(|fault| fault.unsalted(self.salt))
+    }
+
+    /// Ends a call whose sends were spliced, with two barriers. After the first, all ranks have received everything, so this
+    /// rank's buffers may change. After the second, all ranks have got that far. So none has failed and given its buffers back
+    /// while they were still read, and what this rank has received can be trusted.
+    #[cold]
+    fn close_spliced_call(
+        &mut self,
+        outcome: Result<(), Fault>,
+        barrier: &Plan,
+        terms: CallTerms<'_>,
+    ) -> Result<(), Fault> {
+        let terms = CallTerms { threads: 1, ..terms };
+        let mut meet =
+            || self.driver.run(barrier, &mut BufferShare::whole(barrier, Buffers::in_place(&mut [])), terms);
+        outcome.and_then(|()| meet()).and_then(|()| meet()).inspect_err(|_| {
+            // A driver that has finished its stripe knows nothing of the failure.
+            self.driver.links.recall();
+            self.stripe_drivers.iter_mut().for_each(|driver| driver.links.recall());
+        })
     }
 
     #[cold]

@@ -2,6 +2,7 @@
 
 mod formats;
 mod resets;
+mod splicing;
 mod spreading;
 
 use std::io::{Read, Write};
@@ -30,7 +31,7 @@ fn group(world_ranks: &[usize], own: usize) -> Members {
 impl Engine {
     fn plan(&self, op: &FlatOp, element_type: ElementType, world_ranks: &[usize]) -> Result<Plan> {
         let links = &self.runner.driver.links;
-        Plan::quickest(op, element_type, &group(world_ranks, links.rank()), links.roster())
+        Plan::quickest(op, element_type, &group(world_ranks, links.rank()), links)
     }
 
     fn run(

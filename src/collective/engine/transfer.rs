@@ -107,10 +107,18 @@ impl<'a, 'buffers> CallInFlight<'a, 'buffers> {
             let (header, segment) = self.segment(send.span, index);
             let payload = self.memory.read(segment);
             let region = self.memory.lendable_region(payload);
-            links.attempt(send.to, Want::Room, |link| match region {
-                Some(region) => link.try_lend(&header, payload, region),
-                None => link.try_send(&header, payload),
-            })?
+            // Scratch is used again before the call ends.
+            let is_spliced = self.plan.closing_barrier.is_some()
+                && matches!(segment.buffer, BufferKind::Input | BufferKind::Output)
+                && matches!(links.get(send.to), Some(Link::Tcp(_)));
+            if is_spliced {
+                links.try_splice(send.to, &header, payload)?
+            } else {
+                links.attempt(send.to, Want::Room, |link| match region {
+                    Some(region) => link.try_lend(&header, payload, region),
+                    None => link.try_send(&header, payload),
+                })?
+            }
         };
         if sent {
             self.cursor.finish_send();

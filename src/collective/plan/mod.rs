@@ -13,11 +13,15 @@ pub(crate) use self::cost::Estimate;
 #[cfg(any(test, feature = "program"))]
 pub(crate) use self::cost::Excluded;
 use self::cost::{Candidate, CostModel};
-use super::network::{Network, Topology};
+use super::algorithm::depth;
+use super::network::{Network, SPLICED_BYTES_MIN, Topology};
 use super::op::FlatOp;
 use super::reduce::{Reduction, Transit};
-use super::schedule::Schedule;
+use super::schedule::{Lending, Schedule};
 use crate::tensor::ElementType;
+
+/// About how many times as fast an algorithm runs when its sends are spliced.
+const SPLICING_GAIN: f64 = 1.15;
 
 /// Plans one op for one group. Each method takes time and memory in proportion to the group's size.
 #[derive(Clone, Copy)]
@@ -55,6 +59,27 @@ impl Planner<'_> {
         let mut estimates: Vec<Estimate> = self.candidates().flatten().collect();
         estimates.sort_by(|one, other| one.seconds.total_cmp(&other.seconds));
         estimates
+    }
+
+    /// The algorithm to run with spliced sends, if that is quicker than any with copies. Every `rank` gets the same.
+    pub(crate) fn quickest_spliced(&self, rank: usize) -> Option<Estimate> {
+        // In these, ranks do not know each other's counts, so their estimates may differ.
+        if matches!(self.op, FlatOp::Gather { .. } | FlatOp::RaggedAllToAll { .. }) {
+            return None;
+        }
+        let seconds = self.estimates()[0].seconds;
+        if !self.network.is_worth_splicing(seconds, 2 * depth(self.topology.size())) {
+            return None;
+        }
+        let planner = Planner { network: &self.network.with_long_segments(self.topology, seconds), ..*self };
+        let estimates = planner.estimates();
+        let seconds_max = estimates[0].seconds * SPLICING_GAIN;
+        // The sends must go straight from the buffers, and nothing may overwrite them too early.
+        estimates.into_iter().take_while(|estimate| estimate.seconds <= seconds_max).find(|estimate| {
+            estimate.segment_bytes >= SPLICED_BYTES_MIN
+                && !planner.transit(estimate).converts()
+                && planner.schedule(estimate, rank).lending == Lending::Always
+        })
     }
 
     /// The part of `rank` under one of the [`Self::estimates`].

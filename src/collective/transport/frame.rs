@@ -6,7 +6,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::tcp::lane::LaneEnd;
 
-/// The largest payload of a message. Every link has room for at least one such message.
+/// The largest payload that every link has room for. A link over TCP takes longer ones too.
 pub(crate) const SEGMENT_BYTES_MAX: usize = 256 << 10;
 
 /// Identifies a message. In a collective, the receiver knows beforehand which header it expects, and takes a message only if

@@ -17,6 +17,7 @@ use super::sleep::{Sleep, Want};
 use super::tcp::TcpLink;
 use crate::system::readiness;
 use crate::system::region::Region;
+use crate::system::splice::Splicer;
 use crate::system::waker::Waker;
 
 /// An ordered, two-way stream of messages, which has room for at least one in each direction.
@@ -45,7 +46,7 @@ impl Link {
     }
 
     /// Like [`Self::try_send`], but a peer on this host reads the payload where it lies, in `region`. So the payload
-    /// must not change until the link is flushed, or else until after [`Self::revoke_loans`].
+    /// must not change until the link is flushed, or else until after [`Self::recall`].
     #[inline]
     pub(crate) fn try_lend(
         &mut self,
@@ -59,10 +60,33 @@ impl Link {
         }
     }
 
-    /// Tells the peer that what was lent may change from now on, which fails any call that still reads it.
-    pub(crate) fn revoke_loans(&self) {
-        if let Self::Memory(link) = self {
-            link.revoke_loans();
+    /// Like [`Self::try_send`], but a plain socket gets the pages of a large payload, and no copy. So the payload must not
+    /// change until the peer has received it, and the peer must learn that it has not. The link does nothing to ensure either.
+    pub(crate) fn try_splice(
+        &mut self,
+        header: &Header,
+        payload: &[u8],
+        splicer: &mut Splicer,
+    ) -> Result<bool, LinkError> {
+        match self {
+            Self::Memory(link) => link.try_send(header, payload),
+            Self::Tcp(link) => link.try_splice(header, payload, splicer),
+        }
+    }
+
+    /// Takes back what was lent or spliced, which may change from now on. That fails any call that still reads a loan.
+    ///
+    /// It returns true if the link must then be dropped, since only that keeps a socket from sending the pages that it holds.
+    #[must_use]
+    pub(crate) fn recall(&self) -> bool {
+        match self {
+            Self::Memory(link) => {
+                if !link.is_flushed() {
+                    link.revoke_loans();
+                }
+                false
+            }
+            Self::Tcp(link) => link.recall_splices(),
         }
     }
 

@@ -88,6 +88,14 @@ impl Session {
         self.departed.lock().contains(&peer)
     }
 
+    /// Whether sends among these ranks may be [spliced](Link::try_splice). All of them find the same.
+    ///
+    /// Encryption would copy the bytes anyway. A worker never splices, so that no page of it can reach a peer after it has
+    /// come to hold another owner's tensor.
+    pub(crate) fn may_splice(&self, ranks: &[usize]) -> bool {
+        self.node.tls.is_none() && ranks.iter().all(|&rank| self.roster.endpoints[rank].member == 0)
+    }
+
     fn hello(&self, peer: usize, channel: u64) -> Hello {
         Hello::new(self.roster.endpoints[peer].node, self.roster.address(peer), self.rank, channel)
     }

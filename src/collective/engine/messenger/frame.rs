@@ -48,7 +48,11 @@ pub(super) enum Frame {
     /// The receiver has room for the offered message with this number.
     Accept { number: u64 },
     /// The next `len` bytes of an accepted message, which has `bytes` in all.
-    Data { number: u64, bytes: usize, len: usize },
+    Data { number: u64, bytes: usize, len: usize, is_spliced: bool },
+    /// The receiver has all of the spliced message with this number.
+    Receipt { number: u64 },
+    /// The sender has kept the spliced message with this number unchanged until its receipt, so it can be trusted.
+    Confirm { number: u64 },
     /// What the receiver has read so far.
     Credit(Tally),
 }
@@ -62,7 +66,11 @@ impl Frame {
             Self::Whole(envelope) => described(1, envelope, envelope.bytes),
             Self::Offer(envelope) => described(2, envelope, 0),
             Self::Accept { number } => (number, 3, 0, 0),
-            Self::Data { number, bytes, len } => (number, 4, bytes as u64, len),
+            Self::Data { number, bytes, len, is_spliced } => {
+                (number, if is_spliced { 6 } else { 4 }, bytes as u64, len)
+            }
+            Self::Receipt { number } => (number, 7, 0, 0),
+            Self::Confirm { number } => (number, 8, 0, 0),
             Self::Credit(Tally { messages, bytes }) => (messages, 5, bytes, 0),
         };
         Header { sequence, fingerprint, span_bytes, payload_bytes: len as u64 }
@@ -80,8 +88,12 @@ impl Frame {
             1 => Self::Whole(envelope()?),
             2 => Self::Offer(envelope()?),
             3 => Self::Accept { number: sequence },
-            4 => Self::Data { number: sequence, bytes, len: payload_bytes as usize },
+            kind @ (4 | 6) => {
+                Self::Data { number: sequence, bytes, len: payload_bytes as usize, is_spliced: kind == 6 }
+            }
             5 => Self::Credit(Tally { messages: sequence, bytes: span_bytes }),
+            7 => Self::Receipt { number: sequence },
+            8 => Self::Confirm { number: sequence },
             _ => return None,
         };
         (frame.header() == header && payload_bytes <= SEGMENT_BYTES_MAX as u64).then_some(frame)
@@ -100,7 +112,10 @@ mod tests {
             (Frame::Whole(envelope), [7, 0xabcd_0b01, 12, 12]),
             (Frame::Offer(envelope), [7, 0xabcd_0b02, 12, 0]),
             (Frame::Accept { number: 5 }, [5, 3, 0, 0]),
-            (Frame::Data { number: 5, bytes: 100, len: 8 }, [5, 4, 100, 8]),
+            (Frame::Data { number: 5, bytes: 100, len: 8, is_spliced: false }, [5, 4, 100, 8]),
+            (Frame::Data { number: 5, bytes: 100, len: 8, is_spliced: true }, [5, 6, 100, 8]),
+            (Frame::Receipt { number: 5 }, [5, 7, 0, 0]),
+            (Frame::Confirm { number: 5 }, [5, 8, 0, 0]),
             (Frame::Credit(Tally { messages: 2, bytes: 9 }), [2, 5, 9, 0]),
         ] {
             assert_eq!(bytemuck::cast::<Header, [u64; 4]>(frame.header()), words);
@@ -117,7 +132,7 @@ mod tests {
             [7, 0xff01, 0, 0],
             [5, 4, large, large],
             [5, 3, 0, 1],
-            [0, 6, 0, 0],
+            [0, 9, 0, 0],
         ] {
             assert_eq!(Frame::of(bytemuck::cast::<[u64; 4], Header>(words)), None, "{words:?}");
         }

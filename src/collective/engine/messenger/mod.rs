@@ -3,6 +3,9 @@
 //! A small message travels whole, and waits at its receiver until a receive takes it. Any other is first *offered*, and its
 //! values follow once a receive has *accepted* it. So every frame on a link has somewhere to go, and no tag waits for another.
 //!
+//! A large one may be spliced. Its send then ends only after the receiver's *receipt*, and its receive only once the sender has
+//! *confirmed* that it waited for that.
+//!
 //! A [`Messenger`] has no thread. Whoever drives it calls [`Messenger::advance`] and [`Messenger::wait`] in turn.
 
 mod frame;
@@ -312,7 +315,7 @@ impl Messenger {
 
     /// Ends all requests. It must not be advanced again.
     pub(crate) fn fail(&mut self, reason: &Error) {
-        self.outgoing.revoke_loans();
+        self.outgoing.recall();
         self.requests.ids().into_iter().for_each(|id| self.requests.finish(id, Err(reason.clone())));
     }
 }

@@ -38,6 +38,8 @@ pub(super) struct Inbox {
     current: Option<(Frame, Destination)>,
     /// The receives whose offers have been accepted, by the messages' numbers.
     accepted: BTreeMap<u64, RequestId>,
+    /// The receives that have all of a spliced message and wait for its `Confirm`, by the messages' numbers.
+    unconfirmed: BTreeMap<u64, RequestId>,
     arrived: Tally,
     read: Tally,
     /// What the peer has been told of `read`.
@@ -71,16 +73,27 @@ impl Messenger {
             return Ok(false);
         }
         match (frame, destination) {
-            (Frame::Data { number, bytes, .. }, Destination::Request(id, range)) => {
+            (Frame::Data { number, bytes, is_spliced, .. }, Destination::Request(id, range)) => {
                 let request = self.requests.listed(id);
                 request.moved = range.end;
                 request.parcel.buffer().note_received(range.end);
                 self.peer(peer).inbox.moved_at = Some(Instant::now());
                 if range.end == bytes {
                     self.peer(peer).inbox.accepted.remove(&number);
-                    self.finish_receive(id, peer);
+                    if is_spliced {
+                        self.peer(peer).inbox.unconfirmed.insert(number, id);
+                        self.peer(peer).outbox.answers.push_back(Frame::Receipt { number });
+                    } else {
+                        self.finish_receive(id, peer);
+                    }
                 }
             }
+            (Frame::Confirm { number }, _)
+                if let Some(id) = self.peer(peer).inbox.unconfirmed.remove(&number) =>
+            {
+                self.finish_receive(id, peer)
+            }
+            (Frame::Receipt { number }, _) if self.peer(peer).outbox.note_receipt(number) => {}
             (Frame::Whole(envelope), Destination::Request(id, _)) => {
                 self.note_arrival(peer, envelope.bytes);
                 self.note_read(peer, envelope.bytes);
@@ -135,7 +148,7 @@ impl Messenger {
                     None => Ok(Destination::Unread(vec![0; envelope.bytes])),
                 }
             }
-            Frame::Data { number, bytes, len } if let Some(&id) = inbox.accepted.get(&number) => {
+            Frame::Data { number, bytes, len, .. } if let Some(&id) = inbox.accepted.get(&number) => {
                 let request = self.requests.listed(id);
                 let (start, Envelope { element_type, bytes: own_bytes, .. }) =
                     (request.moved, request.subject.envelope);
@@ -148,7 +161,9 @@ impl Messenger {
                 Ok(Destination::Request(id, start..start + len))
             }
             Frame::Offer(_) if has_room(0) => Ok(Destination::Nowhere),
-            Frame::Accept { .. } | Frame::Credit(_) => Ok(Destination::Nowhere),
+            Frame::Accept { .. } | Frame::Credit(_) | Frame::Receipt { .. } | Frame::Confirm { .. } => {
+                Ok(Destination::Nowhere)
+            }
             Frame::Whole(_) | Frame::Offer(_) | Frame::Data { .. } => Err(damaged(peer)),
         }
     }

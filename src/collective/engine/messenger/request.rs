@@ -17,7 +17,7 @@ pub(crate) enum MessageDirection {
 
 /// The memory of a message that is passed in the background. Every range holds whole elements.
 pub trait MessageBuffer: Send + 'static {
-    /// Shows `reader` a part of what is to be sent.
+    /// Shows `reader` a part of what is to be sent. The part must stay where it is, unchanged, until the send has ended.
     fn read(&self, range: Range<usize>, reader: &mut dyn FnMut(&[u8]));
 
     /// Lets `writer` fill a part of what is received.

@@ -20,7 +20,7 @@ const HELD_BYTES_MAX: usize = 16 << 20;
 
 #[derive(Default)]
 pub(super) struct Outbox {
-    /// The `Accept` and `Credit` frames for the peer's own messages. They go first.
+    /// The `Accept`, `Receipt` and `Credit` frames for the peer's own messages. They go first.
     pub answers: VecDeque<Frame>,
     /// The sends that the peer has not heard of yet, in order.
     queued: VecDeque<RequestId>,
@@ -28,6 +28,12 @@ pub(super) struct Outbox {
     offered: BTreeMap<u64, RequestId>,
     /// The sends that have been accepted, with their numbers.
     accepted: VecDeque<(u64, RequestId)>,
+    /// The spliced sends that wait for their receipts, by their numbers.
+    spliced: BTreeMap<u64, RequestId>,
+    /// Those that have their receipts, and end with a `Confirm`.
+    received: VecDeque<(u64, RequestId)>,
+    /// Whether the oldest accepted send is being spliced.
+    is_splicing: bool,
     /// The send that ends once the link is flushed. Nothing else is sent meanwhile.
     flushing: Option<RequestId>,
     /// The small sends that have not had their chance to be held.
@@ -47,21 +53,22 @@ impl Outbox {
 
     /// A send that has not finished.
     pub(super) fn any_send(&self) -> Option<RequestId> {
-        let accepted = self.accepted.front().map(|(_, id)| id);
-        self.flushing.or(accepted.or(self.offered.values().next()).or(self.queued.front()).copied())
+        let under_way = self.received.iter().chain(&self.accepted).map(|(_, id)| id);
+        let awaiting_answers = self.spliced.values().chain(self.offered.values());
+        self.flushing.iter().chain(under_way).chain(awaiting_answers).chain(&self.queued).next().copied()
     }
 
     /// Whether a message would be lost or left waiting if the link failed now.
     pub(super) fn is_needed(&self) -> bool {
-        self.any_send().is_some() || self.answers.iter().any(|frame| matches!(frame, Frame::Accept { .. }))
+        self.any_send().is_some() || self.answers.iter().any(|frame| !matches!(frame, Frame::Credit(_)))
     }
 
-    /// Whether it waits for an `Accept`, or would do better with a `Credit`.
+    /// Whether it waits for an `Accept` or a `Receipt`, or would do better with a `Credit`.
     pub(super) fn awaits_answers(&self) -> bool {
         let Tally { messages, bytes } = self.unread();
         let is_short =
             bytes + WHOLE_BYTES_MAX as u64 > UNREAD_BYTES_MAX || messages >= UNREAD_MESSAGES_MAX / 2;
-        !self.offered.is_empty() || is_short && !self.queued.is_empty()
+        !self.offered.is_empty() || !self.spliced.is_empty() || is_short && !self.queued.is_empty()
     }
 
     fn unread(&self) -> Tally {
@@ -74,6 +81,11 @@ impl Outbox {
     /// Returns whether a message with this number was on offer.
     pub(super) fn accept(&mut self, number: u64) -> bool {
         self.offered.remove(&number).map(|id| self.accepted.push_back((number, id))).is_some()
+    }
+
+    /// Returns whether a spliced message with this number was waiting for its receipt.
+    pub(super) fn note_receipt(&mut self, number: u64) -> bool {
+        self.spliced.remove(&number).map(|id| self.received.push_back((number, id))).is_some()
     }
 
     /// Returns whether the peer can have read that much.
@@ -101,6 +113,7 @@ impl Outbox {
             is_flushed
         } else {
             self.try_answer(peer, links)?
+                || self.try_confirm(peer, links, requests)?
                 || self.try_announce(peer, links, requests)?
                 || self.try_data(peer, links, requests)?
         };
@@ -128,6 +141,23 @@ impl Outbox {
         }
         let is_sent = links.attempt(peer, Want::Room, |link| link.try_send(&frame.header(), &[]))?;
         Ok(is_sent && self.answers.pop_front().is_some())
+    }
+
+    /// Ends the oldest spliced send that has its receipt.
+    fn try_confirm(
+        &mut self,
+        peer: usize,
+        links: &mut Links,
+        requests: &mut Requests,
+    ) -> Result<bool, Fault> {
+        let Some(&(number, id)) = self.received.front() else { return Ok(false) };
+        let header = Frame::Confirm { number }.header();
+        let is_sent = links.attempt(peer, Want::Room, |link| link.try_send(&header, &[]))?;
+        if is_sent {
+            self.received.pop_front();
+            self.end_once_flushed(id, peer, links, requests);
+        }
+        Ok(is_sent)
     }
 
     /// Tells the peer of the next send, with its values if the peer has room for them.
@@ -183,10 +213,16 @@ impl Outbox {
         }
         if start == 0 {
             links.prepare(peer, demand(bytes));
+            self.is_splicing = !is_memory && is_worth_splicing(links, peer, bytes);
         }
-        let header = Frame::Data { number, bytes, len: end - start }.header();
+        let is_spliced = self.is_splicing;
+        let header = Frame::Data { number, bytes, len: end - start, is_spliced }.header();
         let mut sent = Ok(false);
         buffer.read(start..end, &mut |payload| {
+            if is_spliced {
+                sent = links.try_splice(peer, &header, payload);
+                return;
+            }
             let region = (is_memory && bytes > COPIED_BYTES_MAX).then(|| Region::holding(payload)).flatten();
             sent = links.attempt(peer, Want::Room, |link| match region {
                 Some(region) => link.try_lend(&header, payload, &region),
@@ -199,7 +235,12 @@ impl Outbox {
         (request.moved, self.moved_at) = (end, Some(Instant::now()));
         if end == bytes {
             self.accepted.pop_front();
-            self.end_once_flushed(id, peer, links, requests);
+            if is_spliced {
+                self.spliced.insert(number, id);
+                links.close_splicer();
+            } else {
+                self.end_once_flushed(id, peer, links, requests);
+            }
         }
         Ok(true)
     }
@@ -212,6 +253,13 @@ impl Outbox {
             self.flushing = Some(id);
         }
     }
+}
+
+/// Whether a message of this size takes so long that copying less outweighs waiting for its `Receipt` and `Confirm`.
+fn is_worth_splicing(links: &Links, peer: usize, bytes: usize) -> bool {
+    let pair = [links.rank(), peer];
+    let (_, network) = links.roster().placement(&pair);
+    links.session().may_splice(&pair) && network.is_worth_splicing(bytes as f64 * network.far.per_byte, 2)
 }
 
 /// What a message of this size asks of its link.

@@ -17,6 +17,7 @@ use tokio::sync::Notify;
 use super::dock::LinkId;
 use super::history::History;
 use super::socket::{Socket, would_block};
+use crate::system::splice::Splicer;
 use crate::system::waker::Waker;
 use crate::system::{readiness, tcp};
 
@@ -170,9 +171,30 @@ impl Lane {
     /// Sends `head` and then `body`. What the kernel has no room for is kept until [`Self::try_flush`].
     #[inline]
     pub(crate) fn send(&self, head: &[u8], body: &[u8]) -> io::Result<()> {
+        self.send_or_splice(head, body, None)
+    }
+
+    /// Like [`Self::send`], but with a splicer the kernel gets the pages of `body`, and no copy.
+    #[inline]
+    pub(super) fn send_or_splice(
+        &self,
+        head: &[u8],
+        body: &[u8],
+        splicer: Option<&mut Splicer>,
+    ) -> io::Result<()> {
         let mut state = self.0.state.lock();
         state.check_end()?;
-        let outcome = state.socket.as_mut().map(|socket| socket.send(head, body));
+        let unsent_bytes_max = state.unsent_bytes_max;
+        let outcome = state.socket.as_mut().map(|socket| match splicer {
+            Some(splicer) => {
+                // The limit is there to show when the lane is free. Here it would only have the rest copied.
+                unsent_bytes_max.inspect(|_| tcp::limit_unsent_bytes(&*socket, i32::MAX as u32));
+                let outcome = socket.splice(head, body, splicer);
+                unsent_bytes_max.inspect(|&bytes| tcp::limit_unsent_bytes(&*socket, bytes));
+                outcome
+            }
+            None => socket.send(head, body),
+        });
         let is_lost = !matches!(outcome, Some(Ok(())));
         let LaneState { history, socket, .. } = &mut *state;
         let carrier = socket.as_ref().filter(|_| !is_lost);

@@ -15,10 +15,13 @@ use super::lane::Lane;
 use super::pacer::{self, Pacer};
 use super::route::LaneSet;
 use crate::system::congestion;
+use crate::system::splice::Splicer;
 use crate::system::tcp::{self, Statistics};
 
 /// The least of a message that is worth a lane of its own.
 const PART_BYTES_MIN: usize = 48 << 10;
+/// The same for a message that is spliced, which takes more system calls for each part.
+const SPLICED_PART_BYTES_MIN: usize = 500 << 10;
 /// A lane counts as full while its kernel holds so much that it has not sent.
 const UNSENT_BYTES_MAX: u32 = 64 << 10;
 
@@ -217,20 +220,22 @@ impl Lanes {
 
     /// The route for a payload of `len` bytes, or `None` if too few lanes are free. Once the peer has read all that was
     /// sent, all are.
-    pub(super) fn choose(&mut self, len: usize) -> io::Result<Option<LaneSet>> {
+    pub(super) fn choose(&mut self, len: usize, is_spliced: bool) -> io::Result<Option<LaneSet>> {
         self.admit();
         self.try_flush()?;
         self.in_use().try_for_each(|(_, lane)| lane.check_end())?;
         let count = self.in_use().count();
         if count == 1 {
             self.busy = LaneSet::FIRST;
-            return Ok(self.first.is_flushed().then_some(LaneSet::FIRST));
+            // What the socket has no room for would be copied after all.
+            let is_full = is_spliced && self.first.with_socket(|socket| socket.is_writable()) == Some(false);
+            return Ok((self.first.is_flushed() && !is_full).then_some(LaneSet::FIRST));
         }
         self.pace();
         let free = self.free()?;
         self.busy =
             self.in_use().map(|(number, _)| number).filter(|&number| !free.contains(number)).collect();
-        let parts = (len / PART_BYTES_MIN).max(1);
+        let parts = (len / if is_spliced { SPLICED_PART_BYTES_MIN } else { PART_BYTES_MIN }).max(1);
         // If one lane took a whole message, the call would end with all the others waiting for it.
         if free.len() < parts.min(count.div_ceil(2)) {
             return Ok(None);
@@ -257,14 +262,21 @@ impl Lanes {
     }
 
     /// Sends `head` on the first lane, and the payload along a route from [`Self::choose`].
-    pub(super) fn send(&mut self, head: &[u8], payload: &[u8], route: LaneSet) -> io::Result<()> {
+    pub(super) fn send(
+        &mut self,
+        head: &[u8],
+        payload: &[u8],
+        route: LaneSet,
+        mut splicer: Option<&mut Splicer>,
+    ) -> io::Result<()> {
         let mut parts = route.parts(payload.len()).peekable();
         for (number, lane) in self.open() {
             let part = parts.next_if(|(next, _)| *next == number).map_or(&[][..], |(_, part)| &payload[part]);
+            let splicer = splicer.as_deref_mut().filter(|_| !part.is_empty());
             if number == 0 {
-                lane.send(head, part)?;
+                lane.send_or_splice(head, part, splicer)?;
             } else if !part.is_empty() {
-                lane.send(&[], part)?;
+                lane.send_or_splice(&[], part, splicer)?;
             }
         }
         Ok(())

@@ -24,10 +24,12 @@ use self::lane::Lane;
 use self::lanes::Lanes;
 use self::route::LaneSet;
 use self::socket::would_block;
-use super::frame::{Header, LinkError, SEGMENT_BYTES_MAX};
+use super::frame::{Header, LinkError};
 use super::sleep::{Sleep, Want};
-use crate::system::congestion;
+use crate::collective::network::SPLICED_BYTES_MIN;
+use crate::system::splice::Splicer;
 use crate::system::waker::Waker;
+use crate::system::{congestion, tcp};
 use crate::tensor::Storage;
 
 /// One end of a link over TCP. Most of its methods are described at `Link`.
@@ -102,9 +104,7 @@ impl TcpLink {
     #[inline]
     pub(crate) fn try_send(&mut self, header: &Header, payload: &[u8]) -> Result<bool, LinkError> {
         if has_route(header) {
-            let Some(route) = self.lanes.choose(payload.len())? else { return Ok(false) };
-            self.lanes.send(bytemuck::bytes_of(&RoutedHeader { header: *header, route }), payload, route)?;
-            return Ok(true);
+            return self.try_route(header, payload, None);
         }
         self.lanes.busy = LaneSet::FIRST;
         let has_room = self.lanes.first.try_flush()?;
@@ -112,6 +112,42 @@ impl TcpLink {
             self.lanes.first.send(bytemuck::bytes_of(header), payload)?;
         }
         Ok(has_room)
+    }
+
+    pub(super) fn try_splice(
+        &mut self,
+        header: &Header,
+        payload: &[u8],
+        splicer: &mut Splicer,
+    ) -> Result<bool, LinkError> {
+        if payload.len() < SPLICED_BYTES_MIN || !has_route(header) {
+            return self.try_send(header, payload);
+        }
+        self.try_route(header, payload, Some(splicer))
+    }
+
+    /// Sends a message that has a route.
+    fn try_route(
+        &mut self,
+        header: &Header,
+        payload: &[u8],
+        splicer: Option<&mut Splicer>,
+    ) -> Result<bool, LinkError> {
+        let Some(route) = self.lanes.choose(payload.len(), splicer.is_some())? else { return Ok(false) };
+        let head = RoutedHeader { header: *header, route };
+        self.lanes.send(bytemuck::bytes_of(&head), payload, route, splicer)?;
+        Ok(true)
+    }
+
+    pub(super) fn recall_splices(&self) -> bool {
+        let holds_pages = |lane: &Lane| lane.with_socket(|socket| socket.holds_pages()) == Some(true);
+        let must_close = self.lanes.open().any(|(_, lane)| holds_pages(lane));
+        if must_close {
+            for (_, lane) in self.lanes.open() {
+                lane.with_socket(|socket| tcp::reset_on_close(socket));
+            }
+        }
+        must_close
     }
 
     #[inline]
@@ -139,10 +175,7 @@ impl TcpLink {
         let len = expected.payload_len();
         let stage = match &mut self.stage {
             Some(stage) if stage.len() >= len => stage,
-            other => {
-                let room = len.next_power_of_two().min(SEGMENT_BYTES_MAX);
-                other.insert(Storage::new(room).map_err(io::Error::other)?)
-            }
+            other => other.insert(Storage::new(len.next_power_of_two()).map_err(io::Error::other)?),
         };
         self.incoming.try_complete(&mut self.lanes, expected, &mut stage[..len])
     }

@@ -7,10 +7,12 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::sockopt::set_tcp_cork;
 use rustix::net::{RecvAncillaryBuffer, RecvFlags, SendAncillaryBuffer, SendFlags};
 use tokio::io::Interest;
 
 use crate::security::{RecordReader, Stream, TlsHalves};
+use crate::system::splice::Splicer;
 use crate::system::{congestion, readiness, tcp};
 
 /// How much is encrypted and sent at a time, so that the peer can start to decrypt a message before all of it is sent.
@@ -25,6 +27,7 @@ pub(crate) struct Socket {
     /// A thread that sleeps on the socket shares it, since the socket may be dropped meanwhile.
     pub(super) descriptor: Arc<OwnedFd>,
     layer: Layer,
+    has_spliced: bool,
 }
 
 /// What lies between a socket's user and the kernel. Each kind keeps what the kernel has no room for.
@@ -85,11 +88,16 @@ impl Socket {
         Ok(Self {
             descriptor: descriptor.into(),
             layer: Layer::Tls { sender: Box::new(sender), receiver: Box::new(receiver.into()) },
+            has_spliced: false,
         })
     }
 
     pub(crate) fn plain(descriptor: OwnedFd) -> Self {
-        Self { descriptor: descriptor.into(), layer: Layer::Plain { unsent: Vec::new(), unsent_start: 0 } }
+        Self {
+            descriptor: descriptor.into(),
+            layer: Layer::Plain { unsent: Vec::new(), unsent_start: 0 },
+            has_spliced: false,
+        }
     }
 
     pub(crate) fn is_encrypted(&self) -> bool {
@@ -123,6 +131,24 @@ impl Socket {
                 }
             }
         }
+        Ok(())
+    }
+
+    /// Like [`Self::send`], but the kernel gets the pages of `body` and no copy, as far as it takes them at once.
+    pub(super) fn splice(&mut self, head: &[u8], body: &[u8], splicer: &mut Splicer) -> io::Result<()> {
+        if self.is_encrypted() {
+            return self.send(head, body);
+        }
+        // A corked socket that paces stalls for milliseconds. A link that is fast enough to splice has no loss for BBR to overcome.
+        if !std::mem::replace(&mut self.has_spliced, true) {
+            congestion::stop_pacing(&self.descriptor);
+        }
+        // The pages reach the socket a few at a time. Without a cork, each few would leave in a packet that is half empty.
+        let _ = set_tcp_cork(&self.descriptor, true);
+        self.send(head, &[])?;
+        let spliced = if self.is_flushed() { splicer.send(self.as_fd(), body)? } else { 0 };
+        self.send(&[], &body[spliced..])?;
+        let _ = set_tcp_cork(&self.descriptor, false);
         Ok(())
     }
 
@@ -218,8 +244,21 @@ impl Socket {
     /// Whether a receive would do anything. Unlike [`Self::peek`] it takes nothing from the kernel, so it may be asked while
     /// another thread sleeps on the socket.
     pub(super) fn is_readable(&self) -> bool {
-        let mut sockets = [PollFd::new(&self.descriptor, PollFlags::IN)];
-        self.holds_input() || poll(&mut sockets, Some(&Timespec::default())) == Ok(1)
+        self.holds_input() || self.is_ready(PollFlags::IN)
+    }
+
+    /// Whether the kernel may still hold pages that were spliced, and has yet to send them or may send them again.
+    pub(super) fn holds_pages(&self) -> bool {
+        self.has_spliced && tcp::Statistics::of(self).held_bytes > 0
+    }
+
+    /// Whether the kernel has room for a good deal more, or the connection has failed.
+    pub(super) fn is_writable(&self) -> bool {
+        self.is_ready(PollFlags::OUT)
+    }
+
+    fn is_ready(&self, events: PollFlags) -> bool {
+        poll(&mut [PollFd::new(&self.descriptor, events)], Some(&Timespec::default())) == Ok(1)
     }
 
     /// Whether there is input that has left the kernel, so that `poll` would not show it.
