@@ -17,8 +17,8 @@ CHUNKED = 3 * 4096 + 5
 
 
 @contextlib.contextmanager
-def simulated():
-    backend = _dispatcher.backend_of(dist.group.WORLD, torch.device("cpu"))
+def simulated(group=None):
+    backend = _dispatcher.backend_of(group or dist.group.WORLD, torch.device("cpu"))
     with (
         mock.patch.object(_gpu, "cuda", FakeGpu()) as gpu,
         mock.patch.object(_chunks, "CHUNK_BYTES_MIN", 16 << 10),
@@ -115,6 +115,13 @@ def test_uneven_lists_go_in_chunks_though_the_own_block_lies_in_an_earlier_one(i
             call(whole := produced_late(gpu, values) if is_on_gpu[rank] else values.clone())
             assert_close(gpu.read(whole), expected)
             assert not is_on_gpu[rank] or gpu.log.count(("queued", "to the GPU")) > len(counts), name
+
+
+@on_two_ranks
+def test_tensors_of_two_sizes_are_refused_though_their_chunks_are_equal():
+    group = dist.new_group()
+    with simulated(group) as gpu, pytest.raises(crossrep.MismatchError, match="32768 bytes.*65536 bytes"):
+        dist.all_reduce(gpu.tensor(torch.ones(8192 << dist.get_rank())), group=group)
 
 
 @on_two_ranks

@@ -101,6 +101,9 @@ def exchange(
     if is_ragged:
         native.exchange(("all_reduce", "max"), span(total), span(total))
     count = chunk_count(int(total))
+    if count > 1 and not is_ragged:
+        # Tensors of two sizes may have equal chunks. This empty call has ranks refuse each other's chunks unless their totals agree.
+        native.exchange(action, [], [], f"chunks of {int(total)} bytes in all")
 
     is_in_place = bool(inputs and outputs) and inputs[0] is outputs[0]
     written_storages = (
