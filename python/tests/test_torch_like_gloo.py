@@ -386,16 +386,17 @@ def test_a_callback_can_wait_for_later_futures():
     assert total.wait() == 18
 
 
+@pytest.mark.parametrize("is_async", [False, True])
 @on_two_ranks
-def test_a_calls_own_timeout_takes_the_place_of_the_groups():
+def test_a_calls_own_timeout_takes_the_place_of_the_groups(is_async):
     rank, group, short = dist.get_rank(), dist.new_group(), timedelta(milliseconds=50)
     dist.barrier(group)
     options = dist.AllreduceOptions()
-    options.asyncOp, options.timeout = False, timedelta(minutes=1)
+    options.asyncOp, options.timeout = is_async, timedelta(minutes=1)
     if rank == 0:
         group.set_timeout(short)
     for call in (
-        lambda: group.allreduce([torch.ones(1)], options),
+        lambda: finish(group.allreduce([torch.ones(1)], options)),
         lambda: (dist.isend if rank else dist.irecv)(torch.ones(1), 1 - rank, group).wait(options.timeout),
     ):
         time.sleep(rank * 4 * short.total_seconds())
@@ -405,7 +406,7 @@ def test_a_calls_own_timeout_takes_the_place_of_the_groups():
         group.set_timeout(options.timeout)
         options.timeout = short
         with pytest.raises(crossrep.TimeoutError, match="after 50ms"):
-            group.allreduce([torch.ones(1)], options)
+            finish(group.allreduce([torch.ones(1)], options))
 
 
 @on_two_ranks

@@ -178,14 +178,25 @@ class Rank:
         self.timeout = timeout
 
     @contextlib.contextmanager
-    def waiting_up_to(self, timeout: timedelta) -> Iterator[None]:
-        """Puts one call's own timeout in place of the group's."""
-        self.native.set_timeout(timeout.total_seconds())
+    def waiting_up_to(self, timeout: timedelta, is_async: bool = False) -> Iterator[None]:
+        """Puts one call's own timeout in place of the group's. For a call in the background, it does so in that call's turn."""
+
+        def set_timeout(own: timedelta | None) -> None:
+            # If the group has been closed, the call says so.
+            with contextlib.suppress(Error):
+                self.native.set_timeout((own or self.timeout).total_seconds())
+
+        def change(own: timedelta | None) -> None:
+            if not is_async:
+                return set_timeout(own)
+            with contextlib.suppress(Error):
+                self.native.spawn(lambda: set_timeout(own))
+
+        change(timeout)
         try:
             yield
         finally:
-            with contextlib.suppress(Error):
-                self.native.set_timeout(self.timeout.total_seconds())
+            change(None)
 
     def getBackendName(self) -> str:
         return _flight_recorder.backend_name.get()

@@ -52,8 +52,8 @@ def collective(method: Method, is_own: bool = False) -> Method:
         try:
             try:
                 self.admit_collective(arguments, sys._getframe().f_back)
-                if options.timeout > _NO_TIME and not options.asyncOp:
-                    with self.waiting_up_to(options.timeout):
+                if options.timeout > _NO_TIME:
+                    with self.waiting_up_to(options.timeout, options.asyncOp):
                         work = _make(method, self, arguments)
                 else:
                     work = _make(method, self, arguments)
