@@ -404,12 +404,13 @@ impl PyRank {
         Ok(UntypedGroup::of(&self.group()?).follows_lost_job())
     }
 
-    fn is_unrivalled(&self) -> PyResult<bool> {
-        UntypedGroup::of(&self.group()?).is_unrivalled().map_err(exception)
+    fn report_steps(&self, steps: u64) -> PyResult<()> {
+        UntypedGroup::of(&self.group()?).report_steps(steps);
+        Ok(())
     }
 
-    fn lineage(&self) -> PyResult<String> {
-        Ok(UntypedGroup::of(&self.group()?).lineage())
+    fn is_outrun(&self) -> PyResult<bool> {
+        Ok(UntypedGroup::of(&self.group()?).is_outrun())
     }
 
     /// Counts a call whose arguments Python has refused, and raises.

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import itertools
-import logging
 import os
 import random
 import signal
@@ -197,84 +196,63 @@ def test_one_of_two_goes_on_when_the_other_freezes_and_that_comes_back_when_it_w
         await_size(2)
 
 
-def signs_each_step(tell, server, mark, seconds_alone, settings):
-    """The state shows who was rank 0 in each step."""
-    handler = logging.Handler()
-    handler.emit = lambda record: tell("warning", record.getMessage())
-    logging.getLogger("crossrep").addHandler(handler)
+def signs_each_step(tell, server, mark, pause, settings):
+    """The state shows which member was rank 0 in each step."""
     job = crossrep.Elastic("job", {"marks": ""}, server=server, **settings)
-    for step in job.steps():
-        first = job.average(mark * job.world_size if job.rank == 0 else 0.0)
+    for _ in job.steps():
+        first = job.average(float(mark * job.world_size if job.rank == 0 else 0))
         if job.commit():
             job.state["marks"] += str(int(first))
-            tell("step", step, job.world_size, job.state["marks"])
-        time.sleep(seconds_alone if job.world_size == 1 else 0.002)
+            tell("step", job.world_size, job.state["marks"])
+        time.sleep(pause.value)
 
 
-def freeze_the_second(members, first, second):
-    """Waits until both take steps, and then until the first does so alone. Returns its first such step."""
-    members.until(lambda: any(it[1] == 2 for it in members.news("step", second)))
-    os.kill(second.pid, signal.SIGSTOP)
-    frozen_at = members.news("step", second)[-1][0]
-    return members.until(
-        lambda: [it[0] for it in members.news("step", first) if it[0] > frozen_at and it[1] == 1]
-    )[0]
-
-
+@pytest.mark.parametrize("ahead", ["cut off", "other"])
+@pytest.mark.parametrize("other", ["left out", "resumed", "fresh"])
 @in_own_process
-def test_two_sides_never_both_train_across_a_restart_and_the_one_with_more_steps_prevails():
+def test_the_sides_of_a_job_that_split_at_a_restart_become_one_and_keep_the_longer_history(
+    other, ahead, tmp_path
+):
+    settings = {"checkpoint": tmp_path} if other == "resumed" else {}
+    pauses = {side: FORKING.RawValue("d", 0.002) for side in ("cut off", "other")}
     with Members() as members:
+        sides = {}
+
+        def latest(side):
+            return members.expect("step", sides[side])
+
         with coordinator() as server:
             address = address_of(server)
             way = members.start(relay, 0, address)
             (port,) = members.expect("port")
-            ahead = members.start(signs_each_step, f"127.0.0.1:{port}", 1.0, 0.002, {})
-            members.expect("step", ahead)
-            behind = members.start(signs_each_step, address, 2.0, 1, {})
-            alone_from = freeze_the_second(members, ahead, behind)
-            members.until(lambda: members.expect("step", ahead)[0] > alone_from + 200)
+            sides["cut off"] = members.start(
+                signs_each_step, f"127.0.0.1:{port}", 1, pauses["cut off"], settings
+            )
+            latest("cut off")
+            if other == "left out":
+                sides["other"] = members.start(signs_each_step, address, 2, pauses["other"], settings)
+                members.until(lambda: latest("other")[0] == latest("cut off")[0] == 2)
+                os.kill(sides["other"].pid, signal.SIGSTOP)
+                members.until(lambda: latest("cut off")[0] == 1)
             way.kill()
-        members.until(
-            lambda: any("waits for its coordinator" in it for (it,) in members.news("warning", ahead))
-        )
-        paused = members.expect("step", ahead)
+        os.kill(sides["cut off"].pid, signal.SIGSTOP)
 
-        os.kill(ahead.pid, signal.SIGSTOP)
         with coordinator(port_of(address)):
-            os.kill(behind.pid, signal.SIGCONT)
-            members.until(lambda: members.expect("step", behind)[2].endswith("2"))
-            os.kill(ahead.pid, signal.SIGCONT)
-            members.until(lambda: members.expect("step", behind)[2].endswith("222"))
-            assert members.expect("step", ahead) == paused
-
-            members.start(relay, port, address)
-            for member in ahead, behind:
-                members.until(lambda member=member: members.expect("step", member)[1] == 2)
-                assert members.expect("step", member)[2].startswith(paused[2])
-
-
-@pytest.mark.parametrize("loss", ["freeze", "kill"])
-@in_own_process
-def test_only_a_job_that_has_left_out_a_living_member_needs_its_coordinator(loss, tmp_path):
-    with Members() as members:
-        with coordinator() as server:
-            settings = address_of(server), 1.0, 0.002, {"timeout": 4, "checkpoint": tmp_path}
-            first = members.start(signs_each_step, *settings)
-            members.expect("step", first)
-            second = members.start(signs_each_step, *settings)
-            if loss == "freeze":
-                freeze_the_second(members, first, second)
+            if other == "left out":
+                os.kill(sides["other"].pid, signal.SIGCONT)
             else:
-                members.until(lambda: members.expect("step", first)[1] == 2)
-                second.kill()
-                members.until(lambda: members.expect("step", first)[1] == 1)
-        if loss == "freeze":
-            assert members.expect("raised")[1] == "job 'job' has waited for its coordinator for 4 s"
-            assert crossrep.Elastic.load_checkpoint(tmp_path, {}) == members.expect("step", first)[0] + 1
-        else:
-            # So many steps take longer than the heartbeat timeout.
-            goal = members.expect("step", first)[0] + 1000
-            members.until(lambda: members.expect("step", first)[0] > goal)
+                sides["other"] = members.start(signs_each_step, address, 2, pauses["other"], settings)
+            members.until(lambda: latest("other")[1].endswith("2"))
+            os.kill(sides["cut off"].pid, signal.SIGCONT)
+
+            (behind,) = pauses.keys() - {ahead}
+            pauses[behind].value = 0.3
+            members.until(lambda: len(latest(ahead)[1]) > len(latest(behind)[1]) + 200)
+            history = latest(ahead)[1]
+            members.start(relay, port, address)
+            for side in sides:
+                members.until(lambda side=side: latest(side)[0] == 2 and len(latest(side)[1]) > len(history))
+                assert latest(side)[1].startswith(history)
 
 
 class Ledger:

@@ -1,8 +1,7 @@
 //! One rank's membership of one epoch of a group, which the group's channel and those of its sub-groups share.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, OnceLock};
-use std::time::Instant;
 
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
@@ -34,9 +33,7 @@ pub(crate) struct Membership {
     pub(super) votes: Mutex<Votes>,
     /// Whether all members are known to have entered this epoch.
     pub(super) is_confirmed: AtomicBool,
-    /// Polling for it starts on first use.
-    pub(super) news: OnceLock<Arc<Mutex<GroupNews>>>,
-    pub(super) entered_at: Instant,
+    pub(super) news: Arc<GroupNews>,
     /// Requests to the monitor, which runs until this is dropped. Fields drop in order, and this must drop before
     /// the last field, whose drop waits for the monitor's thread.
     pub(super) requests: mpsc::UnboundedSender<Request>,
@@ -109,8 +106,7 @@ impl Membership {
             history,
             votes: Mutex::default(),
             is_confirmed: AtomicBool::new(false),
-            news: OnceLock::new(),
-            entered_at: Instant::now(),
+            news: GroupNews::new(),
             requests,
             runtime,
         }

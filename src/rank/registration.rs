@@ -109,7 +109,6 @@ pub(crate) fn claim(
         absent_max: (!is_confirmed).then_some(history.absent_max),
         stayed: history.previous_ranks.len() as u32,
         since: Some(since(history, rank)),
-        may_have_rival: history.may_have_rival,
         ..Default::default()
     }
 }

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 _log = logging.getLogger("crossrep")
-# The seconds between two looks at what the job waits for: more members, or its coordinator.
+# The seconds between two looks for newcomers, while the job has too few members.
 _IDLE_PAUSE = 0.02
 
 # The job that each thread has last run a loop of, under each name.
@@ -268,6 +268,9 @@ class Job:
             if self._sigterm.is_pending and not self._membership.group:
                 self._sigterm.exit()
             group = self.group
+            if not self._has_met and group._native.is_outrun():
+                self._membership.yield_to_other_side(self.step)
+                continue
             try:
                 is_settled, failure = self._has_met or self._settle(group, is_done), None
             except LOSSES as error:
@@ -308,8 +311,7 @@ class Job:
             self._membership.is_new_epoch = False
             if self.step:
                 self._membership.note_work()
-        if group.rank == 0 and not group._native.is_unrivalled():
-            self._wait_for_coordinator(group)
+        group._native.report_steps(self.step)
         if time.monotonic() - self._saved_at >= self._checkpoint_every:
             self._save(group)
         is_leaving = self._sigterm.is_pending and not is_done()
@@ -322,19 +324,6 @@ class Job:
             self._membership.leave()
             self._sigterm.exit()
         return not (newcomers or leaving)
-
-    def _wait_for_coordinator(self, group: Group) -> None:
-        """Holds up the job, since members that it has left out could go on without it under another coordinator."""
-        name = self._replica.name
-        _log.warning(
-            "job %r waits for its coordinator, since it has left out members that may still run", name
-        )
-        self._save(group)
-        deadline = time.monotonic() + self._timeout
-        while not (group._native.is_unrivalled() or self._sigterm.is_pending):
-            if time.monotonic() > deadline:
-                raise Error(f"job {name!r} has waited for its coordinator for {self._timeout:g} s")
-            time.sleep(_IDLE_PAUSE)
 
     def _save(self, group: Group) -> None:
         """Writes a checkpoint on rank 0. If that fails, the training is still worth going on with."""

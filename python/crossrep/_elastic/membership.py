@@ -69,6 +69,14 @@ class Membership:
         self.leave()
         self._count(failure)
 
+    def yield_to_other_side(self, step: int) -> None:
+        """Breaks the group of a job that has split, so that all its members join the side that has taken more steps."""
+        cause = ExpelledError(
+            f"job {self.name!r} has split, and another side has taken more than this one's {step} steps"
+        )
+        _log.warning("%s, so this member joins that", cause)
+        self.leave(cause)
+
     def _count(self, failure: Error) -> None:
         self._failures += 1
         if self._failures >= _FAILURES_MAX:

@@ -1,7 +1,7 @@
 """Gives all members of a new epoch the same state.
 
 A *holder* is a member that has the job's state. The holders that agree with the first are the *donors*. Each sends an equal
-share of the bytes to every other member. If a partition has let two sides take steps, the side that has taken more comes first.
+share of the bytes to every other member.
 """
 
 import dataclasses
@@ -34,17 +34,12 @@ class Replica:
     checkpoints: Checkpoints | None
     step: int = 0
     is_holder: bool = False
-    # That of the group in which this member was last a holder.
-    lineage: str | None = None
+    has_been_holder: bool = False
     stance: int = MUST_NOT_START
     # Whether this member has ever entered a job that had begun without it.
     has_seen_job: bool = False
     # Whether members are meant to differ between joins, as their inner optimizers do with local steps.
     may_differ: bool = False
-
-    @property
-    def has_been_holder(self) -> bool:
-        return self.lineage is not None
 
     def begin_membership(self, is_fresh: bool, may_start_over: bool) -> None:
         """`is_fresh` says that the member has founded a group, under a name whose last job was not lost."""
@@ -61,24 +56,24 @@ class Replica:
     def restore(self, state: Snapshot) -> None:
         self.step = snapshot.restore(state, self.trees)
 
-    def hold(self, group: Group) -> None:
-        self.is_holder, self.lineage = True, group._native.lineage()
+    def hold(self) -> None:
+        self.is_holder = self.has_been_holder = True
 
 
 def share(group: Group, replica: Replica) -> None:
     """All members call it. If it fails, each is still a holder or not, and it can be called in the next epoch."""
-    holders = _furthest_holders(group, replica)
+    holders = np.flatnonzero(group.all_gather(replica.is_holder)).tolist()
     if len(holders) == group.world_size:
         return
     holders = holders or [_find_first_holder(group, replica)]
-    own = replica.take() if group.rank in holders else None
+    own = replica.take() if replica.is_holder else None
     # Loading or copying a large state takes time, which is no lateness.
     group.changes()
     digests = group.all_gather(np.frombuffer(own.digest() if own else bytes(16), np.uint8)[None])
     digest = digests[holders[0]].tobytes()
     donors = [rank for rank in holders if digests[rank].tobytes() == digest]
     is_donor = group.rank in donors
-    if own and not is_donor and not replica.may_differ:
+    if replica.is_holder and not is_donor and not replica.may_differ:
         _log.warning(
             "job %r: this member's state had drifted from rank %d's, which it now takes",
             replica.name,
@@ -101,24 +96,7 @@ def share(group: Group, replica: Replica) -> None:
         raise Error(
             f"job {replica.name!r}: {_first_difference(replica.take(), received)} changed as it was loaded"
         )
-    replica.hold(group)
-
-
-def _furthest_holders(group: Group, replica: Replica) -> list[int]:
-    """The holders that have taken the most steps. A member that has come back with more than all of those is a holder again."""
-    own_step = replica.step if replica.lineage == group._native.lineage() else -1
-    is_holder, steps = group.all_gather(np.array([[replica.is_holder, own_step]])).T
-    if not is_holder.any():
-        return []
-    held_step = steps[is_holder == 1].max()
-    if held_step == steps.max():
-        return np.flatnonzero(is_holder & (steps == held_step)).tolist()
-    _log.warning(
-        "job %r was split, and goes on from step %d in place of step %d", replica.name, steps.max(), held_step
-    )
-    if own_step == steps.max():
-        replica.hold(group)
-    return np.flatnonzero(steps == steps.max()).tolist()
+    replica.hold()
 
 
 def _find_first_holder(group: Group, replica: Replica) -> int:
@@ -149,10 +127,10 @@ def _find_first_holder(group: Group, replica: Replica) -> int:
         ending = ", or has finished without this one" if replica.has_been_holder else ""
         raise StateLostError(
             f"job {replica.name!r} has lost every member that had its state{ending}, and {where}; "
-            "to start again, give it a new name or start_over=True"
+            "unless those are only cut off from the coordinator, start it again with a new name or start_over=True"
         )
     if group.rank == first:
-        replica.hold(group)
+        replica.hold()
     return first
 
 

@@ -40,7 +40,7 @@ pub(super) struct Plan {
     pub in_place_starts: Option<(usize, usize)>,
     /// The bytes in the longest span that the schedule sends.
     pub longest_send: usize,
-    /// Set if large sends over TCP are spliced. All ranks then end the op by running it twice.
+    /// Set if large sends over TCP are spliced. All ranks then run this barrier twice, after the op.
     pub closing_barrier: Option<Box<Plan>>,
     /// If the op runs on several threads, the plan of each.
     pub stripes: Vec<Plan>,

@@ -1,7 +1,6 @@
-//! What the coordinator knows of an elastic group's job, so that the job neither starts again unnoticed nor runs twice.
+//! What the coordinator knows of an elastic group's job, so that the job neither starts again unnoticed nor stays split.
 
 use super::{Backend, UntypedGroup};
-use crate::error::Result;
 use crate::rank::monitor::Request;
 use crate::wire::proto::pool::v1 as pool;
 
@@ -34,14 +33,14 @@ impl UntypedGroup {
         matches!(self.share().0, Backend::Joined(channel) if channel.membership.history.follows_lost_job)
     }
 
-    /// Whether the job may take a step. It may not while the coordinator is out of reach, if members that were left out could
-    /// go on under another. It fails with [`Expelled`](crate::ErrorKind::Expelled) if they have.
-    pub fn is_unrivalled(&self) -> Result<bool> {
-        self.channel().map_or(Ok(true), |channel| channel.membership.is_unrivalled())
+    /// Says how many steps the job has taken. Every member that has the job's state calls it between steps.
+    pub fn report_steps(&self, steps: u64) {
+        self.channel().inspect(|channel| *channel.membership.news.steps.lock() = Some(steps));
     }
 
-    /// Text that all epochs of this group share, and no other group of its name.
-    pub fn lineage(&self) -> String {
-        self.channel().map(|channel| channel.membership.history.lineage.clone()).unwrap_or_default()
+    /// Whether the job has split, and another side has taken more steps. Only rank 0 learns that. It must then break the group,
+    /// so that all its members join the other side.
+    pub fn is_outrun(&self) -> bool {
+        self.channel().is_some_and(|channel| channel.membership.is_outrun())
     }
 }

@@ -5,6 +5,7 @@
 //! one lock, and the `service` connects that to the ranks' streams.
 
 mod directory;
+mod leads;
 mod lineages;
 mod owners;
 mod past_jobs;

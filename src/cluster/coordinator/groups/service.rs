@@ -104,13 +104,7 @@ impl GroupService for Groups {
         &self,
         request: Request<pool::CountNewcomersRequest>,
     ) -> RpcResult<pool::CountNewcomersResponse> {
-        let directory = self.of(caller_of(&request).owner);
-        let pool::CountNewcomersRequest { group, place } = request.get_ref();
-        let epoch = place.as_ref().map(EpochKey::try_from).transpose()?;
-        Ok(Response::new(pool::CountNewcomersResponse {
-            count: directory.newcomer_count(group) as u32,
-            is_latest: epoch.and_then(|epoch| directory.is_latest(epoch)),
-        }))
+        Ok(Response::new(self.of(caller_of(&request).owner).news(request.get_ref())?))
     }
 }
 

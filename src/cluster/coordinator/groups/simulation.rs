@@ -6,7 +6,6 @@ use std::collections::BTreeSet;
 
 use fastrand::Rng;
 
-use super::lineages::EpochKey;
 use super::registry::Ticket;
 use super::succession::{Successions, Successor};
 use crate::error::Result;
@@ -52,10 +51,8 @@ struct SimulatedGroup {
     tickets: Ticket,
     ranks: Vec<SimulatedRank>,
     epochs: Vec<SimulatedEpoch>,
-    /// The epochs that all their members entered. Only there can a collective call succeed.
-    live: Vec<usize>,
-    accepts_minority: bool,
-    has_forked: bool,
+    /// The last epoch that all its members entered. Only there can a collective call succeed.
+    live: usize,
 }
 
 impl SimulatedGroup {
@@ -68,16 +65,7 @@ impl SimulatedGroup {
         let entered = members.iter().copied().collect();
         let epochs =
             vec![SimulatedEpoch { history: successions.found(Id::LEAST), parent: None, members, entered }];
-        Self {
-            random,
-            successions,
-            tickets: 0,
-            ranks,
-            epochs,
-            live: vec![0],
-            accepts_minority: false,
-            has_forked: false,
-        }
+        Self { random, successions, tickets: 0, ranks, epochs, live: 0 }
     }
 
     fn settle(&mut self, rank: usize, outcome: Result<Option<Successor>>) {
@@ -108,8 +96,7 @@ impl SimulatedGroup {
     fn claim(&mut self, rank: usize) {
         self.tickets += 1;
         self.ranks[rank].phase = Phase::Claiming(Some(self.tickets));
-        let claim = pool::Claim { accepts_minority: self.accepts_minority, ..self.place(rank).unwrap() };
-        let outcome = self.successions.claim(self.tickets, "group", claim);
+        let outcome = self.successions.claim(self.tickets, "group", self.place(rank).unwrap());
         self.settle(rank, outcome);
     }
 
@@ -140,7 +127,6 @@ impl SimulatedGroup {
     }
 
     /// Checks that the live epochs are one line of descent. Then no two are ever live at once, and none forgets another.
-    /// If ranks accept a minority there may be rivals, but each must know that, and the coordinator must call only one the latest.
     fn enter(&mut self, rank: usize) {
         let Phase::Chosen(epoch) = self.ranks[rank].phase else { panic!("rank {rank} was not chosen") };
         self.ranks[rank] = SimulatedRank {
@@ -155,17 +141,8 @@ impl SimulatedGroup {
                 std::iter::successors(Some(epoch), |&epoch: &usize| self.epochs[epoch].parent)
                     .any(|it| it == from)
             };
-            for &other in self.live.iter().filter(|&&it| !descends(epoch, it) && !descends(it, epoch)) {
-                let rivals = [epoch, other].map(|it| &self.epochs[it].history);
-                assert!(
-                    self.accepts_minority && rivals.iter().all(|it| it.may_have_rival),
-                    "the group has forked"
-                );
-                let key = |history| EpochKey::try_from(&crate::rank::claim(history, 0, 1, true)).unwrap();
-                assert_ne!(rivals.map(|it| self.successions.is_latest(key(it))), [Some(true); 2]);
-                self.has_forked = true;
-            }
-            self.live.push(epoch);
+            assert!(descends(epoch, self.live) || descends(self.live, epoch), "the group has forked");
+            self.live = self.live.max(epoch);
         }
     }
 
@@ -244,19 +221,6 @@ fn a_group_never_has_two_live_epochs() {
         let mut world = SimulatedGroup::new(random, size);
         (0..500).for_each(|_| world.step());
     }
-}
-
-#[test]
-fn with_minorities_every_epoch_that_has_a_rival_knows_that_it_may() {
-    let has_forked = |seed| {
-        let mut random = Rng::with_seed(seed);
-        let size = random.usize(2..8);
-        let mut world = SimulatedGroup { accepts_minority: true, ..SimulatedGroup::new(random, size) };
-        (0..500).for_each(|_| world.step());
-        world.has_forked
-    };
-    let forks = Vec::from_iter(seeds(2000).map(has_forked));
-    assert!(forks.len() < 2000 || forks.contains(&true));
 }
 
 #[test]

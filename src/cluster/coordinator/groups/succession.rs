@@ -7,12 +7,11 @@
 //!
 //! A member that has exited may first have gone on to a later epoch, and passed the job on to newcomers. So
 //! exits count only in an epoch that is known to be the latest.
-//!
-//! Survivors may accept a minority. One coordinator still forms only one next epoch, but after a restart the members that were
-//! left out may form a *rival*. So the history says whether there may be one, and members can ask which epoch is the latest.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
 
+use super::leads::{Contest, Leads, Side};
 use super::lineages::{EpochKey, EpochOrigin, Lineages};
 use super::registry::Ticket;
 use crate::error::{Error, Result, counted, error, named, require};
@@ -57,6 +56,7 @@ pub(super) struct Successions {
     /// The same, ordered by name and then by arrival.
     queues: BTreeSet<(String, Ticket)>,
     lineages: Lineages,
+    leads: Leads,
     /// The claims that a later epoch has overtaken. The caller takes them and has their ranks apply again,
     /// which refuses them with the reason.
     pub(super) outdated: Vec<Ticket>,
@@ -83,25 +83,6 @@ impl EndingEpoch {
         limits.fold(WORLD_SIZE_MAX, usize::min).saturating_sub(self.survivors.len())
     }
 
-    /// The members that may have gone on under an earlier coordinator, for all that this one has heard.
-    fn unheard(&self, origin: Option<&EpochOrigin>) -> Vec<usize> {
-        let is_heard = |rank: &usize| match origin {
-            _ if self.survivors.contains_key(rank) => true,
-            Some(EpochOrigin::FormedHere) => true,
-            Some(EpochOrigin::Inherited { witnesses }) => witnesses.contains(&(*rank as u16)),
-            None => false,
-        };
-        (0..self.world_size).filter(|rank| !is_heard(rank)).collect()
-    }
-
-    /// Whether the next epoch may have a rival, now or later. A member that is left out can form one after a restart, and one
-    /// that is unheard may have done so, unless either would need a majority.
-    fn may_have_rival(&self, origin: Option<&EpochOrigin>) -> bool {
-        let claims = || self.survivors.values().map(|survivor| &survivor.claim);
-        let leaves_any_out = !self.absent().is_empty() || !self.unheard(origin).is_empty();
-        claims().any(|claim| claim.may_have_rival || claim.accepts_minority && leaves_any_out)
-    }
-
     /// Checks that the survivors may go on. Returns how many of them could have stayed away, with the rest
     /// still a majority.
     fn check_quorum(&self, origin: Option<&EpochOrigin>, newcomers: usize) -> Result<usize> {
@@ -110,10 +91,15 @@ impl EndingEpoch {
         let least = claims().map(|claim| claim.min_size).max().unwrap_or(0);
         let absent = self.absent();
         let is_formed_here = matches!(origin, Some(EpochOrigin::FormedHere));
-        let unheard = self.unheard(origin);
+        let is_witness = |rank: &usize| match origin {
+            _ if self.survivors.contains_key(rank) => true,
+            Some(EpochOrigin::Inherited { witnesses }) => witnesses.contains(&(*rank as u16)),
+            Some(EpochOrigin::FormedHere) | None => false,
+        };
+        let unheard = Vec::from_iter((0..self.world_size).filter(|rank| !is_witness(rank)));
 
         // If half of the members say that they are still in this epoch, the others cannot have formed a later one.
-        let is_latest = 2 * unheard.len() <= self.world_size;
+        let is_latest = is_formed_here || 2 * unheard.len() <= self.world_size;
         // Until all members are known to have entered this epoch, those that came from the previous one and are
         // missing may have formed a rival of it. At most `absent_max` of them can be missing without that being
         // possible. If this coordinator formed the epoch, it knows that the members that exited were in no rival.
@@ -153,6 +139,7 @@ impl Successions {
             newcomers: BTreeMap::new(),
             queues: BTreeSet::new(),
             lineages: Lineages::default(),
+            leads: Leads::default(),
             outdated: Vec::new(),
         }
     }
@@ -285,9 +272,7 @@ impl Successions {
     fn form(&mut self, key: EpochKey) -> Result<Successor> {
         let ending = &self.endings[&key];
         let newcomers = Vec::from_iter(self.newcomers(&ending.name).take(ending.room()));
-        let origin = self.lineages.origin(key);
-        let spare = ending.check_quorum(origin, newcomers.len())?;
-        let may_have_rival = ending.may_have_rival(origin);
+        let spare = ending.check_quorum(self.lineages.origin(key), newcomers.len())?;
         let EndingEpoch { name, world_size, survivors } =
             self.endings.remove(&key).expect("it was read above");
         let claims = || survivors.values().map(|survivor| &survivor.claim);
@@ -301,7 +286,6 @@ impl Successions {
             since: claims().map(|claim| claim.since.unwrap_or(key.number)).collect(),
             last_yes: claims().map(|claim| claim.last_yes).max().unwrap_or(0),
             absent_max: spare as u32,
-            may_have_rival,
             ..self.begin_epoch(key.lineage, key.number + 1)
         };
         Ok(Successor { name, tickets, history })
@@ -326,11 +310,19 @@ impl Successions {
         self.lineages.latest_number(lineage).is_some()
     }
 
-    /// Whether an epoch is its lineage's latest. Of rivals with one number, that is the first that this coordinator has formed or
-    /// heard of. `None` if no member has told it of the epoch yet.
-    pub(super) fn is_latest(&self, key: EpochKey) -> Option<bool> {
-        let latest = self.lineages.latest_number(key.lineage)?;
-        (latest >= key.number).then(|| self.lineages.origin(key).is_some())
+    /// Takes a member's report of how many steps its job has taken. Returns whether another side of the job has taken more.
+    pub(super) fn is_outrun(&mut self, now: Instant, name: &str, place: &pool::Claim) -> Result<bool> {
+        let (epoch, Some(steps)) = (EpochKey::try_from(place)?, place.steps) else { return Ok(false) };
+        let is_latest = |key: EpochKey| self.lineages.latest_number(key.lineage) <= Some(key.number);
+        let Some(Contest { winner, loser }) = self.leads.report(now, name, Side { epoch, steps }, is_latest)
+        else {
+            return Ok(false);
+        };
+        // The winner's members would otherwise be expelled when they next re-form.
+        if winner.lineage == loser.lineage && winner.number <= loser.number {
+            self.lineages.reinstate(winner, loser);
+        }
+        Ok(loser == epoch)
     }
 
     /// Moves the claims of a lineage's earlier epochs to `outdated`.
@@ -465,6 +457,21 @@ mod tests {
         successions.note_return(&pool::Claim { epoch: 1, ..claim(0, 1) }, false).unwrap();
         assert_eq!(successions.outdated, [1]);
         assert!(successions.report(1, pool::Absences { exited: vec![1, 2], silent: Vec::new() }).is_none());
+    }
+
+    #[test]
+    fn the_side_that_has_taken_more_steps_can_re_form_though_its_rival_has_a_higher_number() {
+        let (mut successions, now) = (restarted(), Instant::now());
+        let ahead = pool::Claim { steps: Some(9), ..claim(0, 1) };
+        let behind = pool::Claim { steps: Some(8), epoch: 4, ..claim(0, 1) };
+        for place in [&ahead, &behind] {
+            successions.note_return(place, false).unwrap();
+        }
+        assert_eq!(
+            [&behind, &ahead, &behind].map(|it| successions.is_outrun(now, "g", it).unwrap()),
+            [false, false, true]
+        );
+        assert_eq!(successions.claim(1, "g", ahead).unwrap().unwrap().history.epoch, 1);
     }
 
     #[test]

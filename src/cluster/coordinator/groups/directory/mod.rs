@@ -22,7 +22,7 @@ use super::probe::Probes;
 use super::registry::{Applicant, RankedMembers, Registry, Ticket};
 use super::repeats::{Answer, Repeats};
 use super::succession::{Successions, Successor};
-use crate::error::{Quoted, Result};
+use crate::error::{Quoted, Result, error};
 use crate::metrics::{PoolFault, count_faults};
 use crate::rank::JoinRequest;
 use crate::system::id::Id;
@@ -131,13 +131,18 @@ impl GroupDirectory {
         }
     }
 
-    pub(super) fn newcomer_count(&self, name: &str) -> usize {
-        self.inner.lock().successions.newcomers(name).count()
-    }
-
-    /// See [`Successions::is_latest`].
-    pub(super) fn is_latest(&self, key: EpochKey) -> Option<bool> {
-        self.inner.lock().successions.is_latest(key)
+    /// Answers a member's regular question about its group.
+    pub(super) fn news(&self, request: &pool::CountNewcomersRequest) -> Result<pool::CountNewcomersResponse> {
+        let (inner, name) = (&mut *self.inner.lock(), &request.group);
+        // Only the name of a group that is listed is kept, so that what is kept is bounded.
+        let is_outrun = match request.place.as_ref().filter(|_| inner.registry.latest_size(name).is_some()) {
+            Some(place) => inner.successions.is_outrun(Instant::now().into_std(), name, place)?,
+            None => false,
+        };
+        Ok(pool::CountNewcomersResponse {
+            count: inner.successions.newcomers(name).count() as u32,
+            is_outrun,
+        })
     }
 
     /// Whether an earlier coordinator may have formed an epoch of this lineage.
@@ -242,6 +247,9 @@ impl DirectoryState {
         // Between them, these two checks keep every waiting newcomer to the link version of every waiting survivor. So
         // whichever of them form an epoch can link.
         let successor = if let Some(claim) = claim {
+            if self.successions.is_outrun(Instant::now().into_std(), name, &claim)? {
+                return Err(error!(Expelled, "it went on without this rank; join as a newcomer"));
+            }
             self.refuse_other_newcomers(name, &release);
             self.successions.claim(ticket, name, claim)?
         } else {

@@ -39,6 +39,10 @@ fn newcomer(groups: &GroupDirectory, link_version: u32) -> Result<Applied> {
     apply(groups, link_version, 1, pool::Application { is_newcomer: true, ..Default::default() })
 }
 
+fn newcomer_count(groups: &GroupDirectory) -> u32 {
+    groups.news(&pool::CountNewcomersRequest { group: "g".into(), place: None }).unwrap().count
+}
+
 /// The only member of an epoch that an earlier coordinator formed.
 fn survivor(groups: &GroupDirectory, link_version: u32, min_size: u32) -> Applied {
     let id = Id::LEAST.to_string();
@@ -99,7 +103,7 @@ fn a_newcomer_of_another_link_version_is_refused_whenever_it_comes() {
     assert_names_both_releases(early.try_recv().unwrap(), ErrorKind::FailedPrecondition);
     assert_names_both_releases(newcomer(&groups, NEW), ErrorKind::FailedPrecondition);
     let _welcome = newcomer(&groups, OLD).unwrap();
-    assert_eq!(groups.newcomer_count("g"), 1);
+    assert_eq!(newcomer_count(&groups), 1);
 }
 
 #[test]
@@ -140,7 +144,7 @@ fn an_elastic_group_is_founded_once_and_later_members_are_newcomers() {
     let _second = elastic(&groups, false);
     assert_eq!(history(&mut first).map(|it| (it.epoch, it.follows_lost_job)), Some((0, false)));
     let mut late = [elastic(&groups, false), elastic(&groups, false)];
-    assert_eq!((late.each_mut().map(history), groups.newcomer_count("g")), ([None, None], 2));
+    assert_eq!((late.each_mut().map(history), newcomer_count(&groups)), ([None, None], 2));
 }
 
 #[test]
