@@ -410,6 +410,21 @@ def test_a_calls_own_timeout_takes_the_place_of_the_groups(is_async):
 
 
 @on_two_ranks
+def test_the_end_of_an_async_call_leaves_the_next_call_its_own_timeout():
+    rank, group, short = dist.get_rank(), dist.new_group(), timedelta(milliseconds=50)
+    dist.barrier(group)
+    if rank == 0:
+        group.set_timeout(short)
+    options = dist.AllreduceOptions()
+    options.timeout, values = timedelta(minutes=1), [torch.ones(1), torch.ones(1)]
+    for options.asyncOp, tensor in zip([True, False], values):
+        time.sleep(rank * 4 * short.total_seconds())
+        group.allreduce([tensor], options)
+    assert values == [2, 2]
+    group.set_timeout(options.timeout)
+
+
+@on_two_ranks
 def test_a_send_that_nobody_takes_does_not_hold_up_destroying():
     group = dist.new_group(timeout=timedelta(hours=1))
     if dist.get_rank() == 0:

@@ -52,6 +52,7 @@ class Rank:
         self.own_rank, self.global_ranks = settings.rank, settings.global_ranks
         self.rank_count = len(self.global_ranks)
         self.label, self.timeout = settings.label, settings.timeout
+        self._blocking_timeout: timedelta | None = None
         self.collective_count = 0
         # Each thread's `mark` is that of its latest collective in the background.
         self.latest = threading.local()
@@ -178,25 +179,30 @@ class Rank:
         self.timeout = timeout
 
     @contextlib.contextmanager
-    def waiting_up_to(self, timeout: timedelta, is_async: bool = False) -> Iterator[None]:
-        """Puts one call's own timeout in place of the group's. For a call in the background, it does so in that call's turn."""
-
-        def set_timeout(own: timedelta | None) -> None:
-            # If the group has been closed, the call says so.
-            with contextlib.suppress(Error):
-                self.native.set_timeout((own or self.timeout).total_seconds())
-
-        def change(own: timedelta | None) -> None:
-            if not is_async:
-                return set_timeout(own)
-            with contextlib.suppress(Error):
-                self.native.spawn(lambda: set_timeout(own))
-
-        change(timeout)
+    def waiting_up_to(self, timeout: timedelta) -> Iterator[None]:
+        """Puts the own timeout of a blocking call or of a wait in place of the group's."""
+        self._blocking_timeout = timeout
+        self._apply_timeout()
         try:
             yield
         finally:
-            change(None)
+            self._blocking_timeout = None
+            self._apply_timeout()
+
+    @contextlib.contextmanager
+    def queueing_with(self, timeout: timedelta) -> Iterator[None]:
+        """The same for a call in the background, whose timeout applies only in its turn."""
+        self.native.spawn(lambda: self._apply_timeout(timeout))
+        try:
+            yield
+        finally:
+            with contextlib.suppress(Error):
+                self.native.spawn(self._apply_timeout)
+
+    def _apply_timeout(self, own: timedelta | None = None) -> None:
+        # If the group has been closed, the call says so.
+        with contextlib.suppress(Error):
+            self.native.set_timeout((own or self._blocking_timeout or self.timeout).total_seconds())
 
     def getBackendName(self) -> str:
         return _flight_recorder.backend_name.get()

@@ -53,7 +53,7 @@ def collective(method: Method, is_own: bool = False) -> Method:
             try:
                 self.admit_collective(arguments, sys._getframe().f_back)
                 if options.timeout > _NO_TIME:
-                    with self.waiting_up_to(options.timeout, options.asyncOp):
+                    with (self.queueing_with if options.asyncOp else self.waiting_up_to)(options.timeout):
                         work = _make(method, self, arguments)
                 else:
                     work = _make(method, self, arguments)
