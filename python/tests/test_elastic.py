@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+import json
 import os
 import random
 import signal
@@ -207,52 +208,92 @@ def signs_each_step(tell, server, mark, pause, settings):
         time.sleep(pause.value)
 
 
-@pytest.mark.parametrize("ahead", ["cut off", "other"])
-@pytest.mark.parametrize("other", ["left out", "resumed", "fresh"])
-@in_own_process
-def test_the_sides_of_a_job_that_split_at_a_restart_become_one_and_keep_the_longer_history(
-    other, ahead, tmp_path
-):
-    settings = {"checkpoint": tmp_path} if other == "resumed" else {}
-    pauses = {side: FORKING.RawValue("d", 0.002) for side in ("cut off", "other")}
-    with Members() as members:
-        sides = {}
+class Split:
+    """A member that was cut off as its coordinator restarted, and another that has taken steps under the new one.
 
-        def latest(side):
-            return members.expect("step", sides[side])
+    The other is one that the first had `left out`, or a replacement that has `resumed` from a checkpoint, or starts a `new job`.
+    """
+
+    def __init__(self, stack, other, folder):
+        self.members = members = stack.enter_context(Members())
+        self.pauses = {side: FORKING.RawValue("d", 0.002) for side in ("cut off", "other")}
+        self.sides, settings = {}, {"checkpoint": folder} if other == "resumed" else {}
+
+        def start(side, server, mark):
+            self.sides[side] = members.start(signs_each_step, server, mark, self.pauses[side], settings)
 
         with coordinator() as server:
-            address = address_of(server)
-            way = members.start(relay, 0, address)
-            (port,) = members.expect("port")
-            sides["cut off"] = members.start(
-                signs_each_step, f"127.0.0.1:{port}", 1, pauses["cut off"], settings
-            )
-            latest("cut off")
+            self.address = address_of(server)
+            way = members.start(relay, 0, self.address)
+            (self.port,) = members.expect("port")
+            start("cut off", f"127.0.0.1:{self.port}", 1)
+            self.latest("cut off")
             if other == "left out":
-                sides["other"] = members.start(signs_each_step, address, 2, pauses["other"], settings)
-                members.until(lambda: latest("other")[0] == latest("cut off")[0] == 2)
-                os.kill(sides["other"].pid, signal.SIGSTOP)
-                members.until(lambda: latest("cut off")[0] == 1)
+                start("other", self.address, 2)
+                members.until(lambda: self.latest("other")[0] == self.latest("cut off")[0] == 2)
+                os.kill(self.sides["other"].pid, signal.SIGSTOP)
+                members.until(lambda: self.latest("cut off")[0] == 1)
             way.kill()
-        os.kill(sides["cut off"].pid, signal.SIGSTOP)
+        os.kill(self.sides["cut off"].pid, signal.SIGSTOP)
+        stack.enter_context(coordinator(port_of(self.address)))
+        if other == "left out":
+            os.kill(self.sides["other"].pid, signal.SIGCONT)
+        else:
+            start("other", self.address, 2)
+        members.until(lambda: self.latest("other")[1].endswith("2"))
+        os.kill(self.sides["cut off"].pid, signal.SIGCONT)
 
-        with coordinator(port_of(address)):
-            if other == "left out":
-                os.kill(sides["other"].pid, signal.SIGCONT)
-            else:
-                sides["other"] = members.start(signs_each_step, address, 2, pauses["other"], settings)
-            members.until(lambda: latest("other")[1].endswith("2"))
-            os.kill(sides["cut off"].pid, signal.SIGCONT)
+    def latest(self, side):
+        """The size of its group, and its history."""
+        return self.members.expect("step", self.sides[side])
 
-            (behind,) = pauses.keys() - {ahead}
-            pauses[behind].value = 0.3
-            members.until(lambda: len(latest(ahead)[1]) > len(latest(behind)[1]) + 200)
-            history = latest(ahead)[1]
-            members.start(relay, port, address)
-            for side in sides:
-                members.until(lambda side=side: latest(side)[0] == 2 and len(latest(side)[1]) > len(history))
-                assert latest(side)[1].startswith(history)
+    def heal(self, ahead, behind, pause_ahead=0.002):
+        """Ends the partition once one side is far ahead. Returns that side's history."""
+        self.pauses[behind].value = 0.3
+        self.members.until(lambda: len(self.latest(ahead)[1]) > len(self.latest(behind)[1]) + 200)
+        self.pauses[ahead].value = pause_ahead
+        self.members.start(relay, self.port, self.address)
+        return self.latest(ahead)[1]
+
+
+@pytest.mark.parametrize("sides", [("cut off", "other"), ("other", "cut off")])
+@pytest.mark.parametrize("other", ["left out", "resumed"])
+@in_own_process
+def test_the_sides_of_a_split_job_become_one_and_keep_the_longer_history(other, sides, tmp_path):
+    with contextlib.ExitStack() as stack:
+        split = Split(stack, other, tmp_path)
+        history = split.heal(*sides)
+        for side in sides:
+            split.members.until(
+                lambda it=side: split.latest(it)[0] == 2 and len(split.latest(it)[1]) > len(history)
+            )
+            assert split.latest(side)[1].startswith(history)
+
+
+@in_own_process
+def test_a_side_that_has_yielded_goes_on_from_its_own_state_if_the_other_is_lost():
+    with contextlib.ExitStack() as stack:
+        split = Split(stack, "left out", None)
+        # The side that is ahead stays between two steps, so it takes nobody in.
+        split.heal("cut off", "other", pause_ahead=600)
+        wait_for(lambda: is_waiting(split.address, "job"))
+        split.sides["cut off"].kill()
+        split.members.listen()
+        history = split.latest("other")[1]
+        split.members.until(lambda: len(split.latest("other")[1]) > len(history) + 3)
+        assert split.latest("other")[1].startswith(history)
+
+
+@in_own_process
+def test_a_new_job_never_yields_to_a_member_of_an_earlier_one_of_its_name():
+    with contextlib.ExitStack() as stack:
+        split = Split(stack, "new job", None)
+        split.heal("cut off", "other")
+        status = [CROSSREP, "status", "--json", "--server", split.address]
+        wait_for(lambda: len(json.loads(output_of(status))["groups"]) == 2)
+        steps = len(split.latest("other")[1])
+        split.members.until(lambda: len(split.latest("other")[1]) > steps + 10)
+        assert split.latest("other")[0] == 1 and set(split.latest("other")[1]) == {"2"}
 
 
 class Ledger:

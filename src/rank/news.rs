@@ -18,15 +18,15 @@ const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 /// What a member tells the coordinator about one epoch, and what it has been told.
 pub(super) struct GroupNews {
-    /// The steps that the member's job has taken, if it has said.
-    pub steps: Mutex<Option<u64>>,
+    /// That of the member's job, if it has said.
+    pub progress: Mutex<Option<pool::JobProgress>>,
     answer: Mutex<pool::CountNewcomersResponse>,
     polling: Once,
 }
 
 impl GroupNews {
     pub(super) fn new() -> Arc<Self> {
-        Arc::new(Self { steps: Mutex::default(), answer: Mutex::default(), polling: Once::new() })
+        Arc::new(Self { progress: Mutex::default(), answer: Mutex::default(), polling: Once::new() })
     }
 }
 
@@ -66,7 +66,7 @@ impl Membership {
 async fn poll(server: Address, group: String, place: pool::Claim, news: Weak<GroupNews>) {
     let Ok(mut client) = server.connect_lazily(Window::Wide).map(GroupServiceClient::new) else { return };
     while let Some(news) = news.upgrade() {
-        let place = Some(pool::Claim { steps: *news.steps.lock(), ..place.clone() });
+        let place = Some(pool::Claim { progress: *news.progress.lock(), ..place.clone() });
         let answer =
             client.count_newcomers(pool::CountNewcomersRequest { group: group.clone(), place }).await;
         *news.answer.lock() = answer.map(tonic::Response::into_inner).unwrap_or_else(|status| {

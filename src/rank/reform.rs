@@ -149,7 +149,7 @@ impl Communicator {
             max_size,
             accepts_minority: conditions.accepts_minority,
             last_yes: votes.last_yes,
-            steps: *old.news.steps.lock(),
+            progress: *old.news.progress.lock(),
             ..registration::claim(
                 &old.history,
                 session.rank(),

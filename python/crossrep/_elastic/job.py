@@ -7,6 +7,7 @@ between steps, or by a failure. After either, they share the state before the ne
 import dis
 import logging
 import os
+import secrets
 import sys
 import threading
 import time
@@ -76,8 +77,8 @@ class Job:
             earlier.close()
         self.state = state
         self._min_size, self._timeout, self._may_start_over = min_size, timeout, start_over
-        # The state of the job's own parts, such as a sampler, and how many loops the job has ended.
-        self._extras: dict[str, Any] = {"loops": 0}
+        # The state of the job's own parts, such as a sampler, how many loops the job has ended, and its id.
+        self._extras: dict[str, Any] = {"loops": 0, "id": secrets.randbits(63)}
         # How many loops this member has ended. A newcomer passes over loops until it has caught up.
         self._loops = 0
         # Whether it has passed over one since it met the others, who therefore do not meet again.
@@ -269,6 +270,7 @@ class Job:
                 self._sigterm.exit()
             group = self.group
             if not self._has_met and group._native.is_outrun():
+                self._replica.has_yielded = self._replica.is_holder
                 self._membership.yield_to_other_side(self.step)
                 continue
             try:
@@ -311,7 +313,7 @@ class Job:
             self._membership.is_new_epoch = False
             if self.step:
                 self._membership.note_work()
-        group._native.report_steps(self.step)
+        group._native.report_progress(self._extras["id"], self.step)
         if time.monotonic() - self._saved_at >= self._checkpoint_every:
             self._save(group)
         is_leaving = self._sigterm.is_pending and not is_done()

@@ -35,6 +35,8 @@ class Replica:
     step: int = 0
     is_holder: bool = False
     has_been_holder: bool = False
+    # Whether it has left a side of a split job, with its state. That still serves if the other side is then lost.
+    has_yielded: bool = False
     stance: int = MUST_NOT_START
     # Whether this member has ever entered a job that had begun without it.
     has_seen_job: bool = False
@@ -58,6 +60,7 @@ class Replica:
 
     def hold(self) -> None:
         self.is_holder = self.has_been_holder = True
+        self.has_yielded = False
 
 
 def share(group: Group, replica: Replica) -> None:
@@ -100,10 +103,13 @@ def share(group: Group, replica: Replica) -> None:
 
 
 def _find_first_holder(group: Group, replica: Replica) -> int:
-    """Has one member load the latest checkpoint, or start the job. Returns its rank."""
+    """Has one member take up the state that it had yielded, load the latest checkpoint, or start the job. Returns its rank."""
     steps = replica.checkpoints.steps() if replica.checkpoints else []
-    latest, stances = group.all_gather(np.array([[steps[0] if steps else -1, replica.stance]])).T
-    if latest.max() >= 0:
+    own = [steps[0] if steps else -1, replica.step if replica.has_yielded else -1, replica.stance]
+    latest, yielded, stances = group.all_gather(np.array([own])).T
+    if yielded.max() > latest.max():
+        first = int(yielded.argmax())
+    elif latest.max() >= 0:
         first = int(latest.argmax())
         if group.rank == first and replica.checkpoints:
             replica.restore(saved := replica.checkpoints.read_latest())

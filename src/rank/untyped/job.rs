@@ -34,8 +34,11 @@ impl UntypedGroup {
     }
 
     /// Says how many steps the job has taken. Every member that has the job's state calls it between steps.
-    pub fn report_steps(&self, steps: u64) {
-        self.channel().inspect(|channel| *channel.membership.news.steps.lock() = Some(steps));
+    ///
+    /// `job_id` is a random part of that state, which tells the job from others that have had its name.
+    pub fn report_progress(&self, job_id: u64, steps: u64) {
+        let progress = Some(pool::JobProgress { job_id, steps });
+        self.channel().inspect(|channel| *channel.membership.news.progress.lock() = progress);
     }
 
     /// Whether the job has split, and another side has taken more steps. Only rank 0 learns that. It must then break the group,

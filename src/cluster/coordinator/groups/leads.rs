@@ -1,4 +1,4 @@
-//! Chooses between the *sides* of a job that has split: two epochs that both take steps under one name. It has no I/O or clock.
+//! Chooses between the *sides* of a job that has split: two epochs that both take steps of one job. It has no I/O or clock.
 //!
 //! A coordinator lets no second side arise. But one that has restarted may not have heard of the first, which was cut off. When
 //! that is back, the side that has taken the most steps is the *lead*, and the members of any other must join it.
@@ -7,9 +7,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use super::lineages::EpochKey;
+use crate::cluster::coordinator::state::REGROUP_TIME;
 
 /// A lead that has not been heard of for so long may be gone, so nobody yields to it. Its rank 0 reports five times as often.
 const SILENCE_MAX: Duration = Duration::from_secs(1);
+// A job that resumes from a checkpoint must not yield to its last members, which left at least that long before.
+const _: () = assert!(SILENCE_MAX.as_millis() < REGROUP_TIME.as_millis());
 /// A lead remembers at most so many epochs that it has outrun.
 const OUTRUN_MAX: usize = 16;
 
@@ -34,26 +37,29 @@ struct Lead {
     outrun: BTreeSet<EpochKey>,
 }
 
-/// The lead under each name.
+/// A job's name and its id. A new job may take the name while a member of the last one still runs.
+pub(super) type JobKey = (String, u64);
+
+/// The lead of each job.
 #[derive(Default)]
-pub(super) struct Leads(BTreeMap<String, Lead>);
+pub(super) struct Leads(BTreeMap<JobKey, Lead>);
 
 impl Leads {
     /// Takes a member's report of its side, and compares that with the lead if it is another.
     ///
-    /// `is_latest` says whether an epoch is the last of its lineage. One that is not may be what is left of an earlier job,
-    /// and so never wins against another lineage.
+    /// `is_latest` says whether an epoch is the last of its lineage. One that is not cannot go on, and so never wins
+    /// against another lineage. Within a lineage, a later epoch may be a rival and not a successor.
     pub(super) fn report(
         &mut self,
         now: Instant,
-        name: &str,
+        job: JobKey,
         side: Side,
         is_latest: impl Fn(EpochKey) -> bool,
     ) -> Option<Contest> {
         let is_live = |lead: &Lead| now < lead.heard_at + SILENCE_MAX;
-        let Some(lead) = self.0.get_mut(name).filter(|lead| is_live(lead)) else {
+        let Some(lead) = self.0.get_mut(&job).filter(|lead| is_live(lead)) else {
             self.0.retain(|_, lead| is_live(lead));
-            self.0.insert(name.to_owned(), Lead { side, heard_at: now, outrun: BTreeSet::new() });
+            self.0.insert(job, Lead { side, heard_at: now, outrun: BTreeSet::new() });
             return None;
         };
         let (held, reported) = (lead.side.epoch, side.epoch);
@@ -61,7 +67,7 @@ impl Leads {
             (lead.side.steps, lead.heard_at) = (lead.side.steps.max(side.steps), now);
             return None;
         }
-        // An epoch starts with the steps of the one before, and has a higher number.
+        // Compares whether a side may win, then its steps, and then its number. An epoch starts with the steps of the one before.
         let standing = |Side { epoch, steps }| {
             (held.lineage == reported.lineage || is_latest(epoch), steps, epoch.number)
         };
@@ -94,7 +100,11 @@ mod tests {
         let (mut leads, start) = (Leads::default(), Instant::now());
         reports.map(|(milliseconds, epoch, steps)| {
             let now = start + Duration::from_millis(milliseconds);
-            Some(leads.report(now, "job", Side { epoch, steps }, |it| !stale.contains(&it))?.winner)
+            Some(
+                leads
+                    .report(now, ("job".into(), 0), Side { epoch, steps }, |it| !stale.contains(&it))?
+                    .winner,
+            )
         })
     }
 
@@ -115,7 +125,7 @@ mod tests {
     }
 
     #[test]
-    fn a_member_that_an_earlier_job_left_out_never_wins_against_a_later_job() {
+    fn a_member_that_was_left_out_never_wins_against_a_job_that_has_resumed() {
         let (stale, later) = (epoch(Id::random(), 0), epoch(Id::random(), 0));
         assert_eq!(winners([(0, later, 1), (1, stale, 900)], &[stale])[1], Some(later));
         assert_eq!(winners([(0, stale, 900), (1, later, 1)], &[stale])[1], Some(later));

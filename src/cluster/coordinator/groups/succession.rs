@@ -311,10 +311,12 @@ impl Successions {
     }
 
     /// Takes a member's report of how many steps its job has taken. Returns whether another side of the job has taken more.
-    pub(super) fn is_outrun(&mut self, now: Instant, name: &str, place: &pool::Claim) -> Result<bool> {
-        let (epoch, Some(steps)) = (EpochKey::try_from(place)?, place.steps) else { return Ok(false) };
+    pub(super) fn compare_progress(&mut self, now: Instant, name: &str, place: &pool::Claim) -> Result<bool> {
+        let Some(pool::JobProgress { job_id, steps }) = place.progress else { return Ok(false) };
+        let epoch = EpochKey::try_from(place)?;
         let is_latest = |key: EpochKey| self.lineages.latest_number(key.lineage) <= Some(key.number);
-        let Some(Contest { winner, loser }) = self.leads.report(now, name, Side { epoch, steps }, is_latest)
+        let Some(Contest { winner, loser }) =
+            self.leads.report(now, (name.to_owned(), job_id), Side { epoch, steps }, is_latest)
         else {
             return Ok(false);
         };
@@ -462,15 +464,19 @@ mod tests {
     #[test]
     fn the_side_that_has_taken_more_steps_can_re_form_though_its_rival_has_a_higher_number() {
         let (mut successions, now) = (restarted(), Instant::now());
-        let ahead = pool::Claim { steps: Some(9), ..claim(0, 1) };
-        let behind = pool::Claim { steps: Some(8), epoch: 4, ..claim(0, 1) };
+        let progress = |job_id, steps| Some(pool::JobProgress { job_id, steps });
+        let ahead = pool::Claim { progress: progress(7, 9), ..claim(0, 1) };
+        let behind = pool::Claim { progress: progress(7, 8), epoch: 4, ..claim(0, 1) };
         for place in [&ahead, &behind] {
             successions.note_return(place, false).unwrap();
         }
         assert_eq!(
-            [&behind, &ahead, &behind].map(|it| successions.is_outrun(now, "g", it).unwrap()),
+            [&behind, &ahead, &behind].map(|it| successions.compare_progress(now, "g", it).unwrap()),
             [false, false, true]
         );
+        let new_job =
+            pool::Claim { progress: progress(8, 0), lineage: Id::random().to_string(), ..claim(0, 1) };
+        assert!(!successions.compare_progress(now, "g", &new_job).unwrap());
         assert_eq!(successions.claim(1, "g", ahead).unwrap().unwrap().history.epoch, 1);
     }
 

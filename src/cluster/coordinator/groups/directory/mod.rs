@@ -136,7 +136,7 @@ impl GroupDirectory {
         let (inner, name) = (&mut *self.inner.lock(), &request.group);
         // Only the name of a group that is listed is kept, so that what is kept is bounded.
         let is_outrun = match request.place.as_ref().filter(|_| inner.registry.latest_size(name).is_some()) {
-            Some(place) => inner.successions.is_outrun(Instant::now().into_std(), name, place)?,
+            Some(place) => inner.successions.compare_progress(Instant::now().into_std(), name, place)?,
             None => false,
         };
         Ok(pool::CountNewcomersResponse {
@@ -247,7 +247,7 @@ impl DirectoryState {
         // Between them, these two checks keep every waiting newcomer to the link version of every waiting survivor. So
         // whichever of them form an epoch can link.
         let successor = if let Some(claim) = claim {
-            if self.successions.is_outrun(Instant::now().into_std(), name, &claim)? {
+            if self.successions.compare_progress(Instant::now().into_std(), name, &claim)? {
                 return Err(error!(Expelled, "it went on without this rank; join as a newcomer"));
             }
             self.refuse_other_newcomers(name, &release);
