@@ -40,7 +40,7 @@ mod _native {
     #[pymodule_export]
     use crate::pjrt::{LeasedDevices, pjrt_plugin};
     #[pymodule_export]
-    use crate::rank::{PyBuilder, PyRank, PySharedMemory};
+    use crate::rank::{PyBuilder, PyRank, PySharedMemory, replace_own_timeout};
     #[pymodule_export]
     use crate::rounding::round_to_wire;
     #[pymodule_export]

@@ -33,6 +33,13 @@ pub(crate) fn duration(seconds: f64) -> PyResult<Duration> {
     Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
 }
 
+/// Sets the timeout of this thread's collective calls, in place of their groups'. Returns the one before.
+#[pyfunction]
+pub(crate) fn replace_own_timeout(seconds: Option<f64>) -> PyResult<Option<f64>> {
+    let before = crossrep::untyped::replace_own_timeout(seconds.map(duration).transpose()?);
+    Ok(before.map(|timeout| timeout.as_secs_f64()))
+}
+
 /// A group to join, and the settings to join it with.
 #[pyclass(frozen, name = "Builder")]
 pub(crate) struct PyBuilder(CommunicatorBuilder);

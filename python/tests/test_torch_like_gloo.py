@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import crossrep.torch
@@ -422,6 +423,53 @@ def test_the_end_of_an_async_call_leaves_the_next_call_its_own_timeout():
         group.allreduce([tensor], options)
     assert values == [2, 2]
     group.set_timeout(options.timeout)
+
+
+@on_two_ranks
+def test_a_calls_own_timeout_spares_earlier_calls_and_other_threads_messages():
+    group, short = dist.new_group(), timedelta(milliseconds=50)
+    first, second, message = torch.ones(1), torch.ones(1), torch.full((1,), float(dist.get_rank()))
+    dist.barrier(group)
+    if dist.get_rank() == 1:
+        for call in (
+            lambda: dist.all_reduce(first, group=group),
+            lambda: (dist.send(message, 0, group), dist.recv(message, 0, group)),
+            lambda: dist.all_reduce(second, group=group, async_op=True),
+        ):
+            time.sleep(4 * short.total_seconds())
+            call()
+        return
+
+    def echo():
+        time.sleep(short.total_seconds())
+        dist.recv(message, 1, group)
+        dist.send(message, 1, group)
+
+    options = dist.AllreduceOptions()
+    options.asyncOp, options.timeout = False, short
+    works = [dist.all_reduce(tensor, group=group, async_op=True) for tensor in (first, second)]
+    with ThreadPoolExecutor() as threads, pytest.raises(crossrep.TimeoutError, match="after 50ms"):
+        threads.submit(echo)
+        group.allreduce([torch.ones(1)], options)
+    assert all(work.wait() for work in works) and [first, second, message] == [2, 2, 1]
+
+
+@on_two_ranks
+def test_the_end_of_one_wait_leaves_another_threads_wait_its_own_timeout():
+    rank, group = dist.get_rank(), dist.new_group()
+    short, long = timedelta(milliseconds=50), timedelta(minutes=1)
+    messages = [torch.full((1,), float(rank)) for _ in range(3)]
+
+    def pass_message(tag):
+        time.sleep(rank * 4 * short.total_seconds())
+        (dist.isend if rank else dist.irecv)(messages[tag], 1 - rank, group, tag).wait(long)
+
+    dist.barrier(group)
+    group.set_timeout(long if rank else short)
+    with ThreadPoolExecutor(1 if rank else len(messages)) as threads:
+        list(threads.map(pass_message, range(len(messages))))
+    group.set_timeout(long)
+    assert messages == [1, 1, 1]
 
 
 @on_two_ranks

@@ -10,8 +10,9 @@ use super::journal::{BARRIER_PERIOD, Journal, JournalScope, WORLD};
 use super::membership::Membership;
 use super::messages::Messages;
 use super::monitor::CallFault;
+use super::own_timeout::own_timeout;
 use super::signature::{Signature, hash};
-use crate::collective::engine::{Engine, Executor, JobQueue, LinkRole, Stamp, Steps};
+use crate::collective::engine::{Engine, Executor, Fault, JobQueue, LinkRole, Stamp, Steps};
 use crate::collective::ids::{Members, Rank, WorldRank};
 use crate::error::{Error, Result, error};
 use crate::system::interrupt;
@@ -113,13 +114,14 @@ impl Channel {
         let Some(stamp) = self.journal.begin(signature) else {
             return Err(self.membership.explain(&self.journal, CallFault::PastClosing));
         };
+        let timeout = own_timeout().unwrap_or_else(|| self.membership.shared.timeout());
         let mut executor = Executor {
             engine,
             members: &self.members,
             stamp,
             numbers_steps: false,
-            stall_timeout: has_timeout.then(|| self.membership.shared.timeout()),
-            explain: &|fault| self.membership.explain(&self.journal, CallFault::Fault(fault)),
+            stall_timeout: has_timeout.then_some(timeout),
+            explain: &|fault| self.explain(fault, timeout),
         };
         if stamp.sequence % BARRIER_PERIOD == 0 && stamp.sequence > 0 {
             executor.barrier()?;
@@ -138,17 +140,24 @@ impl Channel {
     ) -> Result<R> {
         let mut engine = self.wait_for_engine();
         let engine = engine.as_mut().ok_or_else(closed)?;
+        let timeout = self.membership.shared.timeout() + extra_time;
         let outcome = work(&mut Executor {
             engine,
             members: &self.members,
             // No call has this number.
             stamp: Stamp { sequence: u64::MAX, fingerprint: 0 },
             numbers_steps: true,
-            stall_timeout: Some(self.membership.shared.timeout() + extra_time),
-            explain: &|fault| self.membership.explain(&self.journal, CallFault::Fault(fault)),
+            stall_timeout: Some(timeout),
+            explain: &|fault| self.explain(fault, timeout),
         });
         engine.forget_plans();
         outcome.map_err(|error| self.membership.give_up(error))
+    }
+
+    /// Breaks the group for the fault of a call that had this timeout, and returns the reason.
+    #[cold]
+    fn explain(&self, fault: Fault, timeout: Duration) -> Error {
+        self.membership.explain(&self.journal, CallFault::Fault { fault, timeout })
     }
 
     /// Waits until another thread's call has finished.

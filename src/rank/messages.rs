@@ -31,7 +31,8 @@ const POLL_INTERVAL_MAX: Duration = Duration::from_millis(20);
 
 enum Command {
     Post(RequestId, Subject, Box<dyn Parcel>),
-    Await(RequestId),
+    /// Someone waits for a request, until a deadline of their own if they have one.
+    Await(RequestId, Option<Instant>),
     WithdrawReceives,
     /// Awaits all requests, and tells the peers that there will be no more. The promise is kept once they have finished.
     Drain(Promise<()>),
@@ -128,7 +129,7 @@ impl Messages {
 
     /// Says that someone waits for a request, and drives for it.
     pub(super) fn await_request(self: &Arc<Self>, id: RequestId, stint: Stint<'_>) {
-        self.command(Command::Await(id), stint);
+        self.command(Command::Await(id, stint.deadline()), stint);
     }
 
     pub(super) fn withdraw_receives(self: &Arc<Self>) {
@@ -253,13 +254,13 @@ impl Messages {
             match command {
                 Command::Post(_, _, parcel) => parcel.finish(Err(failure)),
                 Command::Drain(promise) => promise.keep(Err(failure)),
-                Command::Await(_) | Command::WithdrawReceives => {}
+                Command::Await(..) | Command::WithdrawReceives => {}
             }
             return Ok(());
         };
         match command {
             Command::Post(id, subject, parcel) => messenger.post(id, subject, parcel)?,
-            Command::Await(id) => messenger.note_awaited(id)?,
+            Command::Await(id, deadline) => messenger.note_awaited(id, deadline)?,
             Command::WithdrawReceives => messenger.withdraw_receives(),
             Command::Drain(promise) => {
                 core.drains.push(promise);
@@ -291,7 +292,7 @@ impl Messages {
             self.journal.begin(signature(subject));
         }
         match fault {
-            MessageFault::Link(fault) => self.membership.explain(&self.journal, CallFault::Fault(fault)),
+            MessageFault::Link(fault) => self.explain_link_fault(fault),
             MessageFault::Disagreement(error) => {
                 self.membership.explain(&self.journal, CallFault::Explained(error))
             }
@@ -300,6 +301,11 @@ impl Messages {
             }
             MessageFault::NoSender(error) => self.membership.give_up(error),
         }
+    }
+
+    fn explain_link_fault(&self, fault: Fault) -> Error {
+        let timeout = self.membership.shared.timeout();
+        self.membership.explain(&self.journal, CallFault::Fault { fault, timeout })
     }
 
     /// Waits until all requests have finished or failed.
@@ -323,9 +329,7 @@ impl Messages {
         while let Some(peer) = messenger.undelivered_peer() {
             self.membership.check()?;
             if started.elapsed() >= self.membership.shared.timeout() {
-                return Err(self
-                    .membership
-                    .explain(&self.journal, CallFault::Fault(Fault::Late(vec![peer]))));
+                return Err(self.explain_link_fault(Fault::Late(vec![peer])));
             }
             std::thread::sleep(backoff.next_delay());
         }

@@ -25,6 +25,7 @@ mod message_counts;
 mod messages;
 mod monitor;
 mod news;
+mod own_timeout;
 mod pending;
 mod reform;
 mod registration;

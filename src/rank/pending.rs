@@ -11,6 +11,7 @@ use tokio_util::sync::DropGuard;
 
 use crate::error::{Result, error};
 use crate::system::interrupt;
+use crate::wire::duration::DURATION_MAX;
 
 /// Work that goes on in the background. Get its outcome with [`wait`](Self::wait), or await it in any runtime.
 ///
@@ -33,6 +34,15 @@ pub(super) enum Stint<'a> {
     Brief,
     /// Until the function returns true, or the deadline has passed.
     Until(&'a dyn Fn() -> bool, Option<Instant>),
+}
+
+impl Stint<'_> {
+    pub(super) fn deadline(self) -> Option<Instant> {
+        match self {
+            Self::Brief => None,
+            Self::Until(_, deadline) => deadline,
+        }
+    }
 }
 
 /// The sending end of a [`Pending`]. If it is dropped without an outcome, the `Pending` fails.
@@ -108,9 +118,11 @@ impl<T> Pending<T> {
 #[doc(hidden)]
 impl<T: Clone> Pending<T> {
     /// Waits for at most `timeout`, and returns a copy of the outcome if there is one by then. A zero timeout is no wait.
+    ///
+    /// A message cannot time out meanwhile: the group's timeout starts again at the end of this one.
     pub fn outcome_within(&self, timeout: Option<Duration>) -> Option<Result<T>> {
         if timeout != Some(Duration::ZERO) {
-            self.wait_until(timeout.and_then(|timeout| Instant::now().checked_add(timeout)));
+            self.wait_until(timeout.map(|timeout| Instant::now() + timeout.min(DURATION_MAX)));
         }
         self.cell.state.lock().outcome.clone()
     }

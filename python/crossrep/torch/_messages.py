@@ -126,16 +126,18 @@ class Messages(Rank):
         """`monitored_barrier`. Rank 0 names the first rank that is late, or all. Scripts look for Gloo's words in the errors."""
         with without_modes():
             nothing = span(torch.empty(0, device="cpu"))
-        with self.waiting_up_to(timeout + self.timeout):
-            if self.own_rank == 0:
-                return self._await_others(nothing, timeout, names_all)
-            try:
-                self.native.send(nothing, 0, _BARRIER_TAG)
-                self.native.receive(nothing, 0, _BARRIER_TAG)
-            except Error as error:
-                reached = f"Rank {self.own_rank} successfully reached monitoredBarrier"
-                text = f"{reached}, but received errors while waiting for send/recv from rank 0: {error}"
-                raise self.explain(type(error)(text, error.ranks)) from None
+        if self.own_rank == 0:
+            return self._await_others(nothing, timeout, names_all)
+        try:
+            self.native.send(nothing, 0, _BARRIER_TAG)
+            answer = self.native.start_receive(nothing, 0, _BARRIER_TAG)
+            # Rank 0 may wait as long for the others. Only then does the group's timeout start.
+            if not answer.wait(timeout.total_seconds()):
+                answer.wait()
+        except Error as error:
+            reached = f"Rank {self.own_rank} successfully reached monitoredBarrier"
+            text = f"{reached}, but received errors while waiting for send/recv from rank 0: {error}"
+            raise self.explain(type(error)(text, error.ranks)) from None
 
     def _await_others(self, nothing: Span, timeout: timedelta, names_all: bool) -> None:
         others, limit = range(1, self.rank_count), f"{timeout // timedelta(milliseconds=1)} ms"

@@ -6,7 +6,7 @@ import logging
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from types import FrameType
 from typing import Any
@@ -52,7 +52,6 @@ class Rank:
         self.own_rank, self.global_ranks = settings.rank, settings.global_ranks
         self.rank_count = len(self.global_ranks)
         self.label, self.timeout = settings.label, settings.timeout
-        self._blocking_timeout: timedelta | None = None
         self.collective_count = 0
         # Each thread's `mark` is that of its latest collective in the background.
         self.latest = threading.local()
@@ -177,32 +176,6 @@ class Rank:
     def set_timeout(self, timeout: timedelta) -> None:
         self.native.set_timeout(timeout.total_seconds())
         self.timeout = timeout
-
-    @contextlib.contextmanager
-    def waiting_up_to(self, timeout: timedelta) -> Iterator[None]:
-        """Puts the own timeout of a blocking call or of a wait in place of the group's."""
-        self._blocking_timeout = timeout
-        self._apply_timeout()
-        try:
-            yield
-        finally:
-            self._blocking_timeout = None
-            self._apply_timeout()
-
-    @contextlib.contextmanager
-    def queueing_with(self, timeout: timedelta) -> Iterator[None]:
-        """The same for a call in the background, whose timeout applies only in its turn."""
-        self.native.spawn(lambda: self._apply_timeout(timeout))
-        try:
-            yield
-        finally:
-            with contextlib.suppress(Error):
-                self.native.spawn(self._apply_timeout)
-
-    def _apply_timeout(self, own: timedelta | None = None) -> None:
-        # If the group has been closed, the call says so.
-        with contextlib.suppress(Error):
-            self.native.set_timeout((own or self._blocking_timeout or self.timeout).total_seconds())
 
     def getBackendName(self) -> str:
         return _flight_recorder.backend_name.get()

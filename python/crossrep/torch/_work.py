@@ -182,11 +182,7 @@ class PendingWork(Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         _signals.hold()
         try:
-            if timeout and timeout >= self.rank.timeout:
-                with self.rank.waiting_up_to(timeout + self.rank.timeout):
-                    has_ended = self.settle(timeout.total_seconds())
-            else:
-                has_ended = self.settle(timeout.total_seconds() if timeout else None)
+            has_ended = self.settle(timeout.total_seconds() if timeout else None)
         finally:
             _signals.release()
         if not has_ended:

@@ -1,13 +1,15 @@
 """What every collective and every message goes through, on its way from PyTorch to its method."""
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeAlias
 
 from torch._C import _distributed_c10d as c10d
 
+from .. import _native
 from .._errors import Error, InvalidArgumentError
 from . import _inflight, _profiling, _signals
 from ._dynamo import never_compiled
@@ -22,6 +24,16 @@ _OPTION_TYPES = {getattr(c10d, name) for name in dir(c10d) if name.endswith("Opt
 _OVERLOADED = {"allreduce", "broadcast", "reduce", "allgather", "gather", "scatter", "reduce_scatter"}
 
 _is_inflight_allowed = c10d._allow_inflight_collective_as_graph_input
+
+
+@contextlib.contextmanager
+def _own_timeout(timeout: timedelta) -> Iterator[None]:
+    """Gives the calls that this thread makes or starts a timeout in place of their group's."""
+    outer = _native.replace_own_timeout(timeout.total_seconds())
+    try:
+        yield
+    finally:
+        _native.replace_own_timeout(outer)
 
 
 def _make(method: Method, rank: Rank, arguments: tuple[Any, ...]) -> Work:
@@ -53,7 +65,7 @@ def collective(method: Method, is_own: bool = False) -> Method:
             try:
                 self.admit_collective(arguments, sys._getframe().f_back)
                 if options.timeout > _NO_TIME:
-                    with (self.queueing_with if options.asyncOp else self.waiting_up_to)(options.timeout):
+                    with _own_timeout(options.timeout):
                         work = _make(method, self, arguments)
                 else:
                     work = _make(method, self, arguments)

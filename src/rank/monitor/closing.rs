@@ -160,7 +160,7 @@ impl Monitor {
             let error = error!(
                 Timeout,
                 "{}: {} did not finish {journal}",
-                self.timed_out("close"),
+                self.timed_out("close", self.shared.timeout()),
                 named("rank", &late)
             );
             return self.fail(now, error.blaming(late));

@@ -26,6 +26,8 @@ pub(super) struct Inquiry {
     journal: Arc<Journal>,
     /// The ranks that the call was waiting for.
     awaited: Vec<usize>,
+    /// How long it had waited.
+    timeout: Duration,
     /// Every rank that was asked, with its answer once that has come.
     answers: BTreeMap<usize, Option<notice::Answer>>,
 }
@@ -66,15 +68,21 @@ impl Monitor {
     }
 
     /// Starts an inquiry for a call that has timed out waiting for `awaited`.
-    pub(super) fn inquire(&mut self, now: Instant, journal: &Arc<Journal>, awaited: Vec<usize>) {
+    pub(super) fn inquire(
+        &mut self,
+        now: Instant,
+        journal: &Arc<Journal>,
+        awaited: Vec<usize>,
+        timeout: Duration,
+    ) {
         if self.inquiry.is_some() {
             return;
         }
         let asked: Vec<usize> = match &journal.scope {
             // The peer that asked first is about to break the group. In a large group, all asking all would take long.
             _ if self.questioned.is_some_and(|when| now < when + EXPLANATION_WAIT_MAX) => {
-                let error =
-                    error!(Timeout, "{}: it waited for {}", self.timed_out(journal), named("rank", &awaited));
+                let timed_out = self.timed_out(journal, timeout);
+                let error = error!(Timeout, "{timed_out}: it waited for {}", named("rank", &awaited));
                 return self.fail_unless_explained(now + 2 * EXPLANATION_WAIT_MAX, error.blaming(awaited));
             }
             JournalScope::Members(members) => {
@@ -86,8 +94,8 @@ impl Monitor {
             self.send(now, peer, Notice::Question(journal.channel));
         }
         let answers = asked.into_iter().map(|peer| (peer, None)).collect();
-        self.inquiry =
-            Some(Inquiry { due: now + EXPLANATION_WAIT_MAX, journal: Arc::clone(journal), awaited, answers });
+        let due = now + EXPLANATION_WAIT_MAX;
+        self.inquiry = Some(Inquiry { due, journal: Arc::clone(journal), awaited, timeout, answers });
     }
 
     /// Answers a peer's inquiry about `channel`.
@@ -129,7 +137,7 @@ impl Monitor {
 
     /// If the inquiry is due, breaks the group, and blames the ranks that have not made the call or did not answer.
     pub(super) fn conclude_inquiry(&mut self, now: Instant) {
-        let Some(Inquiry { journal, awaited, answers, .. }) =
+        let Some(Inquiry { journal, awaited, timeout, answers, .. }) =
             self.inquiry.take_if(|inquiry| inquiry.due <= now)
         else {
             return;
@@ -166,13 +174,13 @@ impl Monitor {
         }
         late.sort_unstable();
         findings.extend(elsewhere.into_iter().take(2));
-        let error = error!(Timeout, "{}: {}", self.timed_out(&journal), findings.join("; "));
+        let error = error!(Timeout, "{}: {}", self.timed_out(&journal, timeout), findings.join("; "));
         self.fail(now, error.blaming(late));
     }
 
     /// The start of the message for a timeout in `call`.
-    pub(super) fn timed_out(&self, call: impl std::fmt::Display) -> String {
-        let timeout = humantime::format_duration(self.shared.timeout());
+    pub(super) fn timed_out(&self, call: impl std::fmt::Display, timeout: Duration) -> String {
+        let timeout = humantime::format_duration(timeout);
         format!("rank {} timed out after {timeout} in {call}", self.settings.rank)
     }
 }

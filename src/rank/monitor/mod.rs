@@ -40,8 +40,8 @@ const EXPLANATION_WAIT_MAX: Duration = Duration::from_millis(500);
 /// Why a call cannot go on, as far as its own rank can see.
 #[derive(Debug)]
 pub(super) enum CallFault {
-    /// The engine failed.
-    Fault(Fault),
+    /// The engine failed, in a call that had this timeout.
+    Fault { fault: Fault, timeout: Duration },
     /// A member closed the channel without making this call.
     PastClosing,
     /// This peer has closed the channel without the matching send or receive.
@@ -183,13 +183,15 @@ impl Monitor {
             CallFault::Explained(error) => self.fail(now, error),
             CallFault::PastClosing => self.explain_past_closing(now, journal),
             CallFault::Unpaired(peer) => self.check_messages(now, peer, journal, false),
-            CallFault::Fault(Fault::Aborted(cause)) => self.give_up(now, cause),
-            CallFault::Fault(Fault::Late(awaited)) => self.inquire(now, journal, awaited),
-            CallFault::Fault(Fault::Lost { peer, cause }) => self.explain_loss(now, journal, peer, &cause),
-            CallFault::Fault(Fault::Cut { peer, cause }) => self.explain_cut(now, journal, peer, &cause),
-            CallFault::Fault(Fault::Unexpected { peer, expected, found }) => {
-                self.explain_message(now, journal, peer, expected, found);
-            }
+            CallFault::Fault { fault, timeout } => match fault {
+                Fault::Aborted(cause) => self.give_up(now, cause),
+                Fault::Late(awaited) => self.inquire(now, journal, awaited, timeout),
+                Fault::Lost { peer, cause } => self.explain_loss(now, journal, peer, &cause),
+                Fault::Cut { peer, cause } => self.explain_cut(now, journal, peer, &cause),
+                Fault::Unexpected { peer, expected, found } => {
+                    self.explain_message(now, journal, peer, expected, found);
+                }
+            },
         }
     }
 

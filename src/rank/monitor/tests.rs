@@ -365,7 +365,8 @@ fn a_timeout_blames_the_rank_that_never_came_and_not_one_that_waits_for_it() {
         others.iter().for_each(|&rank| world.begin(rank, 5));
         world.run_for(SECOND);
         for rank in others {
-            world.fault(rank, CallFault::Fault(Fault::Late(vec![(rank + 1) % size])));
+            let fault = Fault::Late(vec![(rank + 1) % size]);
+            world.fault(rank, CallFault::Fault { fault, timeout: CALL_TIMEOUT });
             let pause = STEP * world.random.u32(..2);
             world.run_for(pause);
         }
@@ -417,7 +418,8 @@ fn a_link_that_a_failing_peer_closes_does_not_hide_its_reason() {
     let mut world = SimulatedWorld::new(2, 0);
     world.run_for(SECOND);
     world.begin(0, 5);
-    world.fault(0, CallFault::Fault(Fault::Lost { peer: 1, cause: "its link closed".into() }));
+    let fault = Fault::Lost { peer: 1, cause: "its link closed".into() };
+    world.fault(0, CallFault::Fault { fault, timeout: CALL_TIMEOUT });
     world.run_for(10 * STEP);
     world.ranks[1].monitor.give_up(world.now, error!(ResourceExhausted, "no memory"));
     world.run_for(SECOND);

@@ -32,6 +32,7 @@ pub use self::breaker::Breaker;
 pub use self::job::JobState;
 pub use self::messages::MessageRoute;
 use super::channel::Channel;
+pub use super::own_timeout::replace_own_timeout;
 use super::signature::{Kind, Signature};
 use crate::collective::call::CheckedCall;
 pub use crate::collective::call::{Call, CallArguments};

@@ -129,13 +129,19 @@ impl Messenger {
     }
 
     /// Starts a request's timeout, unless it has finished. A receive can no longer be withdrawn.
-    pub(crate) fn note_awaited(&mut self, id: RequestId) -> Result<(), MessageFault> {
-        self.requests.note_awaited(id);
+    ///
+    /// If the wait has a `deadline` of its own, the timeout starts only then.
+    pub(crate) fn note_awaited(
+        &mut self,
+        id: RequestId,
+        deadline: Option<Instant>,
+    ) -> Result<(), MessageFault> {
+        self.requests.note_awaited(id, deadline);
         if self.requests.get(id).is_some() { self.count(id) } else { Ok(()) }
     }
 
     pub(crate) fn await_all(&mut self) -> Result<(), MessageFault> {
-        self.requests.ids().into_iter().try_for_each(|id| self.note_awaited(id))
+        self.requests.ids().into_iter().try_for_each(|id| self.note_awaited(id, None))
     }
 
     /// Counts a request once its peer is known.
@@ -210,10 +216,10 @@ impl Messenger {
     /// can never finish.
     pub(crate) fn wait(&mut self, timeout: Duration, until: Option<Instant>) -> Result<(), MessageFault> {
         self.check_losses()?;
-        let deadline = self.requests.awaited().next().map(|(since, _, subject)| {
+        let deadline = self.requests.awaited().next().map(|(start, _, subject)| {
             let peer = subject.peer.and_then(|peer| self.peers.get(&peer));
             let moved_at = peer.and_then(|peer| peer.inbox.moved_at.max(peer.outbox.moved_at));
-            moved_at.map_or(since, |moved_at| moved_at.max(since)) + timeout
+            moved_at.map_or(start, |moved_at| moved_at.max(start)) + timeout
         });
         let end = [deadline, until].into_iter().flatten().min();
         let patience = |_| end.map(|end| end.saturating_duration_since(Instant::now()));
@@ -266,7 +272,7 @@ impl Messenger {
         Ok(())
     }
 
-    /// The request that has been waited for longest.
+    /// The awaited request whose timeout starts first.
     pub(crate) fn longest_awaited(&self) -> Option<(RequestId, &Subject)> {
         self.requests.awaited().next().map(|(_, id, subject)| (id, subject))
     }

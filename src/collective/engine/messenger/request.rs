@@ -84,13 +84,13 @@ pub(super) struct Request {
     pub is_held: bool,
     /// Whether it is among the messages that the two ranks compare as they close.
     pub is_counted: bool,
-    /// Set once someone waits for it. Only then can it time out.
-    awaited_since: Option<Instant>,
+    /// When its timeout starts. It is set once someone waits for it.
+    timeout_start: Option<Instant>,
 }
 
 impl Request {
     pub(super) fn new(subject: Subject, parcel: Box<dyn Parcel>) -> Self {
-        Self { subject, parcel, moved: 0, is_held: false, is_counted: false, awaited_since: None }
+        Self { subject, parcel, moved: 0, is_held: false, is_counted: false, timeout_start: None }
     }
 
     /// What a held copy of it takes, with its entries in tables.
@@ -103,7 +103,7 @@ impl Request {
 #[derive(Default)]
 pub(super) struct Requests {
     by_id: BTreeMap<RequestId, Request>,
-    /// Those that someone waits for, longest first.
+    /// Those that someone waits for, by the start of their timeouts.
     awaited: BTreeSet<(Instant, RequestId)>,
     /// What the held copies take.
     pub held_bytes: usize,
@@ -131,15 +131,19 @@ impl Requests {
         self.by_id.keys().copied().collect()
     }
 
-    pub(super) fn note_awaited(&mut self, id: RequestId) {
-        if let Some(request) = self.by_id.get_mut(&id) {
-            self.awaited.insert((*request.awaited_since.get_or_insert_with(Instant::now), id));
-        }
+    /// Starts a request's timeout at the deadline of its wait. With none, it starts now, unless it has started already.
+    pub(super) fn note_awaited(&mut self, id: RequestId, deadline: Option<Instant>) {
+        let Some(request) = self.by_id.get_mut(&id) else { return };
+        let (before, now) = (request.timeout_start, Instant::now());
+        let start = deadline.unwrap_or_else(|| before.map_or(now, |before| before.min(now)));
+        request.timeout_start = Some(start);
+        before.map(|before| self.awaited.remove(&(before, id)));
+        self.awaited.insert((start, id));
     }
 
-    /// The awaited requests, longest first, each with since when.
+    /// The awaited requests, each with the start of its timeout, the earliest first.
     pub(super) fn awaited(&self) -> impl Iterator<Item = (Instant, RequestId, &Subject)> {
-        self.awaited.iter().map(|&(since, id)| (since, id, &self.by_id[&id].subject))
+        self.awaited.iter().map(|&(start, id)| (start, id, &self.by_id[&id].subject))
     }
 
     /// Lets a send return, and keeps a copy of its values in its place.
@@ -149,14 +153,14 @@ impl Requests {
         request.parcel.buffer().read(0..request.subject.envelope.bytes, &mut |bytes| copy.extend(bytes));
         std::mem::replace(&mut request.parcel, Box::new(HeldCopy(copy))).finish(Ok(peer));
         request.is_held = true;
-        let (bytes, since) = (request.held_bytes(), request.awaited_since.take());
+        let (bytes, start) = (request.held_bytes(), request.timeout_start.take());
         self.held_bytes += bytes;
-        since.map(|since| self.awaited.remove(&(since, id)));
+        start.map(|start| self.awaited.remove(&(start, id)));
     }
 
     pub(super) fn finish(&mut self, id: RequestId, outcome: Result<usize>) {
         let Some(request) = self.by_id.remove(&id) else { return };
-        request.awaited_since.map(|since| self.awaited.remove(&(since, id)));
+        request.timeout_start.map(|start| self.awaited.remove(&(start, id)));
         self.held_bytes -= if request.is_held { request.held_bytes() } else { 0 };
         request.parcel.finish(outcome);
     }
