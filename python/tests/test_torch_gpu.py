@@ -125,6 +125,15 @@ def test_tensors_of_two_sizes_are_refused_though_their_chunks_are_equal():
 
 
 @on_two_ranks
+def test_a_chunked_coalesced_call_does_not_pair_with_separate_calls():
+    group = dist.new_group()
+    with simulated(group) as gpu, pytest.raises(crossrep.MismatchError):
+        tensors = [gpu.tensor(torch.ones(CHUNKED)) for _ in range(2)]
+        for part in [tensors] if dist.get_rank() else [tensors[:1], tensors[1:]]:
+            dist.all_reduce_coalesced(part, group=group)
+
+
+@on_two_ranks
 def test_a_call_cannot_be_captured_in_a_graph():
     with simulated() as gpu, pytest.raises(crossrep.InvalidArgumentError, match="cannot capture"):
         gpu.captures = True

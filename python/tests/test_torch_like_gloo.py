@@ -187,6 +187,30 @@ def test_an_error_from_a_staged_call_names_the_global_rank_once():
 
 
 @on_two_ranks
+def test_a_collective_does_not_pair_with_the_calls_that_it_is_made_of():
+    blocks, integers = [torch.ones(3), torch.ones(4)], torch.ones(2, dtype=torch.int32)
+    pairs = [
+        (
+            lambda group: dist.all_gather(blocks, torch.ones(3), group),
+            lambda group: [dist.broadcast(it, root, group) for root, it in enumerate(blocks)],
+        ),
+        (
+            lambda group: dist.reduce_scatter(torch.ones(3), blocks, group=group),
+            lambda group: [dist.reduce(it, root, group=group) for root, it in enumerate(blocks)],
+        ),
+        (
+            lambda group: dist.all_reduce(integers, dist.ReduceOp.AVG, group),
+            lambda group: dist.all_reduce(integers, group=group),
+        ),
+    ]
+    for pair in pairs:
+        group = dist.new_group()
+        with pytest.raises(crossrep.MismatchError):
+            pair[dist.get_rank()](group)
+            dist.barrier(group)
+
+
+@on_two_ranks
 def test_a_monitored_barrier_names_the_late_rank():
     group = dist.new_group()
     group.monitored_barrier(timedelta(minutes=1))

@@ -60,12 +60,20 @@ def _are_small_and_even(counts: Sequence[int], like: Tensor) -> bool:
     return len(set(counts)) == 1 and counts[0] * like.element_size() < _UNPACKED_BYTES_MIN
 
 
+def _described(tensors: Sequence[Tensor]) -> str:
+    return ", ".join(f"{tensor.dtype}[{tensor.numel()}]" for tensor in tensors)
+
+
 class Calls(Messages):
     """What the `Backend` and the adapter share. It is a base class of both, beside PyTorch's own."""
 
     def _is_packed(self, counts: Sequence[int], like: Tensor) -> bool:
         """Whether a list's blocks of these element counts go in one call, or in the chunks of one."""
         return _are_small_and_even(counts, like) or self.has_gpus and len(set(counts)) == 1
+
+    def _announce(self, action: Action, text: str, is_async: bool = False) -> None:
+        """Begins a collective that is made of other calls. It moves nothing, but ranks whose texts differ refuse what follows."""
+        self.native.exchange(action, [], [], text, is_async)
 
     def _chunked(
         self,
@@ -93,6 +101,7 @@ class Calls(Messages):
 
     def _integer_mean(self, method: Method, options: Any, *arguments: Any, has_result: bool = True) -> Work:
         """Sums with `method`, and then divides, rounding towards zero."""
+        self._announce(("all_reduce", "sum"), "a mean of integers", options.asyncOp)
         summing = type(options)()
         summing.asyncOp = options.asyncOp
         if hasattr(options, "rootRank"):
@@ -168,6 +177,7 @@ class Calls(Messages):
         ):
 
             def make_each(staging: Staging) -> None:
+                self._announce(action, _described(staging.outputs))
                 for source, target in zip(
                     staging.outputs if inputs is outputs else staging.inputs, staging.outputs
                 ):
@@ -188,8 +198,8 @@ class Calls(Messages):
 
     def _gather_as_messages(self, root: int, sent: Tensor, blocks: list[Tensor]) -> None:
         """A gather of dense tensors, straight into the root's `blocks`. It blocks."""
-        # An empty call and a barrier come first, so that no message is sent unless all ranks make the same call.
-        self.native.exchange(("gather", root), [], [], f"blocks of {sent.dtype}[{sent.numel()}]")
+        # These come first, so that no message is sent unless all ranks make the same call.
+        self._announce(("gather", root), f"blocks of {_described([sent])}")
         self.native.barrier(False)
         if root != self.own_rank:
             self.native.start_send(span(sent), root, BLOCK_TAG).wait()
@@ -265,6 +275,7 @@ class Calls(Messages):
             return self._packed(options, ("all_gather",), inputs, blocks)
 
         def make_chunked_calls(staging: Staging) -> None:
+            self._announce(("all_gather",), _described(staging.outputs))
             source = _chunks.apart_from(staging.inputs[0], staging.outputs[:own])
             for root, block in enumerate(staging.outputs):
                 _chunks.exchange(
@@ -272,6 +283,7 @@ class Calls(Messages):
                 )
 
         def make_calls(staging: Staging) -> None:
+            self._announce(("all_gather",), _described(staging.outputs))
             read = span(staging.read_before(staging.inputs[0], staging.outputs[:own]))
             for root, block in enumerate(staging.outputs):
                 self.native.exchange(
@@ -294,6 +306,7 @@ class Calls(Messages):
             return self._whole(options, action, inputs, blocks)
 
         def make_calls(staging: Staging) -> None:
+            self._announce(action, _described(staging.inputs))
             for index, source in enumerate(staging.inputs):
                 targets = staging.outputs[index :: len(inputs)]
                 _chunks.exchange(self.native, staging, action, [source], targets)
@@ -356,6 +369,7 @@ class Calls(Messages):
             return self._packed(options, ("reduce_scatter", op), blocks, outputs)
 
         def make_chunked_calls(staging: Staging) -> None:
+            self._announce(("reduce_scatter", op), _described(staging.inputs))
             sources = [
                 _chunks.apart_from(block, staging.outputs if root > own else [])
                 for root, block in enumerate(staging.inputs)
@@ -370,6 +384,7 @@ class Calls(Messages):
                 )
 
         def make_calls(staging: Staging) -> None:
+            self._announce(("reduce_scatter", op), _described(staging.inputs))
             written = span(staging.write(staging.outputs[0]))
             reads = [
                 span(staging.read_before(block, staging.outputs if root > own else []))
