@@ -137,6 +137,8 @@ class Group:
         self._rank, self._size = native.rank, native.size
         # The groups of all epochs share this list. Its one item is the latest group, which `__exit__` closes.
         self._latest = [weakref.ref(self)]
+        # The sub-groups at any depth, and then the same set of each group that this one is a sub-group of.
+        self._families: list[weakref.WeakSet[Group]] = [weakref.WeakSet()]
 
     @property
     def rank(self) -> int:
@@ -251,13 +253,26 @@ class Group:
             self._native.refuse(
                 "the color and the key must fit in 64 bits, and the color may not be negative"
             )
-        return Group(self._native.split(color, key))
+        return self._adopt(self._native.split(color, key))
 
     def sub_group(self, groups: Sequence[Sequence[int]]) -> "Group":
         """The one of these sub-groups that lists this rank. All ranks give the same list, with each rank once."""
         if not all(0 <= rank < self._size for ranks in groups for rank in ranks):
             self._native.refuse(f"a sub-group lists a rank that is not one of the {self._size}")
-        return Group(self._native.sub_group(groups))
+        return self._adopt(self._native.sub_group(groups))
+
+    def _adopt(self, native: _native.Rank) -> "Group":
+        sub_group = Group(native)
+        sub_group._families += self._families
+        for family in self._families:
+            family.add(sub_group)
+        return sub_group
+
+    def _close_sub_groups(self) -> None:
+        """For an epoch that is over. One that the script still holds would keep the rank in it."""
+        for sub_group in list(self._families[0]):
+            with contextlib.suppress(Error):
+                sub_group._close()
 
     @property
     def epoch(self) -> Epoch:
@@ -271,6 +286,7 @@ class Group:
         It needs a majority of the members that have not exited, unless all who are there `accept_minority`.
         """
         try:
+            self._close_sub_groups()
             successor = Group(self._native.reform(min_size and max(min_size, 0), accept_minority))
             self._latest[:], successor._latest = successor._latest, self._latest
             return successor
@@ -308,7 +324,11 @@ class Group:
 
     def close(self) -> None:
         """Waits until the peers have finished this rank's calls, and leaves. Raises if the group is broken."""
-        self._close()
+        try:
+            self._close()
+        except Error:
+            self._close_sub_groups()
+            raise
 
     def __enter__(self) -> "Group":
         return self

@@ -411,8 +411,8 @@ impl PyRank {
         Ok(UntypedGroup::of(&self.group()?).follows_lost_job())
     }
 
-    fn report_progress(&self, job_id: u64, steps: u64) -> PyResult<()> {
-        UntypedGroup::of(&self.group()?).report_progress(job_id, steps);
+    fn report_progress(&self, job_id: u64, loops: u64, steps: u64) -> PyResult<()> {
+        UntypedGroup::of(&self.group()?).report_progress(job_id, loops, steps);
         Ok(())
     }
 

@@ -197,10 +197,11 @@ def test_one_of_two_goes_on_when_the_other_freezes_and_that_comes_back_when_it_w
         await_size(2)
 
 
-def signs_each_step(tell, server, mark, pause, settings):
-    """The state shows which member was rank 0 in each step."""
+def signs_each_step(tell, server, mark, pause, settings, has_two_loops=False):
+    """The state shows which member was rank 0 in each step. A first loop ends once member 2 has been."""
     job = crossrep.Elastic("job", {"marks": ""}, server=server, **settings)
-    for _ in job.steps():
+    first_loop = job.steps(until=lambda: "2" in job.state["marks"]) if has_two_loops else []
+    for _ in itertools.chain(first_loop, job.steps()):
         first = job.average(float(mark * job.world_size if job.rank == 0 else 0))
         if job.commit():
             job.state["marks"] += str(int(first))
@@ -214,13 +215,15 @@ class Split:
     The other is one that the first had `left out`, or a replacement that has `resumed` from a checkpoint, or starts a `new job`.
     """
 
-    def __init__(self, stack, other, folder):
+    def __init__(self, stack, other, folder, has_two_loops=False):
         self.members = members = stack.enter_context(Members())
         self.pauses = {side: FORKING.RawValue("d", 0.002) for side in ("cut off", "other")}
         self.sides, settings = {}, {"checkpoint": folder} if other == "resumed" else {}
 
         def start(side, server, mark):
-            self.sides[side] = members.start(signs_each_step, server, mark, self.pauses[side], settings)
+            self.sides[side] = members.start(
+                signs_each_step, server, mark, self.pauses[side], settings, has_two_loops
+            )
 
         with coordinator() as server:
             self.address = address_of(server)
@@ -268,6 +271,36 @@ def test_the_sides_of_a_split_job_become_one_and_keep_the_longer_history(other, 
                 lambda it=side: split.latest(it)[0] == 2 and len(split.latest(it)[1]) > len(history)
             )
             assert split.latest(side)[1].startswith(history)
+
+
+@in_own_process
+def test_a_side_in_a_later_loop_prevails_over_one_with_more_steps(tmp_path):
+    with contextlib.ExitStack() as stack:
+        split = Split(stack, "resumed", tmp_path, has_two_loops=True)
+        split.heal("cut off", "other")
+        history = split.latest("other")[1]
+        split.members.until(lambda: split.latest("cut off")[0] == 2)
+        assert split.latest("cut off")[1].startswith(history)
+
+
+@in_own_process
+def test_a_side_that_has_re_formed_more_often_and_died_does_not_expel_the_other():
+    with contextlib.ExitStack() as stack:
+        split = Split(stack, "left out", None)
+        members, settings = split.members, (split.pauses["other"], {})
+        third = members.start(signs_each_step, split.address, 3, *settings)
+        members.expect("step", third)
+        for member in (split.sides["other"], third):
+            member.kill()
+        status = [CROSSREP, "status", "--json", "--server", split.address]
+        wait_for(lambda: not json.loads(output_of(status)).get("groups"))
+        members.start(relay, split.port, split.address)
+        wait_for(lambda: json.loads(output_of(status)).get("groups"))
+        members.listen()
+        history = split.latest("cut off")[1]
+        newcomer = members.start(signs_each_step, split.address, 4, *settings)
+        size, marks = members.expect("step", newcomer)
+        assert size == 2 and marks.startswith(history)
 
 
 @in_own_process
@@ -541,6 +574,66 @@ def test_a_newcomer_passes_over_the_loops_that_have_ended(server):
         newcomer = members.start(has_three_loops, server, name)
         members.finish()
         assert members.news("done") == [(33,)] * 2 and members.news("step", newcomer) == [(100,)] * 5
+
+
+def fails_as_a_loop_ends(tell, server, name):
+    """The last call of the first loop fails on rank 1 alone."""
+    job = crossrep.Elastic(name, {"total": 0.0}, server=server, min_size=2)
+    settle, failures = job._settle, [crossrep.PeerLostError("its link was cut")]
+
+    def settle_or_fail(group, is_done):
+        is_settled = settle(group, is_done)
+        if is_done() and group.rank == 1 and failures:
+            # It ends once rank 0 is in the second loop.
+            group.changes()
+            group.abort()
+            raise failures.pop()
+        return is_settled
+
+    job._settle = settle_or_fail
+    for count, amount in [(2, 1.0), (4, 10.0)]:
+        for _ in job.steps(count):
+            added = job.average(amount)
+            if job.commit():
+                job.state["total"] += float(added)
+    tell("done", job.state["total"])
+
+
+@in_own_process
+def test_members_go_on_in_one_loop_though_the_last_ended_only_on_some(server):
+    with Members() as members:
+        name = fresh_name()
+        for _ in range(2):
+            members.start(fails_as_a_loop_ends, server, name)
+        members.finish()
+        assert members.news("done") == [(22,)] * 2
+
+
+def test_a_member_cannot_go_back_to_a_loop_that_it_has_ended(server, tmp_path):
+    with crossrep.Elastic(fresh_name(), {}, server=server, checkpoint=tmp_path) as job:
+        for _ in job.steps(2):
+            job.commit()
+        # As if it had been left out. Only the checkpoint of the first loop is left then.
+        job._membership.leave()
+        with pytest.raises(crossrep.StateLostError, match="gone back to a loop"):
+            next(job.steps(4))
+
+
+def test_a_sub_group_that_the_script_still_holds_ends_with_its_epoch(server):
+    name = fresh_name()
+    with crossrep.join(name, min_size=1, server=server) as first:
+        kept = [first.split(0).split(0)]
+        second = first.reform()
+        kept.append(second.split(0))
+        second.abort()
+        with pytest.raises(crossrep.Error, match="gave up"):
+            second.close()
+    with crossrep.Elastic(name, {}, server=server, timeout=20) as job:
+        kept.append(job.group.split(0))
+    crossrep.join(name, min_size=1, server=server, timeout=20).close()
+    for sub_group in kept:
+        with pytest.raises(crossrep.Error, match="has been closed"):
+            sub_group.barrier()
 
 
 def tries_again(tell, server, name):

@@ -7,7 +7,6 @@ between steps, or by a failure. After either, they share the state before the ne
 import dis
 import logging
 import os
-import secrets
 import sys
 import threading
 import time
@@ -17,7 +16,7 @@ from multiprocessing import util
 from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from .._errors import Error, InvalidArgumentError, TimeoutError
+from .._errors import Error, InvalidArgumentError, StateLostError, TimeoutError
 from .._group import Group, Wire, join
 from . import sharing, snapshot
 from .checkpoints import Checkpoints
@@ -77,8 +76,8 @@ class Job:
             earlier.close()
         self.state = state
         self._min_size, self._timeout, self._may_start_over = min_size, timeout, start_over
-        # The state of the job's own parts, such as a sampler, how many loops the job has ended, and its id.
-        self._extras: dict[str, Any] = {"loops": 0, "id": secrets.randbits(63)}
+        # The state of the job's own parts, such as a sampler, and how many loops the job has ended.
+        self._extras: dict[str, Any] = {"loops": 0}
         # How many loops this member has ended. A newcomer passes over loops until it has caught up.
         self._loops = 0
         # Whether it has passed over one since it met the others, who therefore do not meet again.
@@ -251,10 +250,12 @@ class Job:
             self._membership.note_commit()
 
     def _end_loop(self) -> None:
-        if self._loops >= self._extras["loops"]:
-            if self._membership.group:
-                self._save(self._membership.group)
-            self._extras["loops"] = self._loops + 1
+        if self._loops >= self._replica.loops:
+            if group := self._membership.group:
+                self._save(group)
+            self._replica.loops = self._loops + 1
+            if group:
+                self._report_progress(group)
             self._membership.has_finished = True
         self._loops += 1
 
@@ -284,7 +285,7 @@ class Job:
                 self._membership.reform(failure)
                 continue
             self._place = group.rank, group.world_size
-            self._has_met = self._loops < self._extras["loops"]
+            self._has_met = self._loops < self._replica.loops
             if self._has_met or is_done():
                 return False
             if group.world_size >= self._min_size:
@@ -310,10 +311,14 @@ class Job:
             # A member may still be busy with its last step, and only this call waits for that with no timeout.
             group.changes()
             sharing.share(group, self._replica)
+            if self._loops > self._replica.loops:
+                raise StateLostError(
+                    f"job {self._replica.name!r} has gone back to a loop that this member has ended, so start the member again"
+                )
             self._membership.is_new_epoch = False
             if self.step:
                 self._membership.note_work()
-        group._native.report_progress(self._extras["id"], self.step)
+        self._report_progress(group)
         if time.monotonic() - self._saved_at >= self._checkpoint_every:
             self._save(group)
         is_leaving = self._sigterm.is_pending and not is_done()
@@ -326,6 +331,9 @@ class Job:
             self._membership.leave()
             self._sigterm.exit()
         return not (newcomers or leaving)
+
+    def _report_progress(self, group: Group) -> None:
+        group._native.report_progress(self._replica.job_id, self._replica.loops, self.step)
 
     def _save(self, group: Group) -> None:
         """Writes a checkpoint on rank 0. If that fails, the training is still worth going on with."""

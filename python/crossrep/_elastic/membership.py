@@ -70,9 +70,9 @@ class Membership:
         self._count(failure)
 
     def yield_to_other_side(self, step: int) -> None:
-        """Breaks the group of a job that has split, so that all its members join the side that has taken more steps."""
+        """Breaks the group of a job that has split, so that all its members join the side that has come further."""
         cause = ExpelledError(
-            f"job {self.name!r} has split, and another side has taken more than this one's {step} steps"
+            f"job {self.name!r} has split, and another side has come further than this one's step {step}"
         )
         _log.warning("%s, so this member joins that", cause)
         self.leave(cause)
@@ -100,6 +100,7 @@ class Membership:
         if group:
             if cause:
                 group.abort(_lifetime.reason_of(cause))
+            group._close_sub_groups()
             with contextlib.suppress(Error):
                 group.close()
 

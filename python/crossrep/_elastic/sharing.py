@@ -6,6 +6,7 @@ share of the bytes to every other member.
 
 import dataclasses
 import logging
+import secrets
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,6 +34,8 @@ class Replica:
     trees: dict[str, dict[Any, Any]]
     checkpoints: Checkpoints | None
     step: int = 0
+    # It tells the job from others that have had its name.
+    job_id: int = dataclasses.field(default_factory=lambda: secrets.randbits(63))
     is_holder: bool = False
     has_been_holder: bool = False
     # Whether it has left a side of a split job, with its state. That still serves if the other side is then lost.
@@ -42,6 +45,15 @@ class Replica:
     has_seen_job: bool = False
     # Whether members are meant to differ between joins, as their inner optimizers do with local steps.
     may_differ: bool = False
+
+    @property
+    def loops(self) -> int:
+        """How many loops the job has ended."""
+        return int(self.trees["parts"]["loops"])
+
+    @loops.setter
+    def loops(self, count: int) -> None:
+        self.trees["parts"]["loops"] = count
 
     def begin_membership(self, is_fresh: bool, may_start_over: bool) -> None:
         """`is_fresh` says that the member has founded a group, under a name whose last job was not lost."""
@@ -53,10 +65,10 @@ class Replica:
             self.stance = (MUST_NOT_START if is_fresh else NEUTRAL) if self.has_seen_job else MAY_START
 
     def take(self) -> Snapshot:
-        return snapshot.take(self.step, self.trees)
+        return snapshot.take(self.step, self.trees, self.job_id)
 
     def restore(self, state: Snapshot) -> None:
-        self.step = snapshot.restore(state, self.trees)
+        self.step, self.job_id = snapshot.restore(state, self.trees), state.job_id()
 
     def hold(self) -> None:
         self.is_holder = self.has_been_holder = True
@@ -65,7 +77,11 @@ class Replica:
 
 def share(group: Group, replica: Replica) -> None:
     """All members call it. If it fails, each is still a holder or not, and it can be called in the next epoch."""
-    holders = np.flatnonzero(group.all_gather(replica.is_holder)).tolist()
+    loops = group.all_gather(replica.loops if replica.is_holder else -1)
+    holders = np.flatnonzero(loops >= 0).tolist()
+    if replica.is_holder:
+        # The call at a loop's end may have failed on some holders only. They pass over the rest of that loop.
+        replica.loops = int(loops.max())
     if len(holders) == group.world_size:
         return
     holders = holders or [_find_first_holder(group, replica)]
@@ -94,6 +110,12 @@ def share(group: Group, replica: Replica) -> None:
         raise Error(
             f"job {replica.name!r}: the state that ranks {donors} sent does not have their digest", donors
         )
+    if replica.has_been_holder and received.job_id() != replica.job_id:
+        _log.warning(
+            "another job has the name %r, and this member takes its state in place of the own of step %d",
+            replica.name,
+            replica.step,
+        )
     replica.restore(received)
     if replica.take().digest() != digest:
         raise Error(
@@ -109,6 +131,12 @@ def _find_first_holder(group: Group, replica: Replica) -> int:
     latest, yielded, stances = group.all_gather(np.array([own])).T
     if yielded.max() > latest.max():
         first = int(yielded.argmax())
+        if group.rank == first:
+            _log.warning(
+                "job %r has lost the side that was ahead, and resumes from this member's step %d",
+                replica.name,
+                replica.step,
+            )
     elif latest.max() >= 0:
         first = int(latest.argmax())
         if group.rank == first and replica.checkpoints:

@@ -26,11 +26,15 @@ _COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set}
 @dataclasses.dataclass
 class Snapshot:
     layout: bytes
-    """JSON with the format, the step, the tree, and the size of each block."""
+    """JSON with the format, the step, the tree, the size of each block, and any id of the job."""
     blocks: list[Array]
 
     def digest(self) -> bytes:
         return _native.digest([np.frombuffer(self.layout, np.uint8), *self.blocks])
+
+    def job_id(self) -> int:
+        """0 for a state that names no job."""
+        return int(read_layout(self.layout).get("job", 0))
 
     def copy(self) -> "Snapshot":
         return Snapshot(self.layout, [block.copy() for block in self.blocks])
@@ -211,12 +215,14 @@ class _Decoder:
         return rebuilt
 
 
-def take(step: int, trees: dict[str, dict[Any, Any]]) -> Snapshot:
+def take(step: int, trees: dict[str, dict[Any, Any]], job_id: int = 0) -> Snapshot:
     """The blocks may be the state's own memory, so they change with it."""
     encoder = _Encoder()
     encoded = {name: encoder.encode(tree, name) for name, tree in trees.items()}
     sizes = [block.size for block in encoder.blocks]
     layout = {"format": FORMAT, "step": step, "trees": encoded, "blocks": sizes}
+    if job_id:
+        layout["job"] = job_id
     return Snapshot(json.dumps(layout).encode(), encoder.blocks)
 
 

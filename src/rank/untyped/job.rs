@@ -33,15 +33,15 @@ impl UntypedGroup {
         matches!(self.share().0, Backend::Joined(channel) if channel.membership.history.follows_lost_job)
     }
 
-    /// Says how many steps the job has taken. Every member that has the job's state calls it between steps.
+    /// Says how many loops the job has ended, and how many steps it has taken. Every member that has the job's state calls it between steps.
     ///
     /// `job_id` is a random part of that state, which tells the job from others that have had its name.
-    pub fn report_progress(&self, job_id: u64, steps: u64) {
-        let progress = Some(pool::JobProgress { job_id, steps });
+    pub fn report_progress(&self, job_id: u64, loops: u64, steps: u64) {
+        let progress = Some(pool::JobProgress { job_id, loops, steps });
         self.channel().inspect(|channel| *channel.membership.news.progress.lock() = progress);
     }
 
-    /// Whether the job has split, and another side has taken more steps. Only rank 0 learns that. It must then break the group,
+    /// Whether the job has split, and another side has come further. Only rank 0 learns that. It must then break the group,
     /// so that all its members join the other side.
     pub fn is_outrun(&self) -> bool {
         self.channel().is_some_and(|channel| channel.membership.is_outrun())

@@ -1,7 +1,7 @@
 //! Chooses between the *sides* of a job that has split: two epochs that both take steps of one job. It has no I/O or clock.
 //!
-//! A coordinator lets no second side arise. But one that has restarted may not have heard of the first, which was cut off. When
-//! that is back, the side that has taken the most steps is the *lead*, and the members of any other must join it.
+//! A second side can arise while no member of the first reaches the coordinator. When that is back, the side that has come
+//! furthest is the *lead*, and the members of any other must join it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -16,18 +16,18 @@ const _: () = assert!(SILENCE_MAX.as_millis() < REGROUP_TIME.as_millis());
 /// A lead remembers at most so many epochs that it has outrun.
 const OUTRUN_MAX: usize = 16;
 
-/// An epoch, and how many steps its job has taken there.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Side {
-    pub epoch: EpochKey,
+/// How many loops a job has ended, and how many steps it has taken. They compare in that order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Progress {
+    pub loops: u64,
     pub steps: u64,
 }
 
-/// Two sides that have been compared.
-#[derive(Debug, PartialEq)]
-pub(super) struct Contest {
-    pub winner: EpochKey,
-    pub loser: EpochKey,
+/// An epoch, and how far its job has come there.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Side {
+    pub epoch: EpochKey,
+    pub progress: Progress,
 }
 
 struct Lead {
@@ -45,41 +45,34 @@ pub(super) type JobKey = (String, u64);
 pub(super) struct Leads(BTreeMap<JobKey, Lead>);
 
 impl Leads {
-    /// Takes a member's report of its side, and compares that with the lead if it is another.
+    /// Takes a member's report of its side, and returns the epoch that leads after that.
     ///
-    /// `is_latest` says whether an epoch is the last of its lineage. One that is not cannot go on, and so never wins
-    /// against another lineage. Within a lineage, a later epoch may be a rival and not a successor.
+    /// `is_latest` says whether an epoch is the last of its lineage. One that is not cannot go on, and so loses to any that is.
     pub(super) fn report(
         &mut self,
         now: Instant,
         job: JobKey,
         side: Side,
         is_latest: impl Fn(EpochKey) -> bool,
-    ) -> Option<Contest> {
+    ) -> EpochKey {
         let is_live = |lead: &Lead| now < lead.heard_at + SILENCE_MAX;
         let Some(lead) = self.0.get_mut(&job).filter(|lead| is_live(lead)) else {
             self.0.retain(|_, lead| is_live(lead));
             self.0.insert(job, Lead { side, heard_at: now, outrun: BTreeSet::new() });
-            return None;
+            return side.epoch;
         };
-        let (held, reported) = (lead.side.epoch, side.epoch);
-        if held == reported {
-            (lead.side.steps, lead.heard_at) = (lead.side.steps.max(side.steps), now);
-            return None;
+        // An epoch starts with the progress of the one before, so its number counts too.
+        let standing = |Side { epoch, progress }| (is_latest(epoch), progress, epoch.number);
+        if side.epoch == lead.side.epoch {
+            (lead.side.progress, lead.heard_at) = (lead.side.progress.max(side.progress), now);
+        } else if !lead.outrun.contains(&side.epoch) && standing(side) > standing(lead.side) {
+            if lead.outrun.len() >= OUTRUN_MAX {
+                lead.outrun.clear();
+            }
+            lead.outrun.insert(lead.side.epoch);
+            (lead.side, lead.heard_at) = (side, now);
         }
-        // Compares whether a side may win, then its steps, and then its number. An epoch starts with the steps of the one before.
-        let standing = |Side { epoch, steps }| {
-            (held.lineage == reported.lineage || is_latest(epoch), steps, epoch.number)
-        };
-        if lead.outrun.contains(&reported) || standing(side) <= standing(lead.side) {
-            return Some(Contest { winner: held, loser: reported });
-        }
-        if lead.outrun.len() >= OUTRUN_MAX {
-            lead.outrun.clear();
-        }
-        lead.outrun.insert(held);
-        (lead.side, lead.heard_at) = (side, now);
-        Some(Contest { winner: reported, loser: held })
+        lead.side.epoch
     }
 }
 
@@ -88,46 +81,44 @@ mod tests {
     use super::*;
     use crate::system::id::Id;
 
-    fn epoch(lineage: Id, number: u64) -> EpochKey {
-        EpochKey { lineage, number, id: Id::random() }
+    fn epoch(number: u64) -> EpochKey {
+        EpochKey { lineage: Id::random(), number, id: Id::random() }
     }
 
-    /// The winner at each report, which has a time in milliseconds, an epoch and its steps.
-    fn winners<const N: usize>(
-        reports: [(u64, EpochKey, u64); N],
-        stale: &[EpochKey],
-    ) -> [Option<EpochKey>; N] {
+    /// The lead after each report, which has a time in milliseconds, an epoch, and its loops and steps.
+    fn leads<const N: usize>(reports: [(u64, EpochKey, u64, u64); N], stale: &[EpochKey]) -> [EpochKey; N] {
         let (mut leads, start) = (Leads::default(), Instant::now());
-        reports.map(|(milliseconds, epoch, steps)| {
+        reports.map(|(milliseconds, epoch, loops, steps)| {
+            let side = Side { epoch, progress: Progress { loops, steps } };
             let now = start + Duration::from_millis(milliseconds);
-            Some(
-                leads
-                    .report(now, ("job".into(), 0), Side { epoch, steps }, |it| !stale.contains(&it))?
-                    .winner,
-            )
+            leads.report(now, ("job".into(), 0), side, |it| !stale.contains(&it))
         })
     }
 
     #[test]
     fn the_side_with_more_steps_wins_whatever_its_number_and_stays_the_winner() {
-        for lineage in [Id::LEAST, Id::random()] {
-            let (first, second) = (epoch(Id::LEAST, 5), epoch(lineage, 1));
-            let reports = [(0, first, 10), (1, second, 9), (2, second, 11), (3, first, 12), (4, second, 12)];
-            assert_eq!(winners(reports, &[]), [None, Some(first), Some(second), Some(second), None]);
-        }
+        let (first, second) = (epoch(5), epoch(1));
+        let reports = [(0, first, 0, 10), (1, second, 0, 9), (2, second, 0, 11), (3, first, 0, 12)];
+        assert_eq!(leads(reports, &[]), [first, first, second, second]);
+    }
+
+    #[test]
+    fn a_side_in_a_later_loop_wins_though_it_has_taken_fewer_steps() {
+        let (behind, ahead) = (epoch(0), epoch(0));
+        assert_eq!(leads([(0, behind, 0, 900), (1, ahead, 1, 5)], &[]), [behind, ahead]);
     }
 
     #[test]
     fn an_epoch_takes_over_from_the_one_before_and_from_a_lead_that_is_silent() {
-        let [before, after, resumed] = [0, 1, 2].map(|number| epoch(Id::LEAST, number));
-        let reports = [(0, before, 7), (1, after, 7), (2, before, 7), (2000, resumed, 3)];
-        assert_eq!(winners(reports, &[]), [None, Some(after), Some(after), None]);
+        let [before, after, resumed] = [0, 1, 2].map(epoch);
+        let reports = [(0, before, 0, 7), (1, after, 0, 7), (2, before, 0, 7), (2000, resumed, 0, 3)];
+        assert_eq!(leads(reports, &[]), [before, after, after, resumed]);
     }
 
     #[test]
     fn a_member_that_was_left_out_never_wins_against_a_job_that_has_resumed() {
-        let (stale, later) = (epoch(Id::random(), 0), epoch(Id::random(), 0));
-        assert_eq!(winners([(0, later, 1), (1, stale, 900)], &[stale])[1], Some(later));
-        assert_eq!(winners([(0, stale, 900), (1, later, 1)], &[stale])[1], Some(later));
+        let (stale, later) = (epoch(0), epoch(0));
+        assert_eq!(leads([(0, later, 0, 1), (1, stale, 0, 900)], &[stale])[1], later);
+        assert_eq!(leads([(0, stale, 0, 900), (1, later, 0, 1)], &[stale])[1], later);
     }
 }

@@ -84,13 +84,6 @@ impl Lineages {
         }
     }
 
-    /// Makes an epoch its lineage's latest, if that is its `rival` now.
-    pub(super) fn reinstate(&mut self, key: EpochKey, rival: EpochKey) {
-        if self.origin(rival).is_some() {
-            self.replace(LatestEpoch { key, origin: EpochOrigin::Inherited { witnesses: BTreeSet::new() } });
-        }
-    }
-
     fn replace(&mut self, latest: LatestEpoch) {
         let lineage = latest.key.lineage;
         if self.latest.insert(lineage, latest).is_none() {

@@ -11,7 +11,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use super::leads::{Contest, Leads, Side};
+use super::leads::{Leads, Progress, Side};
 use super::lineages::{EpochKey, EpochOrigin, Lineages};
 use super::registry::Ticket;
 use crate::error::{Error, Result, counted, error, named, require};
@@ -83,6 +83,24 @@ impl EndingEpoch {
         limits.fold(WORLD_SIZE_MAX, usize::min).saturating_sub(self.survivors.len())
     }
 
+    /// The members that have not told this coordinator that they are still in this epoch.
+    fn unheard(&self, origin: Option<&EpochOrigin>) -> Vec<usize> {
+        let is_witness = |rank: &usize| match origin {
+            _ if self.survivors.contains_key(rank) => true,
+            Some(EpochOrigin::Inherited { witnesses }) => witnesses.contains(&(*rank as u16)),
+            Some(EpochOrigin::FormedHere) | None => false,
+        };
+        (0..self.world_size).filter(|rank| !is_witness(rank)).collect()
+    }
+
+    /// Whether this is a job's epoch, from which other members may have gone on as a minority under an earlier coordinator.
+    fn may_have_split(&self, origin: Option<&EpochOrigin>) -> bool {
+        let splits = |it: &Survivor| it.claim.accepts_minority && it.claim.progress.is_some();
+        !matches!(origin, Some(EpochOrigin::FormedHere))
+            && self.survivors.values().any(splits)
+            && !self.unheard(origin).is_empty()
+    }
+
     /// Checks that the survivors may go on. Returns how many of them could have stayed away, with the rest
     /// still a majority.
     fn check_quorum(&self, origin: Option<&EpochOrigin>, newcomers: usize) -> Result<usize> {
@@ -91,12 +109,7 @@ impl EndingEpoch {
         let least = claims().map(|claim| claim.min_size).max().unwrap_or(0);
         let absent = self.absent();
         let is_formed_here = matches!(origin, Some(EpochOrigin::FormedHere));
-        let is_witness = |rank: &usize| match origin {
-            _ if self.survivors.contains_key(rank) => true,
-            Some(EpochOrigin::Inherited { witnesses }) => witnesses.contains(&(*rank as u16)),
-            Some(EpochOrigin::FormedHere) | None => false,
-        };
-        let unheard = Vec::from_iter((0..self.world_size).filter(|rank| !is_witness(rank)));
+        let unheard = self.unheard(origin);
 
         // If half of the members say that they are still in this epoch, the others cannot have formed a later one.
         let is_latest = is_formed_here || 2 * unheard.len() <= self.world_size;
@@ -272,7 +285,9 @@ impl Successions {
     fn form(&mut self, key: EpochKey) -> Result<Successor> {
         let ending = &self.endings[&key];
         let newcomers = Vec::from_iter(self.newcomers(&ending.name).take(ending.room()));
-        let spare = ending.check_quorum(self.lineages.origin(key), newcomers.len())?;
+        let origin = self.lineages.origin(key);
+        let spare = ending.check_quorum(origin, newcomers.len())?;
+        let may_have_split = ending.may_have_split(origin);
         let EndingEpoch { name, world_size, survivors } =
             self.endings.remove(&key).expect("it was read above");
         let claims = || survivors.values().map(|survivor| &survivor.claim);
@@ -280,13 +295,19 @@ impl Successions {
         for &ticket in &tickets {
             self.leave(ticket);
         }
+        let mut next = self.begin_epoch(key.lineage, key.number + 1);
+        if may_have_split {
+            // The old lineage has now ended for those that were left out. These members go on in a new one, so that their
+            // later epochs do not expel a side that is out of reach.
+            next = self.begin_epoch(self.last_id, key.number + 1);
+        }
         let history = pool::History {
             previous_size: world_size as u32,
             previous_ranks: claims().map(|claim| claim.rank).collect(),
             since: claims().map(|claim| claim.since.unwrap_or(key.number)).collect(),
             last_yes: claims().map(|claim| claim.last_yes).max().unwrap_or(0),
             absent_max: spare as u32,
-            ..self.begin_epoch(key.lineage, key.number + 1)
+            ..next
         };
         Ok(Successor { name, tickets, history })
     }
@@ -310,21 +331,12 @@ impl Successions {
         self.lineages.latest_number(lineage).is_some()
     }
 
-    /// Takes a member's report of how many steps its job has taken. Returns whether another side of the job has taken more.
+    /// Takes a member's report of how far its job has come. Returns whether another side of the job has come further.
     pub(super) fn compare_progress(&mut self, now: Instant, name: &str, place: &pool::Claim) -> Result<bool> {
-        let Some(pool::JobProgress { job_id, steps }) = place.progress else { return Ok(false) };
-        let epoch = EpochKey::try_from(place)?;
+        let Some(pool::JobProgress { job_id, loops, steps }) = place.progress else { return Ok(false) };
+        let side = Side { epoch: place.try_into()?, progress: Progress { loops, steps } };
         let is_latest = |key: EpochKey| self.lineages.latest_number(key.lineage) <= Some(key.number);
-        let Some(Contest { winner, loser }) =
-            self.leads.report(now, (name.to_owned(), job_id), Side { epoch, steps }, is_latest)
-        else {
-            return Ok(false);
-        };
-        // The winner's members would otherwise be expelled when they next re-form.
-        if winner.lineage == loser.lineage && winner.number <= loser.number {
-            self.lineages.reinstate(winner, loser);
-        }
-        Ok(loser == epoch)
+        Ok(self.leads.report(now, (name.to_owned(), job_id), side, is_latest) != side.epoch)
     }
 
     /// Moves the claims of a lineage's earlier epochs to `outdated`.
@@ -462,22 +474,36 @@ mod tests {
     }
 
     #[test]
-    fn the_side_that_has_taken_more_steps_can_re_form_though_its_rival_has_a_higher_number() {
-        let (mut successions, now) = (restarted(), Instant::now());
-        let progress = |job_id, steps| Some(pool::JobProgress { job_id, steps });
-        let ahead = pool::Claim { progress: progress(7, 9), ..claim(0, 1) };
-        let behind = pool::Claim { progress: progress(7, 8), epoch: 4, ..claim(0, 1) };
-        for place in [&ahead, &behind] {
-            successions.note_return(place, false).unwrap();
+    fn the_epochs_of_one_side_of_a_job_expel_members_that_it_left_out_but_not_another_side() {
+        let of_job =
+            |claim| pool::Claim { accepts_minority: true, progress: Some(Default::default()), ..claim };
+        let mut successions = restarted();
+        successions.claim(1, "g", of_job(claim(0, 3))).unwrap();
+        let mut history = successions.time_out(1).unwrap().unwrap().history;
+        for ticket in 2..5 {
+            let pool::History { lineage, epoch, epoch_id, .. } = history;
+            let place = of_job(pool::Claim { lineage, epoch, epoch_id, ..claim(0, 1) });
+            history = successions.claim(ticket, "g", place).unwrap().unwrap().history;
         }
+        assert_eq!(history.epoch, 4);
+        assert_eq!(successions.claim(5, "g", of_job(claim(1, 3))).unwrap_err().kind(), ErrorKind::Expelled);
+        let other_side = of_job(pool::Claim { epoch: 1, epoch_id: Id::random().to_string(), ..claim(0, 1) });
+        assert_eq!(successions.claim(6, "g", other_side).unwrap().unwrap().history.epoch, 2);
+    }
+
+    #[test]
+    fn a_side_is_compared_only_with_those_of_its_own_job() {
+        let (mut successions, now) = (restarted(), Instant::now());
+        let [ahead, behind, new_job] = [(7, 9), (7, 8), (8, 0)].map(|(job_id, steps)| pool::Claim {
+            progress: Some(pool::JobProgress { job_id, loops: 0, steps }),
+            lineage: Id::random().to_string(),
+            ..claim(0, 1)
+        });
         assert_eq!(
-            [&behind, &ahead, &behind].map(|it| successions.compare_progress(now, "g", it).unwrap()),
-            [false, false, true]
+            [&behind, &ahead, &behind, &new_job]
+                .map(|it| successions.compare_progress(now, "g", it).unwrap()),
+            [false, false, true, false]
         );
-        let new_job =
-            pool::Claim { progress: progress(8, 0), lineage: Id::random().to_string(), ..claim(0, 1) };
-        assert!(!successions.compare_progress(now, "g", &new_job).unwrap());
-        assert_eq!(successions.claim(1, "g", ahead).unwrap().unwrap().history.epoch, 1);
     }
 
     #[test]
