@@ -268,11 +268,17 @@ class Group:
             family.add(sub_group)
         return sub_group
 
-    def _close_sub_groups(self) -> None:
-        """For an epoch that is over. One that the script still holds would keep the rank in it."""
-        for sub_group in list(self._families[0]):
-            with contextlib.suppress(Error):
-                sub_group._close()
+    def _end_epoch(self) -> None:
+        """Closes the group with its sub-groups. One that the script still holds would keep the rank in the epoch."""
+        try:
+            self._close()
+        finally:
+            for sub_group in list(self._families[0]):
+                sub_group._native.withdraw_receives()
+                if sub_group._native.is_busy():
+                    sub_group._native.end_calls()
+                with contextlib.suppress(Error):
+                    sub_group._close()
 
     @property
     def epoch(self) -> Epoch:
@@ -286,13 +292,12 @@ class Group:
         It needs a majority of the members that have not exited, unless all who are there `accept_minority`.
         """
         try:
-            self._close_sub_groups()
             successor = Group(self._native.reform(min_size and max(min_size, 0), accept_minority))
             self._latest[:], successor._latest = successor._latest, self._latest
             return successor
         finally:
             with contextlib.suppress(Error):
-                self.close()
+                self._end_epoch()
 
     def agree(self, vote: bool = True) -> bool:
         """Whether all ranks vote yes. If it raises, `reform`: the new group's `epoch.vote` has the outcome."""
@@ -312,7 +317,7 @@ class Group:
         try:
             self._native.changes(True)
         finally:
-            self.close()
+            self._end_epoch()
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike = np.float64) -> Array:
         """An array in shared memory. Peers on this host read it directly, which saves a copy in each large call."""
@@ -327,7 +332,7 @@ class Group:
         try:
             self._close()
         except Error:
-            self._close_sub_groups()
+            self._end_epoch()
             raise
 
     def __enter__(self) -> "Group":

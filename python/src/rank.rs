@@ -430,6 +430,11 @@ impl PyRank {
         Arc::strong_count(&self.calls) > 1
     }
 
+    /// Fails its calls, and those of its epoch's other groups, without telling the peers.
+    fn end_calls(&self) {
+        _ = self.group().inspect(|group| UntypedGroup::of(&**group).end_calls());
+    }
+
     fn abort(&self, reason: &str) {
         if let Ok(interruption) = self.interruption.get() {
             interruption.breaker.abort(reason);

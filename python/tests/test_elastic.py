@@ -12,6 +12,7 @@ import threading
 import time
 import traceback
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import crossrep
@@ -634,6 +635,64 @@ def test_a_sub_group_that_the_script_still_holds_ends_with_its_epoch(server):
     for sub_group in kept:
         with pytest.raises(crossrep.Error, match="has been closed"):
             sub_group.barrier()
+
+
+def leaves_a_loop_alone(tell, server, name):
+    """Rank 0 returns from a step once, and then enters the loop again. The job ends soon after a third member has come."""
+    job, faults = crossrep.Elastic(name, {"shared": 0}, server=server, min_size=2), [1]
+
+    def train():
+        for step in job.steps(until=lambda: job.state["shared"] == 3):
+            if job.rank == 0 and step in faults:
+                return faults.clear()
+            if job.commit():
+                job.state["shared"] += job.world_size == 3
+                tell("step", step)
+            time.sleep(0.002)
+        return True
+
+    while not train():
+        pass
+    tell("done", job.state["shared"])
+
+
+@in_own_process
+def test_a_member_that_leaves_a_loop_alone_does_not_end_it_for_the_others(server):
+    with Members() as members:
+        name = fresh_name()
+        for _ in range(2):
+            members.start(leaves_a_loop_alone, server, name)
+        members.until(lambda: (3,) in members.news("step"))
+        members.start(leaves_a_loop_alone, server, name)
+        members.finish()
+        assert members.news("done") == [(3,)] * 3
+
+
+def listens_on_a_sub_group(tell, server, name):
+    """Ranks 1 and 2 leave with a receive still blocked, and stay alive. Rank 0 re-forms with one."""
+    group = crossrep.join(name, world_size=3, server=server)
+    sub_group = group.split(0)
+    with ThreadPoolExecutor() as threads:
+        listening = threads.submit(sub_group.receive, np.zeros(1))
+        wait_for(sub_group._native.is_busy)
+        if group.rank == 0:
+            group.changes()
+            tell("size", group.reform().world_size)
+        else:
+            group.leave()
+        tell("failure", type(listening.exception()))
+    signal.pause()
+
+
+@in_own_process
+def test_a_sub_group_with_a_blocked_receive_holds_up_neither_leaving_nor_re_forming(server):
+    with Members() as members:
+        name = fresh_name()
+        for _ in range(3):
+            members.start(listens_on_a_sub_group, server, name)
+        members.until(lambda: len(members.news("failure")) == 3)
+        assert members.news("size") == [(1,)]
+        assert all(issubclass(kind, crossrep.Error) for (kind,) in members.news("failure"))
 
 
 def tries_again(tell, server, name):

@@ -109,6 +109,7 @@ pub(crate) fn claim(
         absent_max: (!is_confirmed).then_some(history.absent_max),
         stayed: history.previous_ranks.len() as u32,
         since: Some(since(history, rank)),
+        ended_lineages: history.ended_lineages.clone(),
         ..Default::default()
     }
 }

@@ -20,6 +20,7 @@ from .._errors import Error, InvalidArgumentError, StateLostError, TimeoutError
 from .._group import Group, Wire, join
 from . import sharing, snapshot
 from .checkpoints import Checkpoints
+from .loops import Loops
 from .membership import LOSSES, Membership
 from .part import Part
 from .sampler import Sampler
@@ -78,9 +79,8 @@ class Job:
         self._min_size, self._timeout, self._may_start_over = min_size, timeout, start_over
         # The state of the job's own parts, such as a sampler, and how many loops the job has ended.
         self._extras: dict[str, Any] = {"loops": 0}
-        # How many loops this member has ended. A newcomer passes over loops until it has caught up.
-        self._loops = 0
-        # Whether it has passed over one since it met the others, who therefore do not meet again.
+        self._loops = Loops(self._extras)
+        # Whether this member has passed over a loop since it met the others, who therefore do not meet again.
         self._has_met = False
         self._has_left_step = False
         checkpoints = None if checkpoint is None else Checkpoints(checkpoint)
@@ -156,7 +156,7 @@ class Job:
                 if self._is_in_step:
                     self._end_step(False)
                 if _is_breaking(sys._getframe().f_back):
-                    self._end_loop()
+                    self._end_loop(is_break=True)
                 raise
             except Exception as cause:
                 self._membership.leave(cause)
@@ -165,7 +165,7 @@ class Job:
             finally:
                 if self._is_in_step:
                     self._end_step(False)
-        self._end_loop()
+        self._end_loop(is_break=False)
 
     def commit(self) -> bool:
         """Whether the step counts. Every member gets the same answer, and must then apply the step or not."""
@@ -249,15 +249,15 @@ class Job:
             self._replica.step += 1
             self._membership.note_commit()
 
-    def _end_loop(self) -> None:
-        if self._loops >= self._replica.loops:
-            if group := self._membership.group:
-                self._save(group)
-            self._replica.loops = self._loops + 1
+    def _end_loop(self, is_break: bool) -> None:
+        group = self._membership.group
+        if self._loops.of_member >= self._loops.of_job:
             if group:
-                self._report_progress(group)
+                self._save(group)
             self._membership.has_finished = True
-        self._loops += 1
+        self._loops.end(is_break)
+        if group:
+            self._report_progress(group)
 
     def _prepare(self, is_done: Callable[[], bool]) -> bool:
         """Does all that comes between two steps. Returns whether there is another."""
@@ -285,7 +285,7 @@ class Job:
                 self._membership.reform(failure)
                 continue
             self._place = group.rank, group.world_size
-            self._has_met = self._loops < self._replica.loops
+            self._has_met = self._loops.of_member < self._loops.of_job
             if self._has_met or is_done():
                 return False
             if group.world_size >= self._min_size:
@@ -310,8 +310,8 @@ class Job:
         if self._membership.is_new_epoch:
             # A member may still be busy with its last step, and only this call waits for that with no timeout.
             group.changes()
-            sharing.share(group, self._replica)
-            if self._loops > self._replica.loops:
+            sharing.share(group, self._replica, self._loops)
+            if self._loops.of_member > self._loops.of_job:
                 raise StateLostError(
                     f"job {self._replica.name!r} has gone back to a loop that this member has ended, so start the member again"
                 )
@@ -333,7 +333,7 @@ class Job:
         return not (newcomers or leaving)
 
     def _report_progress(self, group: Group) -> None:
-        group._native.report_progress(self._replica.job_id, self._replica.loops, self.step)
+        group._native.report_progress(self._replica.job_id, self._loops.of_job, self.step)
 
     def _save(self, group: Group) -> None:
         """Writes a checkpoint on rank 0. If that fails, the training is still worth going on with."""

@@ -100,9 +100,8 @@ class Membership:
         if group:
             if cause:
                 group.abort(_lifetime.reason_of(cause))
-            group._close_sub_groups()
             with contextlib.suppress(Error):
-                group.close()
+                group._end_epoch()
 
     def end(self, exception: BaseException | None = None, is_on_purpose: bool = False) -> None:
         """Leaves as the script ends. Unless that may be by an error, a later job may have the name and start afresh."""

@@ -17,6 +17,7 @@ from .._errors import Error, StateLostError
 from .._group import Group
 from . import snapshot
 from .checkpoints import Checkpoints
+from .loops import Loops
 from .snapshot import Snapshot
 
 _log = logging.getLogger("crossrep")
@@ -46,15 +47,6 @@ class Replica:
     # Whether members are meant to differ between joins, as their inner optimizers do with local steps.
     may_differ: bool = False
 
-    @property
-    def loops(self) -> int:
-        """How many loops the job has ended."""
-        return int(self.trees["parts"]["loops"])
-
-    @loops.setter
-    def loops(self, count: int) -> None:
-        self.trees["parts"]["loops"] = count
-
     def begin_membership(self, is_fresh: bool, may_start_over: bool) -> None:
         """`is_fresh` says that the member has founded a group, under a name whose last job was not lost."""
         self.is_holder = False
@@ -75,13 +67,11 @@ class Replica:
         self.has_yielded = False
 
 
-def share(group: Group, replica: Replica) -> None:
+def share(group: Group, replica: Replica, loops: Loops) -> None:
     """All members call it. If it fails, each is still a holder or not, and it can be called in the next epoch."""
-    loops = group.all_gather(replica.loops if replica.is_holder else -1)
-    holders = np.flatnonzero(loops >= 0).tolist()
-    if replica.is_holder:
-        # The call at a loop's end may have failed on some holders only. They pass over the rest of that loop.
-        replica.loops = int(loops.max())
+    members = group.all_gather(np.array([[replica.is_holder, *loops.counts()]]))
+    holders = np.flatnonzero(members[:, 0]).tolist()
+    loops.agree(members[holders, 1:], replica.is_holder, is_state_sent=len(holders) < group.world_size)
     if len(holders) == group.world_size:
         return
     holders = holders or [_find_first_holder(group, replica)]

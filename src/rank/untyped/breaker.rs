@@ -38,6 +38,13 @@ impl UntypedGroup {
         }
     }
 
+    /// Fails this rank's calls in the group and in its sub-groups, once it has left their epoch. The peers are not told, since
+    /// some may still be closing.
+    pub fn end_calls(&self) {
+        let ended = || error!(FailedPrecondition, "the group's epoch has ended");
+        self.channel().inspect(|channel| _ = channel.membership.shared.publish(ended()));
+    }
+
     pub(in crate::rank) fn abort(&self, reason: &str) {
         self.give_up(aborted(reason));
     }

@@ -19,6 +19,9 @@ use crate::rank::WORLD_SIZE_MAX;
 use crate::system::id::Id;
 use crate::wire::proto::pool::v1 as pool;
 
+/// A group remembers so many of the lineages that it has left.
+const ENDED_LINEAGES_MAX: usize = 8;
+
 /// A member that waits for the next epoch.
 struct Survivor {
     ticket: Ticket,
@@ -182,9 +185,21 @@ impl Successions {
         has_claimed: bool,
     ) -> Result<Option<Successor>> {
         let key = EpochKey::try_from(place)?;
-        self.lineages.note_heard(key, (!has_claimed).then_some(place.rank));
-        self.drop_claims_before(key.lineage, key.number);
+        self.note_place(place, (!has_claimed).then_some(place.rank))?;
         Ok(self.form_if_complete(key))
+    }
+
+    /// Records that a member's epoch exists, with a `witness` of it if there is one, and that its earlier lineages have ended.
+    fn note_place(&mut self, place: &pool::Claim, witness: Option<u32>) -> Result<()> {
+        for ended in place.ended_lineages.iter().take(ENDED_LINEAGES_MAX) {
+            let key = EpochKey { lineage: ended.lineage.parse()?, number: ended.epoch, id: Id::LEAST };
+            self.lineages.note_heard(key, None);
+            self.drop_claims_before(key.lineage, key.number);
+        }
+        let key = EpochKey::try_from(place)?;
+        self.lineages.note_heard(key, witness);
+        self.drop_claims_before(key.lineage, key.number);
+        Ok(())
     }
 
     /// Adds a survivor. Returns the next epoch if that completes it.
@@ -201,8 +216,7 @@ impl Successions {
                 "it went on without this rank, and is in epoch {latest}; join as a newcomer"
             ));
         }
-        self.lineages.note_heard(key, Some(claim.rank));
-        self.drop_claims_before(key.lineage, key.number);
+        self.note_place(&claim, Some(claim.rank))?;
         let new = || EndingEpoch { name: name.to_owned(), world_size, survivors: BTreeMap::new() };
         let ending = self.endings.entry(key).or_insert_with(new);
         require!(ending.world_size == world_size, "the survivors differ on the size of their epoch");
@@ -296,17 +310,21 @@ impl Successions {
             self.leave(ticket);
         }
         let mut next = self.begin_epoch(key.lineage, key.number + 1);
+        let mut ended_lineages = claims().next().map_or(Vec::new(), |claim| claim.ended_lineages.clone());
         if may_have_split {
             // The old lineage has now ended for those that were left out. These members go on in a new one, so that their
             // later epochs do not expel a side that is out of reach.
+            ended_lineages.insert(0, pool::EndedLineage { lineage: next.lineage, epoch: next.epoch });
             next = self.begin_epoch(self.last_id, key.number + 1);
         }
+        ended_lineages.truncate(ENDED_LINEAGES_MAX);
         let history = pool::History {
             previous_size: world_size as u32,
             previous_ranks: claims().map(|claim| claim.rank).collect(),
             since: claims().map(|claim| claim.since.unwrap_or(key.number)).collect(),
             last_yes: claims().map(|claim| claim.last_yes).max().unwrap_or(0),
             absent_max: spare as u32,
+            ended_lineages,
             ..next
         };
         Ok(Successor { name, tickets, history })
@@ -481,14 +499,19 @@ mod tests {
         successions.claim(1, "g", of_job(claim(0, 3))).unwrap();
         let mut history = successions.time_out(1).unwrap().unwrap().history;
         for ticket in 2..5 {
-            let pool::History { lineage, epoch, epoch_id, .. } = history;
-            let place = of_job(pool::Claim { lineage, epoch, epoch_id, ..claim(0, 1) });
+            let place = of_job(crate::rank::claim(&history, 0, 1, true));
             history = successions.claim(ticket, "g", place).unwrap().unwrap().history;
         }
         assert_eq!(history.epoch, 4);
-        assert_eq!(successions.claim(5, "g", of_job(claim(1, 3))).unwrap_err().kind(), ErrorKind::Expelled);
-        let other_side = of_job(pool::Claim { epoch: 1, epoch_id: Id::random().to_string(), ..claim(0, 1) });
-        assert_eq!(successions.claim(6, "g", other_side).unwrap().unwrap().history.epoch, 2);
+        let mut next_coordinator = restarted();
+        next_coordinator.note_return(&crate::rank::claim(&history, 0, 1, true), false).unwrap();
+        for mut successions in [successions, next_coordinator] {
+            let left_out = of_job(claim(1, 3));
+            assert_eq!(successions.claim(5, "g", left_out).unwrap_err().kind(), ErrorKind::Expelled);
+            let other_side =
+                of_job(pool::Claim { epoch: 1, epoch_id: Id::random().to_string(), ..claim(0, 1) });
+            assert_eq!(successions.claim(6, "g", other_side).unwrap().unwrap().history.epoch, 2);
+        }
     }
 
     #[test]
