@@ -269,16 +269,19 @@ class Group:
         return sub_group
 
     def _end_epoch(self) -> None:
-        """Closes the group with its sub-groups. One that the script still holds would keep the rank in the epoch."""
         try:
             self._close()
         finally:
-            for sub_group in list(self._families[0]):
-                sub_group._native.withdraw_receives()
-                if sub_group._native.is_busy():
-                    sub_group._native.end_calls()
-                with contextlib.suppress(Error):
-                    sub_group._close()
+            self._close_sub_groups()
+
+    def _close_sub_groups(self) -> None:
+        """For an epoch that is over. One that the script still holds would keep the rank in it."""
+        for sub_group in list(self._families[0]):
+            sub_group._native.withdraw_receives()
+            if sub_group._native.is_busy():
+                sub_group._native.end_calls()
+            with contextlib.suppress(Error):
+                sub_group._close()
 
     @property
     def epoch(self) -> Epoch:
@@ -332,7 +335,7 @@ class Group:
         try:
             self._close()
         except Error:
-            self._end_epoch()
+            self._close_sub_groups()
             raise
 
     def __enter__(self) -> "Group":

@@ -9,10 +9,20 @@ import os
 import sys
 import time
 import traceback
+import uuid
 
-from harness import CROSSREP, PATIENCE, Process
+from harness import CROSSREP, PATIENCE, Process, output_of
 
 FORKING = multiprocessing.get_context("fork")
+
+
+def fresh_name():
+    return uuid.uuid4().hex
+
+
+def is_waiting(server, name, count=1):
+    lines = output_of([CROSSREP, "status", "--server", server]).splitlines()
+    return any(name in line and f"{count} newcomer" in line for line in lines)
 
 
 def coordinator(port=0, heartbeat_timeout="1s"):

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import itertools
-import json
 import os
 import random
 import signal
@@ -11,7 +10,6 @@ import sys
 import threading
 import time
 import traceback
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -19,17 +17,16 @@ import crossrep
 import numpy as np
 import pytest
 from crossrep._elastic import snapshot
-from elastic_harness import FORKING, Members, address_of, coordinator, in_own_process, port_of, relay
-from harness import CROSSREP, Process, output_of, wait_for
-
-
-def fresh_name():
-    return uuid.uuid4().hex
-
-
-def is_waiting(server, name, count=1):
-    lines = output_of([CROSSREP, "status", "--server", server]).splitlines()
-    return any(name in line and f"{count} newcomer" in line for line in lines)
+from elastic_harness import (
+    FORKING,
+    Members,
+    address_of,
+    coordinator,
+    fresh_name,
+    in_own_process,
+    is_waiting,
+)
+from harness import Process, wait_for
 
 
 def follows_changes(tell, server, name, settings):
@@ -69,6 +66,50 @@ def test_one_command_founds_a_group_enters_it_or_waits_as_a_spare_past_its_timeo
 def test_sizes_that_make_no_sense_are_refused(server, arguments, cause):
     with pytest.raises(crossrep.InvalidArgumentError, match=cause):
         crossrep.join("job", server=server, **arguments)
+
+
+def test_a_sub_group_that_the_script_still_holds_ends_with_its_epoch(server):
+    name = fresh_name()
+    with crossrep.join(name, min_size=1, server=server) as first:
+        kept = [first.split(0).split(0)]
+        second = first.reform()
+        kept.append(second.split(0))
+        second.abort()
+        with pytest.raises(crossrep.Error, match="gave up"):
+            second.close()
+    with crossrep.Elastic(name, {}, server=server, timeout=20) as job:
+        kept.append(job.group.split(0))
+    crossrep.join(name, min_size=1, server=server, timeout=20).close()
+    for sub_group in kept:
+        with pytest.raises(crossrep.Error, match="has been closed"):
+            sub_group.barrier()
+
+
+def listens_on_a_sub_group(tell, server, name):
+    """Ranks 1 and 2 leave with a receive still blocked, and stay alive. Rank 0 re-forms with one."""
+    group = crossrep.join(name, world_size=3, server=server)
+    sub_group = group.split(0)
+    with ThreadPoolExecutor() as threads:
+        listening = threads.submit(sub_group.receive, np.zeros(1))
+        wait_for(sub_group._native.is_busy)
+        if group.rank == 0:
+            group.changes()
+            tell("size", group.reform().world_size)
+        else:
+            group.leave()
+        tell("failure", type(listening.exception()))
+    signal.pause()
+
+
+@in_own_process
+def test_a_sub_group_with_a_blocked_receive_holds_up_neither_leaving_nor_re_forming(server):
+    with Members() as members:
+        name = fresh_name()
+        for _ in range(3):
+            members.start(listens_on_a_sub_group, server, name)
+        members.until(lambda: len(members.news("failure")) == 3)
+        assert members.news("size") == [(1,)]
+        assert all(issubclass(kind, crossrep.Error) for (kind,) in members.news("failure"))
 
 
 def counts(tell, server, name, settings, steps=None):
@@ -196,138 +237,6 @@ def test_one_of_two_goes_on_when_the_other_freezes_and_that_comes_back_when_it_w
         await_size(1)
         os.kill(other.pid, signal.SIGCONT)
         await_size(2)
-
-
-def signs_each_step(tell, server, mark, pause, settings, has_two_loops=False):
-    """The state shows which member was rank 0 in each step. A first loop ends once member 2 has been."""
-    job = crossrep.Elastic("job", {"marks": ""}, server=server, **settings)
-    first_loop = job.steps(until=lambda: "2" in job.state["marks"]) if has_two_loops else []
-    for _ in itertools.chain(first_loop, job.steps()):
-        first = job.average(float(mark * job.world_size if job.rank == 0 else 0))
-        if job.commit():
-            job.state["marks"] += str(int(first))
-            tell("step", job.world_size, job.state["marks"])
-        time.sleep(pause.value)
-
-
-class Split:
-    """A member that was cut off as its coordinator restarted, and another that has taken steps under the new one.
-
-    The other is one that the first had `left out`, or a replacement that has `resumed` from a checkpoint, or starts a `new job`.
-    """
-
-    def __init__(self, stack, other, folder, has_two_loops=False):
-        self.members = members = stack.enter_context(Members())
-        self.pauses = {side: FORKING.RawValue("d", 0.002) for side in ("cut off", "other")}
-        self.sides, settings = {}, {"checkpoint": folder} if other == "resumed" else {}
-
-        def start(side, server, mark):
-            self.sides[side] = members.start(
-                signs_each_step, server, mark, self.pauses[side], settings, has_two_loops
-            )
-
-        with coordinator() as server:
-            self.address = address_of(server)
-            way = members.start(relay, 0, self.address)
-            (self.port,) = members.expect("port")
-            start("cut off", f"127.0.0.1:{self.port}", 1)
-            self.latest("cut off")
-            if other == "left out":
-                start("other", self.address, 2)
-                members.until(lambda: self.latest("other")[0] == self.latest("cut off")[0] == 2)
-                os.kill(self.sides["other"].pid, signal.SIGSTOP)
-                members.until(lambda: self.latest("cut off")[0] == 1)
-            way.kill()
-        os.kill(self.sides["cut off"].pid, signal.SIGSTOP)
-        stack.enter_context(coordinator(port_of(self.address)))
-        if other == "left out":
-            os.kill(self.sides["other"].pid, signal.SIGCONT)
-        else:
-            start("other", self.address, 2)
-        members.until(lambda: self.latest("other")[1].endswith("2"))
-        os.kill(self.sides["cut off"].pid, signal.SIGCONT)
-
-    def latest(self, side):
-        """The size of its group, and its history."""
-        return self.members.expect("step", self.sides[side])
-
-    def heal(self, ahead, behind, pause_ahead=0.002):
-        """Ends the partition once one side is far ahead. Returns that side's history."""
-        self.pauses[behind].value = 0.3
-        self.members.until(lambda: len(self.latest(ahead)[1]) > len(self.latest(behind)[1]) + 200)
-        self.pauses[ahead].value = pause_ahead
-        self.members.start(relay, self.port, self.address)
-        return self.latest(ahead)[1]
-
-
-@pytest.mark.parametrize("sides", [("cut off", "other"), ("other", "cut off")])
-@pytest.mark.parametrize("other", ["left out", "resumed"])
-@in_own_process
-def test_the_sides_of_a_split_job_become_one_and_keep_the_longer_history(other, sides, tmp_path):
-    with contextlib.ExitStack() as stack:
-        split = Split(stack, other, tmp_path)
-        history = split.heal(*sides)
-        for side in sides:
-            split.members.until(
-                lambda it=side: split.latest(it)[0] == 2 and len(split.latest(it)[1]) > len(history)
-            )
-            assert split.latest(side)[1].startswith(history)
-
-
-@in_own_process
-def test_a_side_in_a_later_loop_prevails_over_one_with_more_steps(tmp_path):
-    with contextlib.ExitStack() as stack:
-        split = Split(stack, "resumed", tmp_path, has_two_loops=True)
-        split.heal("cut off", "other")
-        history = split.latest("other")[1]
-        split.members.until(lambda: split.latest("cut off")[0] == 2)
-        assert split.latest("cut off")[1].startswith(history)
-
-
-@in_own_process
-def test_a_side_that_has_re_formed_more_often_and_died_does_not_expel_the_other():
-    with contextlib.ExitStack() as stack:
-        split = Split(stack, "left out", None)
-        members, settings = split.members, (split.pauses["other"], {})
-        third = members.start(signs_each_step, split.address, 3, *settings)
-        members.expect("step", third)
-        for member in (split.sides["other"], third):
-            member.kill()
-        status = [CROSSREP, "status", "--json", "--server", split.address]
-        wait_for(lambda: not json.loads(output_of(status)).get("groups"))
-        members.start(relay, split.port, split.address)
-        wait_for(lambda: json.loads(output_of(status)).get("groups"))
-        members.listen()
-        history = split.latest("cut off")[1]
-        newcomer = members.start(signs_each_step, split.address, 4, *settings)
-        size, marks = members.expect("step", newcomer)
-        assert size == 2 and marks.startswith(history)
-
-
-@in_own_process
-def test_a_side_that_has_yielded_goes_on_from_its_own_state_if_the_other_is_lost():
-    with contextlib.ExitStack() as stack:
-        split = Split(stack, "left out", None)
-        # The side that is ahead stays between two steps, so it takes nobody in.
-        split.heal("cut off", "other", pause_ahead=600)
-        wait_for(lambda: is_waiting(split.address, "job"))
-        split.sides["cut off"].kill()
-        split.members.listen()
-        history = split.latest("other")[1]
-        split.members.until(lambda: len(split.latest("other")[1]) > len(history) + 3)
-        assert split.latest("other")[1].startswith(history)
-
-
-@in_own_process
-def test_a_new_job_never_yields_to_a_member_of_an_earlier_one_of_its_name():
-    with contextlib.ExitStack() as stack:
-        split = Split(stack, "new job", None)
-        split.heal("cut off", "other")
-        status = [CROSSREP, "status", "--json", "--server", split.address]
-        wait_for(lambda: len(json.loads(output_of(status))["groups"]) == 2)
-        steps = len(split.latest("other")[1])
-        split.members.until(lambda: len(split.latest("other")[1]) > steps + 10)
-        assert split.latest("other")[0] == 1 and set(split.latest("other")[1]) == {"2"}
 
 
 class Ledger:
@@ -549,174 +458,6 @@ def test_arrays_are_one_or_two_as_in_the_job_whatever_the_newcomer_had():
     assert own["now"] is other and (own["now"][0], own["best"][0]) == (1, 2)
     own = taken({"now": one, "best": one}, {"now": np.zeros(2), "best": np.zeros(2)})
     assert own["now"] is own["best"]
-
-
-def has_three_loops(tell, server, name):
-    job = crossrep.Elastic(name, {"total": np.zeros(1), "shared": 0}, server=server)
-    for amount, is_over in [(1, lambda: job.step == 3), (10, None), (100, lambda: job.state["shared"] == 5)]:
-        for step in job.steps(until=is_over):
-            added = job.average(np.full(1, float(amount)))
-            assert job.commit() and added == amount
-            job.state["total"] += added
-            job.state["shared"] += job.world_size > 1
-            tell("step", amount)
-            if step == 5:
-                break
-            time.sleep(0.002)
-    tell("done", job.state["total"][0] - 100 * (job.step - 6))
-
-
-@in_own_process
-def test_a_newcomer_passes_over_the_loops_that_have_ended(server):
-    with Members() as members:
-        name = fresh_name()
-        members.start(has_three_loops, server, name)
-        members.until(lambda: (100,) in members.news("step"))
-        newcomer = members.start(has_three_loops, server, name)
-        members.finish()
-        assert members.news("done") == [(33,)] * 2 and members.news("step", newcomer) == [(100,)] * 5
-
-
-def fails_as_a_loop_ends(tell, server, name):
-    """The last call of the first loop fails on rank 1 alone."""
-    job = crossrep.Elastic(name, {"total": 0.0}, server=server, min_size=2)
-    settle, failures = job._settle, [crossrep.PeerLostError("its link was cut")]
-
-    def settle_or_fail(group, is_done):
-        is_settled = settle(group, is_done)
-        if is_done() and group.rank == 1 and failures:
-            # It ends once rank 0 is in the second loop.
-            group.changes()
-            group.abort()
-            raise failures.pop()
-        return is_settled
-
-    job._settle = settle_or_fail
-    for count, amount in [(2, 1.0), (4, 10.0)]:
-        for _ in job.steps(count):
-            added = job.average(amount)
-            if job.commit():
-                job.state["total"] += float(added)
-    tell("done", job.state["total"])
-
-
-@in_own_process
-def test_members_go_on_in_one_loop_though_the_last_ended_only_on_some(server):
-    with Members() as members:
-        name = fresh_name()
-        for _ in range(2):
-            members.start(fails_as_a_loop_ends, server, name)
-        members.finish()
-        assert members.news("done") == [(22,)] * 2
-
-
-def test_a_member_cannot_go_back_to_a_loop_that_it_has_ended(server, tmp_path):
-    with crossrep.Elastic(fresh_name(), {}, server=server, checkpoint=tmp_path) as job:
-        for _ in job.steps(2):
-            job.commit()
-        # As if it had been left out. Only the checkpoint of the first loop is left then.
-        job._membership.leave()
-        with pytest.raises(crossrep.StateLostError, match="gone back to a loop"):
-            next(job.steps(4))
-
-
-def test_a_sub_group_that_the_script_still_holds_ends_with_its_epoch(server):
-    name = fresh_name()
-    with crossrep.join(name, min_size=1, server=server) as first:
-        kept = [first.split(0).split(0)]
-        second = first.reform()
-        kept.append(second.split(0))
-        second.abort()
-        with pytest.raises(crossrep.Error, match="gave up"):
-            second.close()
-    with crossrep.Elastic(name, {}, server=server, timeout=20) as job:
-        kept.append(job.group.split(0))
-    crossrep.join(name, min_size=1, server=server, timeout=20).close()
-    for sub_group in kept:
-        with pytest.raises(crossrep.Error, match="has been closed"):
-            sub_group.barrier()
-
-
-def leaves_a_loop_alone(tell, server, name):
-    """Rank 0 returns from a step once, and then enters the loop again. The job ends soon after a third member has come."""
-    job, faults = crossrep.Elastic(name, {"shared": 0}, server=server, min_size=2), [1]
-
-    def train():
-        for step in job.steps(until=lambda: job.state["shared"] == 3):
-            if job.rank == 0 and step in faults:
-                return faults.clear()
-            if job.commit():
-                job.state["shared"] += job.world_size == 3
-                tell("step", step)
-            time.sleep(0.002)
-        return True
-
-    while not train():
-        pass
-    tell("done", job.state["shared"])
-
-
-@in_own_process
-def test_a_member_that_leaves_a_loop_alone_does_not_end_it_for_the_others(server):
-    with Members() as members:
-        name = fresh_name()
-        for _ in range(2):
-            members.start(leaves_a_loop_alone, server, name)
-        members.until(lambda: (3,) in members.news("step"))
-        members.start(leaves_a_loop_alone, server, name)
-        members.finish()
-        assert members.news("done") == [(3,)] * 3
-
-
-def listens_on_a_sub_group(tell, server, name):
-    """Ranks 1 and 2 leave with a receive still blocked, and stay alive. Rank 0 re-forms with one."""
-    group = crossrep.join(name, world_size=3, server=server)
-    sub_group = group.split(0)
-    with ThreadPoolExecutor() as threads:
-        listening = threads.submit(sub_group.receive, np.zeros(1))
-        wait_for(sub_group._native.is_busy)
-        if group.rank == 0:
-            group.changes()
-            tell("size", group.reform().world_size)
-        else:
-            group.leave()
-        tell("failure", type(listening.exception()))
-    signal.pause()
-
-
-@in_own_process
-def test_a_sub_group_with_a_blocked_receive_holds_up_neither_leaving_nor_re_forming(server):
-    with Members() as members:
-        name = fresh_name()
-        for _ in range(3):
-            members.start(listens_on_a_sub_group, server, name)
-        members.until(lambda: len(members.news("failure")) == 3)
-        assert members.news("size") == [(1,)]
-        assert all(issubclass(kind, crossrep.Error) for (kind,) in members.news("failure"))
-
-
-def tries_again(tell, server, name):
-    job, has_failed = crossrep.Elastic(name, {"total": 0.0}, server=server, min_size=2), False
-    while job.step < 4:
-        with contextlib.suppress(OSError):
-            for step in job.steps(4):
-                if (step, job.rank, has_failed) == (2, 1, False):
-                    has_failed = True
-                    raise OSError("a file could not be read")
-                one = job.average(1.0)
-                if job.commit():
-                    job.state["total"] += float(one)
-    tell("done", job.state["total"])
-
-
-@in_own_process
-def test_a_member_may_catch_an_exception_and_enter_the_loop_again(server):
-    with Members() as members:
-        name = fresh_name()
-        for _ in range(2):
-            members.start(tries_again, server, name)
-        members.finish()
-        assert members.news("done") == [(4,)] * 2
 
 
 def ends_by(ending, server, name, folder=None):

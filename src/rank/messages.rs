@@ -274,9 +274,9 @@ impl Messages {
         Ok(())
     }
 
-    /// Puts the request that has been awaited longest in the journal.
+    /// Puts the awaited request whose timeout starts first in the journal.
     fn show_wait(&self, core: &mut Core) {
-        let awaited = core.messenger.as_ref().and_then(Messenger::longest_awaited);
+        let awaited = core.messenger.as_ref().and_then(Messenger::first_awaited);
         match awaited {
             _ if awaited.map(|(id, _)| id) == core.shown => return,
             Some((_, subject)) => _ = self.journal.begin(signature(subject)),

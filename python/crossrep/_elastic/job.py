@@ -251,7 +251,7 @@ class Job:
 
     def _end_loop(self, is_break: bool) -> None:
         group = self._membership.group
-        if self._loops.of_member >= self._loops.of_job:
+        if not self._loops.is_member_behind:
             if group:
                 self._save(group)
             self._membership.has_finished = True
@@ -285,7 +285,7 @@ class Job:
                 self._membership.reform(failure)
                 continue
             self._place = group.rank, group.world_size
-            self._has_met = self._loops.of_member < self._loops.of_job
+            self._has_met = self._loops.is_member_behind
             if self._has_met or is_done():
                 return False
             if group.world_size >= self._min_size:

@@ -20,9 +20,14 @@ class Loops:
         """How many loops the job has ended."""
         return int(self.parts["loops"])
 
+    @property
+    def is_member_behind(self) -> bool:
+        """Whether the job has already ended the loop that this member is in."""
+        return self.of_member < self.of_job
+
     def end(self, is_break: bool) -> None:
         """Counts the end of a loop that this member has run, or has passed over."""
-        if self.of_member >= self.of_job:
+        if not self.is_member_behind:
             self.parts["loops"] = self.of_member + 1
             self.breaks += is_break
         self.of_member += 1

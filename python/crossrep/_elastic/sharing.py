@@ -102,7 +102,7 @@ def share(group: Group, replica: Replica, loops: Loops) -> None:
         )
     if replica.has_been_holder and received.job_id() != replica.job_id:
         _log.warning(
-            "another job has the name %r, and this member takes its state in place of the own of step %d",
+            "another job has the name %r, and this member takes its state in place of its own of step %d",
             replica.name,
             replica.step,
         )

@@ -12,6 +12,7 @@ from torch import Tensor
 from .._group import Action, Wire
 from .._torch_checks import unwrapped
 from . import _chunks, _sparse
+from ._announcing import announce
 from ._messages import BLOCK_TAG, Messages
 from ._staging import Staging
 from ._tensors import Span, direct_span, has_arithmetic, span, without_modes
@@ -71,10 +72,6 @@ class Calls(Messages):
         """Whether a list's blocks of these element counts go in one call, or in the chunks of one."""
         return _are_small_and_even(counts, like) or self.has_gpus and len(set(counts)) == 1
 
-    def _announce(self, action: Action, text: str, is_async: bool = False) -> None:
-        """Begins a collective that is made of other calls. It moves nothing, but ranks whose texts differ refuse what follows."""
-        self.native.exchange(action, [], [], text, is_async)
-
     def _chunked(
         self,
         options: Any,
@@ -101,7 +98,7 @@ class Calls(Messages):
 
     def _integer_mean(self, method: Method, options: Any, *arguments: Any, has_result: bool = True) -> Work:
         """Sums with `method`, and then divides, rounding towards zero."""
-        self._announce(("all_reduce", "sum"), "a mean of integers", options.asyncOp)
+        announce(self.native, ("all_reduce", "sum"), "a mean of integers", options.asyncOp)
         summing = type(options)()
         summing.asyncOp = options.asyncOp
         if hasattr(options, "rootRank"):
@@ -177,7 +174,7 @@ class Calls(Messages):
         ):
 
             def make_each(staging: Staging) -> None:
-                self._announce(action, _described(staging.outputs))
+                announce(self.native, action, _described(staging.outputs))
                 for source, target in zip(
                     staging.outputs if inputs is outputs else staging.inputs, staging.outputs
                 ):
@@ -199,7 +196,7 @@ class Calls(Messages):
     def _gather_as_messages(self, root: int, sent: Tensor, blocks: list[Tensor]) -> None:
         """A gather of dense tensors, straight into the root's `blocks`. It blocks."""
         # These come first, so that no message is sent unless all ranks make the same call.
-        self._announce(("gather", root), f"blocks of {_described([sent])}")
+        announce(self.native, ("gather", root), f"blocks of {_described([sent])}")
         self.native.barrier(False)
         if root != self.own_rank:
             self.native.start_send(span(sent), root, BLOCK_TAG).wait()
@@ -275,7 +272,7 @@ class Calls(Messages):
             return self._packed(options, ("all_gather",), inputs, blocks)
 
         def make_chunked_calls(staging: Staging) -> None:
-            self._announce(("all_gather",), _described(staging.outputs))
+            announce(self.native, ("all_gather",), _described(staging.outputs))
             source = _chunks.apart_from(staging.inputs[0], staging.outputs[:own])
             for root, block in enumerate(staging.outputs):
                 _chunks.exchange(
@@ -283,7 +280,7 @@ class Calls(Messages):
                 )
 
         def make_calls(staging: Staging) -> None:
-            self._announce(("all_gather",), _described(staging.outputs))
+            announce(self.native, ("all_gather",), _described(staging.outputs))
             read = span(staging.read_before(staging.inputs[0], staging.outputs[:own]))
             for root, block in enumerate(staging.outputs):
                 self.native.exchange(
@@ -306,7 +303,7 @@ class Calls(Messages):
             return self._whole(options, action, inputs, blocks)
 
         def make_calls(staging: Staging) -> None:
-            self._announce(action, _described(staging.inputs))
+            announce(self.native, action, _described(staging.inputs))
             for index, source in enumerate(staging.inputs):
                 targets = staging.outputs[index :: len(inputs)]
                 _chunks.exchange(self.native, staging, action, [source], targets)
@@ -369,7 +366,7 @@ class Calls(Messages):
             return self._packed(options, ("reduce_scatter", op), blocks, outputs)
 
         def make_chunked_calls(staging: Staging) -> None:
-            self._announce(("reduce_scatter", op), _described(staging.inputs))
+            announce(self.native, ("reduce_scatter", op), _described(staging.inputs))
             sources = [
                 _chunks.apart_from(block, staging.outputs if root > own else [])
                 for root, block in enumerate(staging.inputs)
@@ -384,7 +381,7 @@ class Calls(Messages):
                 )
 
         def make_calls(staging: Staging) -> None:
-            self._announce(("reduce_scatter", op), _described(staging.inputs))
+            announce(self.native, ("reduce_scatter", op), _described(staging.inputs))
             written = span(staging.write(staging.outputs[0]))
             reads = [
                 span(staging.read_before(block, staging.outputs if root > own else []))

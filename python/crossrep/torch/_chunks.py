@@ -13,6 +13,7 @@ from torch import Tensor
 from .. import _native
 from .._group import Action
 from . import _gpu
+from ._announcing import announce
 from ._staging import Staging, copy, host_room, is_dense
 from ._tensors import is_plain, span
 
@@ -102,8 +103,8 @@ def exchange(
         native.exchange(("all_reduce", "max"), span(total), span(total))
     count = chunk_count(int(total))
     if count > 1 and not is_ragged:
-        # Tensors of two sizes may have equal chunks. This empty call has ranks refuse each other's chunks unless their totals agree.
-        native.exchange(action, [], [], f"chunks of {int(total)} bytes in all")
+        # Tensors of two sizes may have equal chunks.
+        announce(native, action, f"chunks of {int(total)} bytes in all")
 
     is_in_place = bool(inputs and outputs) and inputs[0] is outputs[0]
     written_storages = (

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
+from ._announcing import announce
 from ._tensors import span
 
 
@@ -23,7 +24,7 @@ def all_reduce(native: _native.Rank, tensor: Tensor) -> None:
     """Sums it in place, and blocks. Call it inside `without_modes`."""
     own = tensor.coalesce()
     layout = f"a sparse tensor of {list(own.shape)}, {own.sparse_dim()} sparse"
-    native.exchange(("all_reduce", "sum"), [], [], layout)
+    announce(native, ("all_reduce", "sum"), layout)
     indices = _gathered(native, own.indices().T).view(-1, own.sparse_dim())
     values = _gathered(native, own.values()).view(len(indices), *own.values().shape[1:])
     places, rows = indices.unique(dim=0, return_inverse=True)

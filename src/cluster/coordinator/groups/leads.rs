@@ -98,8 +98,9 @@ mod tests {
     #[test]
     fn the_side_with_more_steps_wins_whatever_its_number_and_stays_the_winner() {
         let (first, second) = (epoch(5), epoch(1));
-        let reports = [(0, first, 0, 10), (1, second, 0, 9), (2, second, 0, 11), (3, first, 0, 12)];
-        assert_eq!(leads(reports, &[]), [first, first, second, second]);
+        let reports =
+            [(0, first, 0, 10), (1, second, 0, 9), (2, second, 0, 11), (3, first, 0, 12), (4, second, 0, 12)];
+        assert_eq!(leads(reports, &[]), [first, first, second, second, second]);
     }
 
     #[test]

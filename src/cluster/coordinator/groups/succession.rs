@@ -185,21 +185,25 @@ impl Successions {
         has_claimed: bool,
     ) -> Result<Option<Successor>> {
         let key = EpochKey::try_from(place)?;
-        self.note_place(place, (!has_claimed).then_some(place.rank))?;
+        self.note_place(key, place, (!has_claimed).then_some(place.rank))?;
         Ok(self.form_if_complete(key))
     }
 
     /// Records that a member's epoch exists, with a `witness` of it if there is one, and that its earlier lineages have ended.
-    fn note_place(&mut self, place: &pool::Claim, witness: Option<u32>) -> Result<()> {
+    fn note_place(&mut self, key: EpochKey, place: &pool::Claim, witness: Option<u32>) -> Result<()> {
         for ended in place.ended_lineages.iter().take(ENDED_LINEAGES_MAX) {
-            let key = EpochKey { lineage: ended.lineage.parse()?, number: ended.epoch, id: Id::LEAST };
-            self.lineages.note_heard(key, None);
-            self.drop_claims_before(key.lineage, key.number);
+            self.note_epoch(
+                EpochKey { lineage: ended.lineage.parse()?, number: ended.epoch, id: Id::LEAST },
+                None,
+            );
         }
-        let key = EpochKey::try_from(place)?;
+        self.note_epoch(key, witness);
+        Ok(())
+    }
+
+    fn note_epoch(&mut self, key: EpochKey, witness: Option<u32>) {
         self.lineages.note_heard(key, witness);
         self.drop_claims_before(key.lineage, key.number);
-        Ok(())
     }
 
     /// Adds a survivor. Returns the next epoch if that completes it.
@@ -216,7 +220,7 @@ impl Successions {
                 "it went on without this rank, and is in epoch {latest}; join as a newcomer"
             ));
         }
-        self.note_place(&claim, Some(claim.rank))?;
+        self.note_place(key, &claim, Some(claim.rank))?;
         let new = || EndingEpoch { name: name.to_owned(), world_size, survivors: BTreeMap::new() };
         let ending = self.endings.entry(key).or_insert_with(new);
         require!(ending.world_size == world_size, "the survivors differ on the size of their epoch");

@@ -225,15 +225,13 @@ impl Messenger {
         let patience = |_| end.map(|end| end.saturating_duration_since(Instant::now()));
         match self.waiter.wait(&mut [&mut self.outgoing, &mut self.incoming], &self.signal, &patience) {
             Err(Fault::Late(_)) if end != deadline => Ok(()),
-            Err(Fault::Late(_)) if let Some((_, subject)) = self.longest_awaited() => {
-                Err(match subject.peer {
-                    Some(peer) => Fault::Late(vec![peer]).into(),
-                    None => MessageFault::NoSender(error!(
-                        Timeout,
-                        "no rank sent a message with tag {}", subject.envelope.tag
-                    )),
-                })
-            }
+            Err(Fault::Late(_)) if let Some((_, subject)) = self.first_awaited() => Err(match subject.peer {
+                Some(peer) => Fault::Late(vec![peer]).into(),
+                None => MessageFault::NoSender(error!(
+                    Timeout,
+                    "no rank sent a message with tag {}", subject.envelope.tag
+                )),
+            }),
             outcome => Ok(outcome?),
         }
     }
@@ -273,7 +271,7 @@ impl Messenger {
     }
 
     /// The awaited request whose timeout starts first.
-    pub(crate) fn longest_awaited(&self) -> Option<(RequestId, &Subject)> {
+    pub(crate) fn first_awaited(&self) -> Option<(RequestId, &Subject)> {
         self.requests.awaited().next().map(|(_, id, subject)| (id, subject))
     }
 
@@ -281,7 +279,7 @@ impl Messenger {
     pub(crate) fn stopped_by_fault(&self) -> Option<&Subject> {
         let id = self
             .faulty
-            .or(self.longest_awaited().map(|(id, _)| id))
+            .or(self.first_awaited().map(|(id, _)| id))
             .or_else(|| self.requests.ids().first().copied());
         Some(&self.requests.get(id?)?.subject)
     }
