@@ -22,6 +22,9 @@ const APPROVAL_STEP_BYTES: u64 = 128 << 10;
 const LARGE_BYTES_MIN: usize = 4 << 10;
 /// When the large blocks have shrunk by this much, it is worth returning their memory to the system.
 const SHRINKAGE_BYTES_MIN: isize = 32 << 20;
+/// The heap may always keep this much freed memory, since returning it holds up every thread that allocates.
+#[cfg(feature = "cluster")]
+const UNRETURNED_BYTES_MIN: u64 = 8 << 20;
 
 /// What a thread has allocated since its metered work began.
 #[derive(Clone, Copy, Debug, Default)]
@@ -61,6 +64,8 @@ thread_local! {
 static LARGE_BYTES: AtomicIsize = AtomicIsize::new(0);
 /// The most that [`LARGE_BYTES`] has been since the last trim.
 static LARGE_BYTES_PEAK: AtomicIsize = AtomicIsize::new(0);
+/// How much freed memory the heap may keep while the process takes more.
+static UNRETURNED_BYTES_MAX: AtomicIsize = AtomicIsize::new(isize::MAX);
 
 /// The system's allocator, with counts. The `crossrep` command and the Python package install it.
 pub struct CountingAllocator;
@@ -236,9 +241,28 @@ pub(crate) fn unmap_large_blocks() {
     }
 }
 
+/// About how much has been freed since the last [`trim`], and not used again.
+fn unreturned_bytes() -> isize {
+    LARGE_BYTES_PEAK.load(Relaxed) - LARGE_BYTES.load(Relaxed)
+}
+
 /// Calls [`trim`] if much has been freed since the last time.
 pub(crate) fn trim_if_shrunk() {
-    if LARGE_BYTES_PEAK.load(Relaxed) - LARGE_BYTES.load(Relaxed) >= SHRINKAGE_BYTES_MIN {
+    if unreturned_bytes() >= SHRINKAGE_BYTES_MIN {
+        trim();
+    }
+}
+
+/// Sets how much freed memory [`trim_if_over_limit`] lets the heap keep, and applies that.
+#[cfg(feature = "cluster")]
+pub(crate) fn limit_unreturned_bytes(bytes: u64) {
+    UNRETURNED_BYTES_MAX.store(bytes.max(UNRETURNED_BYTES_MIN).try_into().unwrap_or(isize::MAX), Relaxed);
+    trim_if_over_limit();
+}
+
+/// Call this before taking much new memory, which may not be able to reuse what the heap has free.
+pub(crate) fn trim_if_over_limit() {
+    if unreturned_bytes() > UNRETURNED_BYTES_MAX.load(Relaxed) {
         trim();
     }
 }

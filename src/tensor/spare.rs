@@ -123,6 +123,7 @@ pub(super) fn take(len: usize) -> Option<Allocation> {
     // Unmapping is slow, so it happens after the lock is released.
     drop(cache);
     drop(released);
+    heap::trim_if_over_limit();
     None
 }
 

@@ -26,7 +26,7 @@ use crate::cluster::model::id::{BufferId, RunId};
 use crate::cluster::server::ServerPhase;
 use crate::cluster::services::spans;
 use crate::error::{Error, Result, error};
-use crate::system::{heap, limits};
+use crate::system::limits;
 use crate::tensor::Tensor;
 use crate::wire::address::Address;
 use crate::wire::duration;
@@ -217,7 +217,6 @@ impl Attachment {
         self.callbacks.remove(&run);
         let timelines = self.observations.remove(&run).map(|it| it.take_timelines()).unwrap_or_default();
         let inline_results = self.context.state.lock().end_run(run, outcome);
-        self.trim_if_tight();
         pool::Report { timelines, ..report(run, inline_results) }
     }
 
@@ -240,20 +239,6 @@ impl Attachment {
         let bytes: usize = tensors.iter().map(|tensor| tensor.as_bytes().len()).sum();
         if bytes > QUICK_FREE_BYTES_MAX {
             tokio::task::spawn_blocking(|| drop(tensors));
-        } else {
-            drop(tensors);
-            self.trim_if_tight();
-        }
-    }
-
-    /// Returns freed memory to the system at once, if a claim may need it before the server next does so. That holds up
-    /// every thread that allocates.
-    fn trim_if_tight(&self) {
-        let state = self.context.state.lock();
-        let is_tight = state.used().bytes > state.ledger().capacity().bytes / 2;
-        drop(state);
-        if is_tight {
-            heap::trim_if_shrunk();
         }
     }
 

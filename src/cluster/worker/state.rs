@@ -11,6 +11,7 @@ use crate::cluster::model::id::{BufferId, RunId, SeatId};
 use crate::cluster::model::ledger::{Claimant, Ledger, Resources, Unplanned, in_whole_mebibytes};
 use crate::error::{Culprit, Error, Result, error};
 use crate::security::{Caller, Owner};
+use crate::system::heap;
 use crate::tensor::{Shape, Tensor};
 use crate::wire::proto::pool::v1 as pool;
 
@@ -129,11 +130,14 @@ impl LocalState {
             + Resources::memory(self.graph_bytes() + in_whole_mebibytes(self.programs.idle_bytes()))
     }
 
-    /// Drops the compiled programs whose memory a claim has taken. Freed arrays may wait for reuse in a part of the rest.
+    /// Drops the compiled programs whose memory a claim has taken. Freed arrays may wait for reuse in a quarter of the rest,
+    /// and the heap may keep as much.
     fn make_room(&mut self) {
         let free = self.ledger.free().bytes.saturating_sub(self.graph_bytes());
         self.programs.shrink_to(free);
-        crate::tensor::allow_spare_bytes(free.saturating_sub(self.programs.idle_bytes()) / 4);
+        let quarter = free.saturating_sub(self.programs.idle_bytes()) / 4;
+        crate::tensor::allow_spare_bytes(quarter);
+        heap::limit_unreturned_bytes(quarter);
     }
 
     /// Adds to a claim that the coordinator has planned, if it fits in `room`. The coordinator alone decides about slots and shares.

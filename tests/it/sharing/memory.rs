@@ -64,6 +64,24 @@ async fn compiled_programs_are_shown_and_give_way_to_buffers() {
 }
 
 #[tokio::test]
+async fn the_memory_of_small_buffers_goes_back_to_the_system_before_a_large_one_takes_their_room() {
+    let pool = SharedPool::start(&[], 1, &["--memory=512MiB"]);
+    let alice = pool.caller("alice");
+    let (small, large) = (modules::filling(1000 << 10), modules::filling(370 * MIB));
+    // A periodic return of memory could come just in time once.
+    for _ in 0..3 {
+        for (module, count) in [(&small, 370), (&large, 1)] {
+            let mut handles = String::new();
+            for _ in 0..count {
+                handles += &format!("buffers: {:?} ", alice.keep_result(module).await.unwrap());
+            }
+            alice.call("ReleaseBuffers", &handles).await.unwrap();
+        }
+    }
+    assert_peak_within(&pool.cluster.workers[0], 512 * MIB + WORKER_OVERHEAD);
+}
+
+#[tokio::test]
 async fn links_and_scratch_are_planned_for_runs_and_claimed_for_hosted_ranks() {
     let pool = SharedPool::start(&[], 1, &[]);
     let alice = pool.caller("alice");
