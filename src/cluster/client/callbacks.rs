@@ -4,10 +4,12 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use super::call::ClientCall;
+use super::callback_log::CallbackLog;
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::tensor::Tensor;
 use crate::wire::printable;
@@ -98,6 +100,7 @@ impl ClientCall {
         stop: &CancellationToken,
     ) -> Error {
         let mut request = v1::ReadCallbacksRequest { request_id, ..Default::default() };
+        let log = Arc::new(Mutex::new(CallbackLog::default()));
         loop {
             let batch = match self.programs().read_callbacks(request.clone()).await.map_err(Error::from) {
                 Ok(response) => response.into_inner(),
@@ -112,13 +115,11 @@ impl ClientCall {
                 Err(error) => return error.context("while reading the callbacks"),
             };
             let CallbackHandler(handle) = self.options.callbacks.clone();
-            let stop = stop.clone();
+            let (stop, log) = (stop.clone(), Arc::clone(&log));
             handling.spawn_blocking(move || {
                 let mut answers = Vec::new();
                 for values in batch.callbacks.into_iter().take_while(|_| !stop.is_cancelled()) {
-                    let (device, awaits_answer) = (values.device, values.awaits_answer);
-                    let tensors = handle(values.try_into()?)?.iter().map(Into::into).collect();
-                    answers.extend(awaits_answer.then_some(v1::CallbackAnswer { device, tensors }));
+                    answers.extend(log.lock().handle_once(values, |values| handle(values.try_into()?))?);
                 }
                 Ok(answers)
             });

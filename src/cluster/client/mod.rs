@@ -31,6 +31,7 @@
 mod argument;
 mod background;
 mod call;
+mod callback_log;
 mod callbacks;
 mod cluster;
 pub mod devices;

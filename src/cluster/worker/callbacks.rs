@@ -6,6 +6,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
@@ -58,7 +59,7 @@ impl CallbackQueue {
     /// What one device's callbacks call.
     pub(super) fn for_device(self: &Arc<Self>, device: usize) -> PassToClient {
         let queue = Arc::clone(self);
-        let device = device as u32;
+        let (device, passed) = (device as u32, AtomicU64::new(0));
         Box::new(move |callback, tensors, shapes, signal| {
             let values = v1::CallbackValues {
                 device,
@@ -66,6 +67,7 @@ impl CallbackQueue {
                 tag: callback.tag as i64,
                 tensors: tensors.iter().map(Into::into).collect(),
                 awaits_answer: callback.has_answer,
+                number: passed.fetch_add(1, Relaxed),
             };
             queue.push(values, shapes.iter().map(|shape| shape.byte_count()).sum(), signal)?;
             if callback.has_answer { queue.await_answer(device, shapes, signal) } else { Ok(Vec::new()) }

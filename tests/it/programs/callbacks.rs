@@ -5,6 +5,7 @@ use std::sync::Arc;
 use crossrep::graph::{Builder, Comparison, Graph};
 use crossrep::{ElementType, Shape, Tensor};
 use parking_lot::Mutex;
+use rustix::process::Signal;
 
 use super::{Folder, connect};
 use crate::harness::{Cluster, Relay, run};
@@ -42,6 +43,31 @@ fn every_callback_comes_once_and_in_order_though_the_connection_is_reset() {
     });
     client.run(&counting(END), []).unwrap();
     assert!(seen.lock().iter().all(|counts| counts.iter().copied().eq(0..END)));
+}
+
+#[test]
+fn a_run_that_is_tried_again_repeats_no_callback() {
+    const END: u32 = 20_000;
+    for kills_coordinator in [false, true] {
+        let cluster = Arc::new(Mutex::new(Cluster::start(2, &[])));
+        let seen = Arc::new(Mutex::new([Vec::new(), Vec::new()]));
+        let (record, victims) = (Arc::clone(&seen), Arc::clone(&cluster));
+        let client = connect(&cluster.lock().url).with_callbacks(move |values| {
+            let mut record = record.lock();
+            record[values.device].push(values.tensors[0].as_slice::<u32>()?[0]);
+            if values.device == 1 && record[1].len() == 4 {
+                let mut cluster = victims.lock();
+                if kills_coordinator {
+                    cluster.restart(&["--warm-up=2m"]);
+                } else {
+                    cluster.workers[0].signal(Signal::KILL);
+                }
+            }
+            Ok(())
+        });
+        client.run(&counting(END), []).unwrap();
+        assert!(seen.lock().iter().all(|counts| counts.iter().copied().eq(0..END)), "{kills_coordinator}");
+    }
 }
 
 #[test]
