@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use http::{Request, Response};
-use tokio_util::sync::CancellationToken;
+use tokio_util::sync::{CancellationToken, DropGuard};
 use tonic::body::Body;
 use tonic::{Code, Status};
 use tower::{Layer, Service};
@@ -23,6 +23,8 @@ use crate::security::{Authorizer, Caller};
 /// How much earlier than the caller's deadline the layer gives up. tonic has a timer of its own, which answers
 /// `CANCELLED` and not `DEADLINE_EXCEEDED`, so this one must fire on an earlier tick.
 const HEAD_START: Duration = Duration::from_millis(2);
+/// The headers by which proxies mark what they pass on.
+const PROXY_HEADERS: [&str; 4] = ["forwarded", "via", "x-forwarded-for", "x-forwarded-proto"];
 
 /// When the layer will give up on the handler. It is in the extensions of a request that came with a `grpc-timeout`.
 #[derive(Clone, Copy)]
@@ -33,9 +35,24 @@ pub(crate) fn caller_of<T>(request: &tonic::Request<T>) -> Caller {
     *request.extensions().get().expect("the layer has authorized the request")
 }
 
-/// A token that is cancelled once a request's connection has closed. All requests of one connection give equal tokens.
-pub(crate) fn connection_end_of<T>(request: &tonic::Request<T>) -> CancellationToken {
-    request.extensions().get::<ConnectionInfo>().expect("the connection gave it").closed.clone()
+/// The connection on which a client has made a request. Keep this for as long as the request lasts.
+///
+/// A proxy's connection outlives its clients. So a request that a proxy has marked counts as having one of its own.
+pub(crate) struct ClientConnection {
+    /// Cancelled once the connection has closed. All requests of one connection have equal tokens.
+    pub(crate) end: CancellationToken,
+    _request: Option<DropGuard>,
+}
+
+impl ClientConnection {
+    pub(crate) fn of<T>(request: &tonic::Request<T>) -> Self {
+        let closed = &request.extensions().get::<ConnectionInfo>().expect("the connection gave it").closed;
+        if !PROXY_HEADERS.iter().any(|&name| request.metadata().contains_key(name)) {
+            return Self { end: closed.clone(), _request: None };
+        }
+        let end = closed.child_token();
+        Self { _request: Some(end.clone().drop_guard()), end }
+    }
 }
 
 /// Wraps a service in a [`CallService`].

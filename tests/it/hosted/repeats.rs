@@ -84,6 +84,71 @@ async fn a_job_without_keys_that_dies_in_its_first_call_leaves_that_call_to_no_l
 }
 
 #[tokio::test]
+async fn a_job_without_keys_that_has_joined_and_died_leaves_its_group_to_no_later_job() {
+    let cluster = Cluster::start(2, &[]);
+    for is_session in [false, true] {
+        let open = async |rank: &Rank| {
+            if is_session {
+                rank.open(0).await.map(|(session, _)| Some(session))
+            } else {
+                rank.join().await.map(|_| None)
+            }
+        };
+        let rank = |rank| Rank::new(&cluster, &is_session.to_string(), 2, rank, "");
+        let [root, other] = [0, 1].map(rank);
+        let (_, session) = tokio::try_join!(root.join(), open(&other)).unwrap();
+        root.call(0, &format!("broadcast {{ root: 0 }} {}", tensor(&[1], &[5]))).await.unwrap();
+        // The same client may still renew its lease.
+        if !is_session {
+            other.join().await.unwrap();
+        }
+        drop((session, other));
+        // Until the server has seen a connection close, its client may still be there.
+        let has_closed = |refusal: &Status| refusal.message().contains("on a connection that has closed");
+        let refusal = eventually("a refusal", async || open(&rank(1)).await.err().filter(has_closed)).await;
+        refused(Err::<(), _>(refusal), Code::FailedPrecondition, "give each run of a job a new member.key");
+    }
+}
+
+#[tokio::test]
+async fn a_rank_without_a_key_whose_client_dies_while_it_joins_makes_way_for_the_next() {
+    let cluster = Cluster::start(1, &[]);
+    let members =
+        async || cluster.status().await.groups.iter().map(|group| group.members.len()).sum::<usize>();
+    for way in ["call", "join", "session", "proxy"] {
+        let rank = |rank| Rank::new(&cluster, way, 2, rank, "");
+        let dying = rank(0);
+        let request = async {
+            match way {
+                "call" => drop(dying.call(0, BARRIER).await),
+                "join" => drop(dying.join().await),
+                "session" => drop(dying.open(0).await),
+                _ => {
+                    let mut request =
+                        tonic::Request::new(proto::JoinGroupRequest { member: Some(dying.member.clone()) });
+                    request.metadata_mut().insert("x-forwarded-proto", "http".parse().unwrap());
+                    drop(dying.client.clone().join_group(request).await);
+                }
+            }
+        };
+        tokio::select! {
+            () = request => panic!("the group cannot form without the other rank"),
+            () = eventually("the rank to come", async || (members().await == 1).then_some(())) => {}
+        }
+        // A proxy's connection stays open.
+        let _proxy = Some(dying).filter(|_| way == "proxy");
+        eventually("the rank to leave", async || (members().await == 0).then_some(())).await;
+        wait_for_use(&cluster, &[(0, 0)]).await;
+        let (ranks, call) = ([0, 1].map(rank), sum_of(&[2]));
+        assert_eq!(
+            join_all(ranks.iter().map(async |rank| values(rank.call(0, &call).await))).await,
+            [[4]; 2]
+        );
+        tokio::try_join!(ranks[0].leave(""), ranks[1].leave("")).unwrap();
+    }
+}
+
+#[tokio::test]
 async fn a_rank_without_a_key_may_make_each_request_on_a_new_connection() {
     let cluster = Cluster::start(2, &[]);
     let rank = |rank| Rank::new(&cluster, "g", 2, rank, "");
@@ -91,10 +156,10 @@ async fn a_rank_without_a_key_may_make_each_request_on_a_new_connection() {
         format!("broadcast {{ root: 0 }} tensor {{ element_type: ELEMENT_TYPE_S64 dimensions: 1 {values} }}")
     };
     join_all([0, 1].map(async |number| rank(number).join().await.unwrap())).await;
-    // The root's call returns before the other rank has made it, which only renews its lease meanwhile.
+    // The root's call returns before the other rank has made it.
     rank(0).call(0, &broadcast("ints: 5")).await.unwrap();
-    rank(1).join().await.unwrap();
     assert_eq!(values(rank(1).call(0, &broadcast("")).await), [5]);
+    rank(1).join().await.unwrap();
     join_all([0, 1].map(async |number| rank(number).call(1, BARRIER).await.unwrap())).await;
 }
 

@@ -14,7 +14,7 @@ use crate::cluster::model::call::HostedCall;
 use crate::cluster::model::id::SeatId;
 use crate::cluster::model::member::HostedMember;
 use crate::cluster::model::session::first_message;
-use crate::cluster::server::call::{caller_of, connection_end_of};
+use crate::cluster::server::call::{ClientConnection, caller_of};
 use crate::cluster::services::rank_service_client::RankServiceClient;
 use crate::cluster::services::rank_service_server::RankService;
 use crate::error::{Error, ErrorKind, Result};
@@ -30,6 +30,20 @@ impl Services {
         member: &HostedMember,
     ) -> Result<RankServiceClient<GrpcChannel>> {
         Ok(RankServiceClient::new(self.relays.connections_to(host, member.owner())?.first()))
+    }
+
+    /// The same for a request that goes on with call number `sequence`, and came on `connection`.
+    fn worker_for_request(
+        &self,
+        host: &WorkerHandle,
+        member: &HostedMember,
+        sequence: u64,
+        connection: &ClientConnection,
+    ) -> Result<RankServiceClient<GrpcChannel>> {
+        if !member.depends_on_connection(sequence) {
+            return self.worker_of(host, member);
+        }
+        Ok(RankServiceClient::new(self.mirrors.channel(connection.end.clone(), host, member.owner())?))
     }
 
     /// Finds a rank's worker with `locate`, and returns once that takes requests for the rank.
@@ -101,16 +115,11 @@ async fn relay<T>(host: &WorkerHandle, answer: impl Future<Output = RpcResult<T>
 impl RankService for Services {
     async fn make_call(&self, request: Request<v1::MakeCallRequest>) -> RpcResult<v1::MakeCallResponse> {
         let member = HostedMember::new(caller_of(&request).owner, request.get_ref().member.as_ref())?;
-        let connection_end = connection_end_of(&request);
+        let connection = ClientConnection::of(&request);
         let (client, request) = (request.remote_addr(), request.into_inner());
         let sequence = HostedCall::try_from(request.call.as_ref())?.sequence;
         let host = self.seat(&member, RankRequest::Call(sequence), client).await?;
-        let mut worker = if member.depends_on_connection(sequence) {
-            RankServiceClient::new(self.mirrors.channel(connection_end, &host, member.owner())?)
-        } else {
-            self.worker_of(&host, &member)?
-        };
-        relay(&host, worker.make_call(request)).await
+        relay(&host, self.worker_for_request(&host, &member, sequence, &connection)?.make_call(request)).await
     }
 
     type SessionStream = ResponseStream<v1::SessionResponse>;
@@ -121,14 +130,14 @@ impl RankService for Services {
         &self,
         request: Request<Streaming<v1::SessionRequest>>,
     ) -> RpcResult<Self::SessionStream> {
-        let connection_end = connection_end_of(&request);
+        let connection = ClientConnection::of(&request);
         let (owner, client, mut messages) =
             (caller_of(&request).owner, request.remote_addr(), request.into_inner());
         let open = first_message(&mut messages).await?;
         let member = HostedMember::new(owner, open.member.as_ref())?;
         let host = self.seat(&member, RankRequest::Join(open.sequence), client).await?;
         let mut worker = RankServiceClient::new(if member.depends_on_connection(open.sequence) {
-            self.mirrors.channel(connection_end, &host, owner)?
+            self.mirrors.channel(connection.end.clone(), &host, owner)?
         } else {
             // A connection of its own, so that other ranks' calls do not queue behind its tensors.
             host.address.acting_for(owner).connect_lazily(Window::Narrow)?
@@ -141,8 +150,8 @@ impl RankService for Services {
         let rest = messages.map_while(move |message| message.map_err(|status| fail.send(Some(status))).ok());
         let answers = relay(&host, worker.session(tokio_stream::once(first).chain(rest))).await?.into_inner();
         // A session may be idle for long, so a frozen worker shows only by its leaving the pool.
-        let answers = stream::unfold(Some((host, answers, failure)), |relay| async {
-            let (host, mut answers, mut failure) = relay?;
+        let answers = stream::unfold(Some((host, answers, failure, connection)), |relay| async {
+            let (host, mut answers, mut failure, connection) = relay?;
             let failed = async { failure.wait_for(Option::is_some).await.ok()?.clone() };
             let answer = tokio::select! {
                 biased;
@@ -150,7 +159,7 @@ impl RankService for Services {
                 answer = host.answer(answers.message()) => answer,
             };
             match answer.transpose()? {
-                Ok(message) => Some((Ok(message), Some((host, answers, failure)))),
+                Ok(message) => Some((Ok(message), Some((host, answers, failure, connection)))),
                 Err(error) => Some((Err(passed_on(&host, error)), None)),
             }
         });
@@ -159,9 +168,10 @@ impl RankService for Services {
 
     async fn join_group(&self, request: Request<v1::JoinGroupRequest>) -> RpcResult<v1::JoinGroupResponse> {
         let member = HostedMember::new(caller_of(&request).owner, request.get_ref().member.as_ref())?;
+        let connection = ClientConnection::of(&request);
         let (client, request) = (request.remote_addr(), request.into_inner());
         let host = self.seat(&member, RankRequest::Join(0), client).await?;
-        relay(&host, self.worker_of(&host, &member)?.join_group(request)).await
+        relay(&host, self.worker_for_request(&host, &member, 0, &connection)?.join_group(request)).await
     }
 
     async fn leave_group(

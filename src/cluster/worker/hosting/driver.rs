@@ -1,4 +1,4 @@
-//! The task that carries out the actions of a hosted rank's [`Life`](super::life::Life), and gives it the time.
+//! The task that carries out the actions of a hosted rank's [`Life`], and gives it the time.
 
 use std::future::pending;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use tokio_util::task::TaskTracker;
 
 use super::Hosting;
 use super::communicators::Communicators;
-use super::life::{LifeAction, LifeEvent};
+use super::life::{Life, LifeAction, LifeEvent};
 use super::rank::HostedRank;
 use crate::error::{Error, Result, error};
 use crate::wire::proto::pool::v1::SeatPhase;
@@ -85,6 +85,10 @@ async fn sleep_until(timeout: Option<Instant>) {
 }
 
 async fn join(hosting: &Hosting, rank: &HostedRank, process: String, tasks: &TaskTracker) -> LifeEvent {
+    // Until a request has come, no connection is known whose end would show that the client is gone.
+    if rank.member.depends_on_connection(0) {
+        drop(rank.subscribe().wait_for(Life::has_had_request).await);
+    }
     let join_request = rank.member.join_request(process);
     let place = (&hosting.context.node, hosting.host.as_str());
     let server = hosting.server.acting_for(rank.member.owner());

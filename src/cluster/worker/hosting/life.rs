@@ -33,6 +33,8 @@ pub(super) enum LifeEvent {
     RequestClosed,
     /// The connection on which the rank [depends](HostedMember::depends_on_connection) has closed.
     ConnectionClosed,
+    /// The same for the connection of a request that was cancelled while it waited for the group.
+    JoinerGone,
     /// The client asks to leave. With an `abort` reason, it wants the group broken instead of closed in good order.
     LeaveRequested {
         abort: Option<Error>,
@@ -134,6 +136,7 @@ pub(super) struct Life {
     open_requests: usize,
     /// When the last request closed, or the rank was made.
     idle_since: Instant,
+    has_had_request: bool,
     leave_request: LeaveRequest,
     has_joined: bool,
     is_broken: bool,
@@ -149,12 +152,17 @@ impl Life {
             stage: Stage::Joining,
             open_requests: 0,
             idle_since: now,
+            has_had_request: false,
             leave_request: LeaveRequest::None,
             has_joined: false,
             is_broken: false,
             is_dismissed: false,
             actions: VecDeque::new(),
         }
+    }
+
+    pub(super) fn has_had_request(&self) -> bool {
+        self.has_had_request
     }
 
     /// Whether its group has ever been complete.
@@ -190,6 +198,7 @@ impl Life {
         match event {
             LifeEvent::RequestOpened => {
                 self.open_requests += 1;
+                self.has_had_request = true;
                 self.deliver_refusal(now);
             }
             LifeEvent::RequestClosed => {
@@ -199,6 +208,7 @@ impl Life {
             LifeEvent::ConnectionClosed => {
                 self.expire(now, error!(Cancelled, "its connection closed during call 0, and it has no key"))
             }
+            LifeEvent::JoinerGone => self.handle_joiner_gone(now),
             LifeEvent::LeaveRequested { abort } => self.handle_leave_request(now, abort),
             LifeEvent::Dismissed { is_drained } => self.handle_dismissal(now, is_drained),
             LifeEvent::GroupBroken => self.set_broken(true),
@@ -245,6 +255,20 @@ impl Life {
             // It is ending anyway, and `StoppedJoining` follows.
             _ => {}
         }
+    }
+
+    /// Keeps a rank whose client is gone from completing a group, in which a later job would then take its place.
+    fn handle_joiner_gone(&mut self, now: Instant) {
+        if self.open_requests > 0 {
+            return;
+        }
+        let cause = error!(Unavailable, "its connection closed while it joined, and it has no key");
+        if self.has_joined {
+            return self.expire(now, cause);
+        }
+        // It has done nothing yet, so the same request may come again at once.
+        let end = RankEnd::new(SeatPhase::Left, cause.clone().context(&self.member.name));
+        self.begin_to_end(now, end, Some(cause));
     }
 
     /// Ends a rank that could not join, if a request is open to hear why.
@@ -441,6 +465,17 @@ mod tests {
         assert_eq!(rank.after(LEASE), [StopJoining]);
         assert_eq!(rank.on(StoppedJoining), [EXPIRED]);
         assert!(!rank.life.has_joined());
+    }
+
+    #[test]
+    fn a_rank_whose_joining_client_is_gone_leaves_unless_another_request_waits() {
+        let mut rank = ClockedLife::joining();
+        rank.on(RequestOpened);
+        assert_eq!(rank.on(JoinerGone), []);
+        rank.on(RequestClosed);
+        assert_eq!(rank.on(JoinerGone), [StopJoining]);
+        assert_eq!(rank.on(StoppedJoining), [LEFT]);
+        assert!(matches!(ClockedLife::active().on(JoinerGone)[..], [Close { cause: Some(_) }]));
     }
 
     #[test]

@@ -27,6 +27,7 @@ use super::WorkerContext;
 use crate::cluster::model::end_reasons::EndReasons;
 use crate::cluster::model::id::SeatId;
 use crate::cluster::model::member::{HostedMember, MemberName};
+use crate::cluster::server::call::ClientConnection;
 use crate::error::{Error, Result};
 use crate::security::Owner;
 use crate::wire::address::Address;
@@ -190,7 +191,12 @@ impl Hosting {
     }
 
     /// Finds the rank that a request is for, and keeps its lease from running.
-    fn hold_lease(&self, owner: Owner, member: Option<&v1::Member>) -> Result<LeaseGuard> {
+    fn hold_lease(
+        &self,
+        owner: Owner,
+        member: Option<&v1::Member>,
+        connection: ClientConnection,
+    ) -> Result<LeaseGuard> {
         let member = HostedMember::new(owner, member)?;
         let table = self.table.lock();
         let seat = table.names.get(&member.name).ok_or_else(|| member.name.unknown())?;
@@ -200,6 +206,6 @@ impl Hosting {
             return Err(member.name.unknown());
         }
         rank.member.recognize(&member)?;
-        Ok(LeaseGuard::new(Arc::clone(rank)))
+        Ok(LeaseGuard::new(Arc::clone(rank), connection))
     }
 }

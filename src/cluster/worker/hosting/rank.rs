@@ -1,5 +1,7 @@
 //! One hosted rank, as its client's requests see it.
 
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
@@ -17,6 +19,7 @@ use super::tensor::RankMemory;
 use crate::cluster::model::call::HostedCall;
 use crate::cluster::model::id::SeatId;
 use crate::cluster::model::member::HostedMember;
+use crate::cluster::server::call::ClientConnection;
 use crate::cluster::worker::WorkerContext;
 use crate::error::{ErrorKind, Quoted, Result, error};
 use crate::wire::proto::v1;
@@ -26,6 +29,13 @@ type CallOutcome = watch::Receiver<Option<Result<CallReply>>>;
 
 /// What a repeat of a call must match: the call, and a hash of its values.
 type CallIdentity = (HostedCall, u128);
+
+/// A kind of request that tells a rank its place.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Opening {
+    JoinGroup,
+    Session,
+}
 
 /// A rank that this worker hosts. Its driver and its open requests share it.
 pub(super) struct HostedRank {
@@ -48,6 +58,8 @@ struct RankCalls {
     session: Option<CancellationToken>,
     /// Watches the connection on which the rank [depends](HostedMember::depends_on_connection), while it does.
     connection_watch: Option<AbortOnDropHandle<()>>,
+    /// For a rank with no key that has made no call, the end of the connection that last got its place in each way.
+    openings: BTreeMap<Opening, CancellationToken>,
 }
 
 impl HostedRank {
@@ -59,7 +71,12 @@ impl HostedRank {
     ) -> Self {
         let life = watch::Sender::new(Life::new(Instant::now(), member.clone()));
         let sequence = Sequence::new(!member.key.is_empty());
-        let calls = Mutex::new(RankCalls { sequence, session: None, connection_watch: None });
+        let calls = Mutex::new(RankCalls {
+            sequence,
+            session: None,
+            connection_watch: None,
+            openings: BTreeMap::new(),
+        });
         Self { seat, member, context, address, life, communicators: OnceLock::new(), calls }
     }
 
@@ -98,11 +115,12 @@ impl HostedRank {
         self.calls.lock().sequence.forget();
     }
 
-    fn watch_connection(&self, end: CancellationToken) -> AbortOnDropHandle<()> {
-        let life = self.life.clone();
+    /// Gives the rank `event` once a connection has closed.
+    fn watch_connection(&self, connection: &ClientConnection, event: LifeEvent) -> AbortOnDropHandle<()> {
+        let (life, end) = (self.life.clone(), connection.end.clone());
         AbortOnDropHandle::new(tokio::spawn(async move {
             end.cancelled().await;
-            life.send_modify(|life| life.handle(Instant::now(), LifeEvent::ConnectionClosed));
+            life.send_modify(|life| life.handle(Instant::now(), event));
         }))
     }
 
@@ -131,18 +149,28 @@ impl HostedRank {
 /// An open request or session. The rank's lease does not run while one exists.
 pub(super) struct LeaseGuard {
     rank: Arc<HostedRank>,
+    connection: ClientConnection,
+    /// Whether the request came before the group was complete, and has not seen that since. It stays set if the request is
+    /// cancelled.
+    awaits_group: AtomicBool,
 }
 
 impl Drop for LeaseGuard {
     fn drop(&mut self) {
         self.rank.handle(LifeEvent::RequestClosed);
+        let mut calls = self.rank.calls.lock();
+        if *self.awaits_group.get_mut() && self.rank.member.depends_on_connection(calls.sequence.next()) {
+            calls.connection_watch =
+                Some(self.rank.watch_connection(&self.connection, LifeEvent::JoinerGone));
+        }
     }
 }
 
 impl LeaseGuard {
-    pub(super) fn new(rank: Arc<HostedRank>) -> Self {
+    pub(super) fn new(rank: Arc<HostedRank>, connection: ClientConnection) -> Self {
         rank.handle(LifeEvent::RequestOpened);
-        Self { rank }
+        let awaits_group = !rank.life.borrow().has_joined();
+        Self { rank, connection, awaits_group: awaits_group.into() }
     }
 
     /// Waits until the rank's life meets a condition, and returns its end if it is gone by then.
@@ -154,10 +182,17 @@ impl LeaseGuard {
 
     /// Waits until the group is complete. Fails if the rank is gone.
     async fn joined(&self) -> Result<Arc<Communicators>> {
-        match self.wait_for(|life| life.has_joined() || life.end().is_some()).await {
-            Some(end) => Err(end.reason),
-            None => Ok(self.rank.communicators().expect("a rank that has joined has communicators")),
+        let end = self.wait_for(|life| life.has_joined() || life.end().is_some()).await;
+        self.awaits_group.store(false, Relaxed);
+        if let Some(end) = end {
+            return Err(end.reason);
         }
+        // This request takes the place of any that was cancelled while it waited.
+        let mut calls = self.rank.calls.lock();
+        if calls.sequence.next() == 0 {
+            calls.connection_watch = None;
+        }
+        Ok(self.rank.communicators().expect("a rank that has joined has communicators"))
     }
 
     /// Waits until the rank is gone.
@@ -166,14 +201,23 @@ impl LeaseGuard {
     }
 
     /// Waits until the group is complete, and describes the rank's place in it.
-    pub(super) async fn place(&self) -> Result<v1::Place> {
+    ///
+    /// A job that starts again opens as the last one did. If it has no keys, that is the only sign of it before its call 0,
+    /// which could meet what the last job's other ranks have sent.
+    pub(super) async fn place(&self, opening: Opening) -> Result<v1::Place> {
         let epoch = self.joined().await?.epoch()?;
-        Ok(v1::Place {
-            rank: epoch.rank,
-            epoch: Some(epoch),
-            next_sequence: self.rank.calls.lock().sequence.next(),
-            ..self.rank.address.clone()
-        })
+        let mut calls = self.rank.calls.lock();
+        let next_sequence = calls.sequence.next();
+        if self.rank.member.depends_on_connection(next_sequence) {
+            if calls.openings.get(&opening).is_some_and(CancellationToken::is_cancelled) {
+                let name = &self.rank.member.name;
+                return Err(calls
+                    .sequence
+                    .refusal(format_args!("{name} has joined already, on a connection that has closed")));
+            }
+            calls.openings.insert(opening, self.connection.end.clone());
+        }
+        Ok(v1::Place { rank: epoch.rank, epoch: Some(epoch), next_sequence, ..self.rank.address.clone() })
     }
 
     /// Makes this the rank's only session, which goes on with call number `sequence`. It lasts until the guard is dropped,
@@ -206,7 +250,7 @@ impl LeaseGuard {
         } else {
             None
         };
-        Ok(CallUpload { rank: &self.rank, call, prepared, digest: Xxh3Default::new(), bytes: 0 })
+        Ok(CallUpload { request: self, call, prepared, digest: Xxh3Default::new(), bytes: 0 })
     }
 
     /// Returns whether the call with this number is new. If so, it frees the latest result, whose memory it may need.
@@ -246,7 +290,7 @@ impl LeaseGuard {
 
 /// A call whose values are arriving. If this is dropped, the call is not made.
 pub(super) struct CallUpload<'a> {
-    rank: &'a HostedRank,
+    request: &'a LeaseGuard,
     call: HostedCall,
     /// `None` for a repeat, whose values are only compared with the first request's.
     prepared: Option<PreparedCall>,
@@ -271,11 +315,8 @@ impl CallUpload<'_> {
     /// Makes the call, unless it has been made, and waits for it. The call goes on if this future is dropped.
     ///
     /// The outer error refuses the request. The inner one is the outcome of the call.
-    pub(super) async fn finish(
-        self,
-        connection_end: &CancellationToken,
-    ) -> Result<(Result<CallReply>, RequestNumber)> {
-        let Self { rank, call, prepared, digest, bytes } = self;
+    pub(super) async fn finish(self) -> Result<(Result<CallReply>, RequestNumber)> {
+        let Self { request: LeaseGuard { rank, connection, .. }, call, prepared, digest, bytes } = self;
         call.check_length(bytes, true)?;
         let start = || {
             let prepared = prepared.ok_or_else(|| error!(Internal, "a repeat has become a new call"))?;
@@ -287,7 +328,8 @@ impl CallUpload<'_> {
             let mut calls = rank.calls.lock();
             let committed = calls.sequence.commit(number, (call, digest.digest128()), start)?;
             let depends = rank.member.depends_on_connection(number);
-            calls.connection_watch = depends.then(|| rank.watch_connection(connection_end.clone()));
+            calls.connection_watch =
+                depends.then(|| rank.watch_connection(connection, LifeEvent::ConnectionClosed));
             committed
         };
         let reply = outcome.wait_for(Option::is_some).await.ok().and_then(|reply| reply.clone());

@@ -94,7 +94,7 @@ impl<Body: PartialEq, Outcome: Clone> Sequence<Body, Outcome> {
         Ok(())
     }
 
-    fn refusal(&self, what: impl std::fmt::Display) -> Error {
+    pub(super) fn refusal(&self, what: impl std::fmt::Display) -> Error {
         let error = error!(FailedPrecondition, "{what}; the next call is {}", self.next);
         if self.has_key {
             return error;

@@ -6,18 +6,17 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
-use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Request, Response, Streaming};
 
 use super::Hosting;
 use super::prepared_call::CallReply;
-use super::rank::LeaseGuard;
+use super::rank::{LeaseGuard, Opening};
 use crate::cluster::model::call::{self, HostedCall};
 use crate::cluster::model::rpc::{ResponseStream, RpcResult};
 use crate::cluster::model::session::first_message;
 use crate::cluster::model::shard::{STALL_MAX, next_piece, piece_ranges};
-use crate::cluster::server::call::{caller_of, connection_end_of};
+use crate::cluster::server::call::{ClientConnection, caller_of};
 use crate::cluster::services::limits::STOCK_MESSAGE_BYTES_MAX;
 use crate::cluster::services::rank_service_server::RankService;
 use crate::error::{ErrorKind, Result, error, require};
@@ -29,9 +28,9 @@ use crate::wire::tensor;
 #[tonic::async_trait]
 impl RankService for Hosting {
     async fn make_call(&self, request: Request<v1::MakeCallRequest>) -> RpcResult<v1::MakeCallResponse> {
-        let (owner, connection_end) = (caller_of(&request).owner, connection_end_of(&request));
+        let (owner, connection) = (caller_of(&request).owner, ClientConnection::of(&request));
         let v1::MakeCallRequest { member, call: message, result_encoding } = request.into_inner();
-        let guard = self.hold_lease(owner, member.as_ref())?;
+        let guard = self.hold_lease(owner, member.as_ref(), connection)?;
         let call = HostedCall::try_from(message.as_ref())?;
         let encoding = TensorEncoding::try_from(result_encoding)
             .map_err(|_| error!(InvalidArgument, "result_encoding {result_encoding} is unknown"))?;
@@ -41,7 +40,7 @@ impl RankService for Hosting {
         let mut upload = guard.begin(call).await?;
         upload.push(&values)?;
         drop(values);
-        let (reply, request) = upload.finish(&connection_end).await?;
+        let (reply, request) = upload.finish().await?;
         let result = match reply {
             // A result that is too large fails here, before it counts as answered, so a session can still get it.
             Ok(reply) => Ok(whole_result(sequence, reply, encoding).await?),
@@ -57,15 +56,15 @@ impl RankService for Hosting {
         &self,
         request: Request<Streaming<v1::SessionRequest>>,
     ) -> RpcResult<Self::SessionStream> {
-        let connection_end = connection_end_of(&request);
+        let connection = ClientConnection::of(&request);
         let (owner, mut messages) = (caller_of(&request).owner, request.into_inner());
         let open = first_message(&mut messages).await?;
-        let guard = self.hold_lease(owner, open.member.as_ref())?;
+        let guard = self.hold_lease(owner, open.member.as_ref(), connection)?;
         let turn = guard.open_session(open.sequence)?;
         let (outbox, answers) = mpsc::channel(2);
         // The stream of responses owns the task, so that the task stops when the client goes.
         let task = AbortOnDropHandle::new(tokio::spawn(async move {
-            let session = RankSession { guard, connection_end, messages, outbox };
+            let session = RankSession { guard, messages, outbox };
             let ended = turn.token().run_until_cancelled(session.serve()).await;
             ended.unwrap_or_else(|| Err(error!(Cancelled, "the rank has opened another session")))
         }));
@@ -76,8 +75,9 @@ impl RankService for Hosting {
     }
 
     async fn join_group(&self, request: Request<v1::JoinGroupRequest>) -> RpcResult<v1::JoinGroupResponse> {
-        let place =
-            self.hold_lease(caller_of(&request).owner, request.get_ref().member.as_ref())?.place().await?;
+        let (owner, member) = (caller_of(&request).owner, request.get_ref().member.as_ref());
+        let guard = self.hold_lease(owner, member, ClientConnection::of(&request))?;
+        let place = guard.place(Opening::JoinGroup).await?;
         Ok(Response::new(v1::JoinGroupResponse { place: Some(place) }))
     }
 
@@ -85,9 +85,9 @@ impl RankService for Hosting {
         &self,
         request: Request<v1::LeaveGroupRequest>,
     ) -> RpcResult<v1::LeaveGroupResponse> {
-        let owner = caller_of(&request).owner;
+        let (owner, connection) = (caller_of(&request).owner, ClientConnection::of(&request));
         let v1::LeaveGroupRequest { member, abort_reason } = request.into_inner();
-        match self.hold_lease(owner, member.as_ref()) {
+        match self.hold_lease(owner, member.as_ref(), connection) {
             Ok(guard) => guard.leave(&abort_reason).await?,
             Err(error) if error.kind() == ErrorKind::NotFound && abort_reason.is_empty() => {
                 self.repeat_leave(owner, member.as_ref())?
@@ -133,14 +133,13 @@ async fn whole_result(sequence: u64, reply: CallReply, encoding: TensorEncoding)
 /// One `Session` stream, which takes a call at a time.
 struct RankSession {
     guard: LeaseGuard,
-    connection_end: CancellationToken,
     messages: Streaming<v1::SessionRequest>,
     outbox: mpsc::Sender<v1::SessionResponse>,
 }
 
 impl RankSession {
     async fn serve(mut self) -> Result<()> {
-        let opened = session_response::Kind::Opened(self.guard.place().await?);
+        let opened = session_response::Kind::Opened(self.guard.place(Opening::Session).await?);
         self.send(v1::SessionResponse { kind: Some(opened), ..Default::default() }).await?;
         loop {
             let message = tokio::select! {
@@ -175,7 +174,7 @@ impl RankSession {
             upload.push(&piece.data)?;
             more = piece.more;
         }
-        let (reply, request) = upload.finish(&self.connection_end).await?;
+        let (reply, request) = upload.finish().await?;
         self.guard.answer(request)?;
         let reply = reply?;
         let mut kind = Some(session_response::Kind::Result(reply.outline(sequence)));
