@@ -107,14 +107,14 @@ impl PyBuilder {
         blocking(py, None, || self.0.clone().newcomer(is_newcomer).join().map(PyRank::new))
     }
 
-    /// Joins without a coordinator. `exchange` takes this rank's peer info, and returns that of all ranks.
+    /// Joins without a coordinator. `exchange` takes bytes of this rank, and returns those of all ranks. It is called several times.
     fn meet(&self, py: Python<'_>, routed: &str, exchange: Py<PyAny>) -> PyResult<PyRank> {
         let routed = ip_address(routed)?;
         // An exception from `exchange` is raised as it is, in place of the library's error.
         let mut raised = None;
-        let exchange = |own_info: Vec<u8>| {
-            let infos = Python::attach(|py| exchange.call1(py, (own_info,))?.extract(py));
-            infos.map_err(|cause: PyErr| invalid(raised.insert(cause)))
+        let exchange = |own: Vec<u8>| {
+            let all = Python::attach(|py| exchange.call1(py, (own,))?.extract(py));
+            all.map_err(|cause: PyErr| invalid(raised.insert(cause)))
         };
         let met = blocking(py, None, || self.0.clone().meet(routed, exchange).map(PyRank::new));
         raised.map_or(met, Err)
@@ -409,6 +409,15 @@ impl PyRank {
 
     fn follows_lost_job(&self) -> PyResult<bool> {
         Ok(UntypedGroup::of(&self.group()?).follows_lost_job())
+    }
+
+    fn set_busy_timeout(&self, seconds: f64) -> PyResult<()> {
+        UntypedGroup::of(&self.group()?).set_busy_timeout(duration(seconds)?);
+        Ok(())
+    }
+
+    fn may_have_split(&self) -> PyResult<bool> {
+        Ok(UntypedGroup::of(&self.group()?).may_have_split())
     }
 
     fn report_progress(&self, job_id: u64, loops: u64, steps: u64) -> PyResult<()> {

@@ -144,6 +144,25 @@ def test_waiting_for_a_member_that_is_busy_between_steps_is_no_lateness(server):
         assert members.news("commit") == [(True, 0)] * 4
 
 
+def hangs_between_steps(tell, server, name):
+    job = crossrep.Elastic(name, {}, server=server, timeout=5, busy_timeout=6)
+    for _ in job.steps():
+        job.commit()
+        tell("size", job.world_size)
+        if job.rank == 1:
+            signal.pause()
+        time.sleep(0.002)
+
+
+@in_own_process
+def test_a_member_that_hangs_between_steps_is_left_out_in_the_end(server):
+    with Members() as members:
+        name = fresh_name()
+        for _ in range(2):
+            members.start(hangs_between_steps, server, name)
+        members.until(lambda: (2,) in members.news("size") and members.news("size")[-3:] == [(1,)] * 3)
+
+
 @in_own_process
 def test_a_member_that_gets_sigterm_costs_the_others_no_step_and_skips_what_follows_the_loop(server):
     with Members() as members:

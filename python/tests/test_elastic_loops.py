@@ -1,6 +1,8 @@
 """Elastic scripts that have several loops, or leave one and enter it again."""
 
 import contextlib
+import os
+import signal
 import time
 
 import crossrep
@@ -85,6 +87,70 @@ def test_a_member_cannot_go_back_to_a_loop_that_it_has_ended(server, tmp_path):
         job._membership.leave()
         with pytest.raises(crossrep.StateLostError, match="gone back to a loop"):
             next(job.steps(4))
+
+
+def stops_early_and_goes_on(tell, server, folder, dies):
+    """Its first loop ends by `break` once the total is 3 or more. It may be killed in the second."""
+    job = crossrep.Elastic(fresh_name(), {"total": 0}, server=server, checkpoint=folder)
+    for _ in job.steps():
+        job.state["total"] += job.commit()
+        if job.state["total"] >= 3:
+            break
+    for _ in job.steps(5):
+        if dies:
+            os.kill(os.getpid(), signal.SIGKILL)
+        job.state["total"] += 10 * job.commit()
+    tell("done", job.state["total"])
+
+
+@in_own_process
+def test_a_job_that_resumes_in_a_later_loop_does_not_enter_one_again_that_ended_by_break(server, tmp_path):
+    with Members() as members:
+        for dies in True, False:
+            members.start(stops_early_and_goes_on, server, tmp_path, dies)
+            members.finish()
+        assert members.news("done") == [(23,)]
+
+
+def test_a_script_that_ends_by_break_resumes_in_that_loop(server, tmp_path):
+    for expected in [0, 1], [2, 3]:
+        with crossrep.Elastic(fresh_name(), {}, server=server, checkpoint=tmp_path) as job:
+            taken = []
+            for step in job.steps():
+                job.commit()
+                taken.append(step)
+                if len(taken) == 2:
+                    break
+        assert taken == expected
+
+
+def leaves_alone_and_dies(tell, server, name, folder, dies):
+    job = crossrep.Elastic(name, {}, server=server, min_size=1 + dies, checkpoint=folder, checkpoint_every=0)
+    faults = [1] if dies else []
+
+    def train():
+        for step in job.steps(5):
+            if job.rank == 0 and step in faults:
+                return faults.clear()
+            if dies and step == 3:
+                os.kill(os.getpid(), signal.SIGKILL)
+            job.commit()
+        return True
+
+    while not train():
+        pass
+    tell("done", job.step)
+
+
+@in_own_process
+def test_a_checkpoint_does_not_count_a_loop_that_rank_0_left_alone(server, tmp_path):
+    with Members() as members:
+        name = fresh_name()
+        for deaths in [True, True], [False]:
+            for dies in deaths:
+                members.start(leaves_alone_and_dies, server, name, tmp_path, dies)
+            members.finish()
+        assert members.news("done") == [(5,)]
 
 
 def leaves_a_loop_alone(tell, server, name):

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import logging
 import os
 import signal
 import time
@@ -24,6 +25,7 @@ from harness import CROSSREP, output_of, wait_for
 
 def signs_each_step(tell, server, mark, pause, settings, has_two_loops=False):
     """The state shows which member was rank 0 in each step. A first loop ends once member 2 has been."""
+    logging.getLogger("crossrep").addFilter(lambda record: tell("warning", record.getMessage()) or True)
     job = crossrep.Elastic("job", {"marks": ""}, server=server, **settings)
     first_loop = job.steps(until=lambda: "2" in job.state["marks"]) if has_two_loops else []
     for _ in itertools.chain(first_loop, job.steps()):
@@ -38,12 +40,13 @@ class Split:
     """A member that was cut off as its coordinator restarted, and another that has taken steps under the new one.
 
     The other is one that the first had `left out`, or a replacement that has `resumed` from a checkpoint, or starts a `new job`.
+    It starts while the first is frozen. If that is `running` instead, the other has only come to wait for it.
     """
 
-    def __init__(self, stack, other, folder, has_two_loops=False):
+    def __init__(self, stack, other, folder, has_two_loops=False, running=False):
         self.members = members = stack.enter_context(Members())
         self.pauses = {side: FORKING.RawValue("d", 0.002) for side in ("cut off", "other")}
-        self.sides, settings = {}, {"checkpoint": folder} if other == "resumed" else {}
+        self.sides, settings = {}, {"checkpoint": folder} if other == "resumed" or running else {}
 
         def start(side, server, mark):
             self.sides[side] = members.start(
@@ -62,12 +65,16 @@ class Split:
                 os.kill(self.sides["other"].pid, signal.SIGSTOP)
                 members.until(lambda: self.latest("cut off")[0] == 1)
             way.kill()
-        os.kill(self.sides["cut off"].pid, signal.SIGSTOP)
+        if not running:
+            os.kill(self.sides["cut off"].pid, signal.SIGSTOP)
         stack.enter_context(coordinator(port_of(self.address)))
         if other == "left out":
             os.kill(self.sides["other"].pid, signal.SIGCONT)
         else:
             start("other", self.address, 2)
+        if running:
+            members.until(lambda: any("is cut off from" in text for (text,) in members.news("warning")))
+            return
         members.until(lambda: self.latest("other")[1].endswith("2"))
         os.kill(self.sides["cut off"].pid, signal.SIGCONT)
 
@@ -102,6 +109,44 @@ def test_the_sides_of_a_split_job_become_one_and_keep_the_longer_history(other, 
                 lambda it=side: split.latest(it)[0] == 2 and len(split.latest(it)[1]) > len(history)
             )
             assert split.latest(side)[1].startswith(history)
+
+
+@pytest.mark.parametrize("other", ["left out", "resumed"])
+@in_own_process
+def test_no_second_side_starts_while_the_checkpoint_folder_shows_the_first(other, tmp_path):
+    with contextlib.ExitStack() as stack:
+        split = Split(stack, other, tmp_path, running=True)
+        split.members.start(relay, split.port, split.address)
+        split.members.until(lambda: split.latest("cut off")[0] == 2)
+        history = split.latest("cut off")[1]
+        split.members.until(lambda: len(split.latest("other")[1]) >= len(history))
+        assert {mark for _, marks in split.members.news("step") for mark in marks[-1:]} == {"1"}
+
+
+@in_own_process
+def test_a_member_that_waits_for_a_running_side_resumes_once_that_is_lost(tmp_path):
+    with contextlib.ExitStack() as stack:
+        split = Split(stack, "resumed", tmp_path, running=True)
+        split.sides["cut off"].kill()
+        assert split.latest("other")[0] == 1
+
+
+@in_own_process
+def test_a_folder_that_a_running_job_uses_holds_no_other_up_for_ever(tmp_path):
+    with coordinator() as first, coordinator() as second, Members() as members:
+        pause = FORKING.RawValue("d", 0.002)
+        members.start(signs_each_step, address_of(first), 1, pause, {"checkpoint": tmp_path})
+        members.until(lambda: os.path.exists(f"{tmp_path}/.running"))
+        for name, error in (
+            ("job", "without reaching this member's coordinator"),
+            ("other", "a folder of its own"),
+        ):
+            job = crossrep.Elastic(
+                name, {"marks": ""}, server=address_of(second), checkpoint=tmp_path, timeout=5
+            )
+            pause.value = 0.5
+            with pytest.raises(crossrep.Error, match=error):
+                next(job.steps())
 
 
 @in_own_process
@@ -156,3 +201,27 @@ def test_a_new_job_never_yields_to_a_member_of_an_earlier_one_of_its_name():
         steps = len(split.latest("other")[1])
         split.members.until(lambda: len(split.latest("other")[1]) > steps + 10)
         assert split.latest("other")[0] == 1 and set(split.latest("other")[1]) == {"2"}
+
+
+@in_own_process
+def test_a_member_that_was_left_out_never_enters_another_job_of_its_name():
+    with coordinator() as server, Members() as members:
+        address, pause = address_of(server), FORKING.RawValue("d", 0.002)
+        way = members.start(relay, 0, address)
+        (port,) = members.expect("port")
+        first = members.start(signs_each_step, address, 1, pause, {})
+        stale = members.start(signs_each_step, f"127.0.0.1:{port}", 2, pause, {})
+        members.until(lambda: members.expect("step", first)[0] == members.expect("step", stale)[0] == 2)
+        os.kill(stale.pid, signal.SIGSTOP)
+        way.kill()
+        members.until(lambda: members.expect("step", first)[0] == 1)
+        first.kill()
+        new = members.start(signs_each_step, address, 3, pause, {"start_over": True})
+        members.expect("step", new)
+        members.start(relay, port, address)
+        os.kill(stale.pid, signal.SIGCONT)
+        kind, text, _ = members.expect("raised", stale)
+        assert kind == "StateLostError" and "another job now has the name" in text
+        steps = len(members.news("step", new))
+        members.until(lambda: len(members.news("step", new)) > steps + 3)
+        assert {size for size, _ in members.news("step", new)} == {1}

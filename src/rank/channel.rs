@@ -87,23 +87,25 @@ impl Channel {
         signature: Signature,
         work: impl FnOnce(&mut dyn Steps) -> Result<R>,
     ) -> Result<R> {
-        self.call_within(true, signature, work)
+        self.call_within(Duration::ZERO, signature, work)
     }
 
     /// A [`call`](Self::call) at which the members of an elastic group meet between two steps. One of them may be writing a
-    /// checkpoint, so only its heartbeats say whether it is lost.
+    /// checkpoint, so it has far longer than in other calls.
     pub(super) fn call_between_steps<R>(
         &self,
         signature: Signature,
         work: impl FnOnce(&mut dyn Steps) -> Result<R>,
     ) -> Result<R> {
-        self.call_within(self.membership.runtime.port.request.sizes.is_none(), signature, work)
+        let is_elastic = self.membership.runtime.port.request.sizes.is_some();
+        let timeout_min = if is_elastic { *self.membership.busy_timeout.lock() } else { Duration::ZERO };
+        self.call_within(timeout_min, signature, work)
     }
 
     #[inline]
     fn call_within<R>(
         &self,
-        has_timeout: bool,
+        timeout_min: Duration,
         signature: Signature,
         work: impl FnOnce(&mut dyn Steps) -> Result<R>,
     ) -> Result<R> {
@@ -114,13 +116,13 @@ impl Channel {
         let Some(stamp) = self.journal.begin(signature) else {
             return Err(self.membership.explain(&self.journal, CallFault::PastClosing));
         };
-        let timeout = own_timeout().unwrap_or_else(|| self.membership.shared.timeout());
+        let timeout = own_timeout().unwrap_or_else(|| self.membership.shared.timeout()).max(timeout_min);
         let mut executor = Executor {
             engine,
             members: &self.members,
             stamp,
             numbers_steps: false,
-            stall_timeout: has_timeout.then_some(timeout),
+            stall_timeout: Some(timeout),
             explain: &|fault| self.explain(fault, timeout),
         };
         if stamp.sequence % BARRIER_PERIOD == 0 && stamp.sequence > 0 {

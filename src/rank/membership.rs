@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
@@ -24,6 +25,8 @@ use crate::wire::address::Address;
 use crate::wire::endpoint::Endpoint;
 use crate::wire::proto::pool::v1 as pool;
 
+const DEFAULT_BUSY_TIMEOUT: Duration = Duration::from_secs(3600);
+
 /// A rank's place in a group's roster, and the way to its monitor. The rank leaves the group when this is dropped.
 pub(crate) struct Membership {
     pub(super) session: Arc<Session>,
@@ -34,6 +37,8 @@ pub(crate) struct Membership {
     /// Whether all members are known to have entered this epoch.
     pub(super) is_confirmed: AtomicBool,
     pub(super) news: Arc<GroupNews>,
+    /// How long an elastic group waits between steps for a member that is alive, unless its timeout is longer.
+    pub(super) busy_timeout: Mutex<Duration>,
     /// Requests to the monitor, which runs until this is dropped. Fields drop in order, and this must drop before
     /// the last field, whose drop waits for the monitor's thread.
     pub(super) requests: mpsc::UnboundedSender<Request>,
@@ -107,6 +112,7 @@ impl Membership {
             votes: Mutex::default(),
             is_confirmed: AtomicBool::new(false),
             news: GroupNews::new(),
+            busy_timeout: DEFAULT_BUSY_TIMEOUT.into(),
             requests,
             runtime,
         }

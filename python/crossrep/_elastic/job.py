@@ -6,6 +6,7 @@ between steps, or by a failure. After either, they share the state before the ne
 
 import dis
 import logging
+import math
 import os
 import sys
 import threading
@@ -19,6 +20,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from .._errors import Error, InvalidArgumentError, StateLostError, TimeoutError
 from .._group import Group, Wire, join
 from . import sharing, snapshot
+from .beacon import Beacon
 from .checkpoints import Checkpoints
 from .loops import Loops
 from .membership import LOSSES, Membership
@@ -52,6 +54,7 @@ class Job:
     `checkpoint` is a folder, which gets the state every `checkpoint_every` seconds, for when all members are lost.
     With neither that nor a member that has the state, the job raises `StateLostError`, unless it may `start_over`.
     `timeout` is in seconds, for enough members to come and for each call in a step. It and the other options are `join`'s.
+    Between steps, a member that is alive has `busy_timeout` seconds, if that is longer, before it is left out.
     """
 
     _is_in_step: bool
@@ -68,15 +71,18 @@ class Job:
         start_over: bool = False,
         accept_minority: bool = True,
         timeout: float = 600,
+        busy_timeout: float = 3600,
         **options: Any,
     ) -> None:
         if not isinstance(state, dict):
             raise InvalidArgumentError(f"state is a {type(state).__name__}, but must be a dict")
+        if not busy_timeout >= 0:
+            raise InvalidArgumentError(f"busy_timeout is {busy_timeout}, but must be a number of seconds")
         if (earlier := _LATEST_JOBS.pop((threading.get_ident(), name), None)) and not earlier._is_in_step:
             # It could linger until garbage is collected, and this one would wait to be let into it.
             earlier.close()
         self.state = state
-        self._min_size, self._timeout, self._may_start_over = min_size, timeout, start_over
+        self._min_size, self._timeout = min_size, timeout
         # The state of the job's own parts, such as a sampler, and how many loops the job has ended.
         self._extras: dict[str, Any] = {"loops": 0}
         self._loops = Loops(self._extras)
@@ -84,12 +90,19 @@ class Job:
         self._has_met = False
         self._has_left_step = False
         checkpoints = None if checkpoint is None else Checkpoints(checkpoint)
-        self._replica = sharing.Replica(name, {"state": state, "parts": self._extras}, checkpoints)
+        trees, loops = {"state": state, "parts": self._extras}, self._loops
+        # The beacon's thread must not keep this object alive.
+        beacon = (
+            Beacon(checkpoints.folder, name, lambda: (loops.of_job, replica.step)) if checkpoints else None
+        )
+        self._replica = replica = sharing.Replica(name, trees, checkpoints, beacon, start_over)
         self._checkpoint_every, self._saved_at, self._saved_step = checkpoint_every, time.monotonic(), 0
         self._membership = membership = Membership(
             name,
             lambda: join(name, min_size=min_size, max_size=max_size, timeout=timeout, **options),
             accept_minority,
+            busy_timeout,
+            beacon,
         )
         self._sigterm = Sigterm(lambda: membership.group is not None)
         self._parts: list[Part] = []
@@ -110,7 +123,7 @@ class Job:
             raise InvalidArgumentError("the job has been closed")
         group = self._membership.join()
         is_fresh = group.epoch.number == 0 and not group._native.follows_lost_job()
-        self._replica.begin_membership(is_fresh, self._may_start_over)
+        self._replica.begin_membership(is_fresh)
         return group
 
     @property
@@ -145,6 +158,7 @@ class Job:
         with self._sigterm.held():
             try:
                 while self._prepare(is_done):
+                    self._membership.start_beacon()
                     self._is_in_step, self._failure = True, None
                     for part in self._parts:
                         part.begin()
@@ -163,6 +177,7 @@ class Job:
                 self._end.cancel()
                 raise
             finally:
+                self._membership.stop_beacon()
                 if self._is_in_step:
                     self._end_step(False)
         self._end_loop(is_break=False)
@@ -255,13 +270,16 @@ class Job:
             if group:
                 self._save(group)
             self._membership.has_finished = True
+            if is_break:
+                # That checkpoint resumes in this loop, as the script should if it is run again. A later loop needs its own.
+                self._saved_at, self._saved_step = -math.inf, -1
         self._loops.end(is_break)
         if group:
             self._report_progress(group)
 
     def _prepare(self, is_done: Callable[[], bool]) -> bool:
         """Does all that comes between two steps. Returns whether there is another."""
-        deadline = None
+        deadline = cut_off_deadline = None
         if self._has_left_step and self._membership.group:
             # The others may still be in that step, which a new epoch fails.
             self._membership.reform()
@@ -278,6 +296,9 @@ class Job:
                 is_settled, failure = self._has_met or self._settle(group, is_done), None
             except LOSSES as error:
                 is_settled, failure = False, error
+            except sharing.RunningElsewhere:
+                cut_off_deadline = self._await_other_side(cut_off_deadline)
+                continue
             if failure and not self._replica.is_holder and self._replica.stance != sharing.MAY_START:
                 self._membership.step_aside(failure)
                 continue
@@ -305,10 +326,26 @@ class Job:
                 )
             time.sleep(_IDLE_PAUSE)
 
+    def _await_other_side(self, deadline: float | None) -> float:
+        """Leaves a group that would be a second side of the job, to join again. Returns how long that may go on."""
+        self._replica.has_yielded |= self._replica.is_holder
+        self._membership.leave()
+        name = self._replica.name
+        if deadline is None:
+            _log.warning(
+                "job %r is running, but is cut off from the coordinator, so this member waits for it", name
+            )
+            return time.monotonic() + self._timeout
+        if time.monotonic() > deadline:
+            raise TimeoutError(
+                f"job {name!r} has been running for {self._timeout:g} s without reaching this member's coordinator"
+            )
+        return deadline
+
     def _settle(self, group: Group, is_done: Callable[[], bool]) -> bool:
         """Meets the other members. Returns whether they stay as they are, each with the state."""
         if self._membership.is_new_epoch:
-            # A member may still be busy with its last step, and only this call waits for that with no timeout.
+            # A member may still be busy with its last step, and only this call waits long for that.
             group.changes()
             sharing.share(group, self._replica, self._loops)
             if self._loops.of_member > self._loops.of_job:
@@ -341,7 +378,8 @@ class Job:
         if not checkpoints or group.rank != 0 or self._saved_step == self.step:
             return
         try:
-            checkpoints.write(self.step, self._replica.take())
+            with self._loops.as_agreed():
+                checkpoints.write(self.step, self._replica.take())
             self._saved_step = self.step
         except OSError as cause:
             _log.error(

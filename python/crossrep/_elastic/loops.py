@@ -1,6 +1,8 @@
 """Which of its script's loops a job is in, and which a member is in."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 from .._arrays import Array
@@ -14,6 +16,8 @@ class Loops:
     of_member: int = 0
     # How many of the job's loops were left by `break` or `return`.
     breaks: int = 0
+    # How many of those the other members had not left, when they last compared their counts.
+    lone_breaks: int = 0
 
     @property
     def of_job(self) -> int:
@@ -40,11 +44,21 @@ class Loops:
         """Takes the `counts` of the members that have the state."""
         ended, breaks = int(counts[:, 0].max(initial=0)), int(min(counts[:, 1], default=0))
         if not is_holder:
-            self.breaks = breaks
+            self.breaks, self.lone_breaks = breaks, 0
             return
         # A member that left a loop alone has entered it again. Its count must not reach the others.
         if is_state_sent:
             self.of_member -= self.breaks - breaks
             self.breaks = breaks
+        self.lone_breaks = self.breaks - breaks
         # The call at a loop's end may have failed on some members only. They now pass over that loop.
         self.parts["loops"] = ended + self.breaks
+
+    @contextlib.contextmanager
+    def as_agreed(self) -> Iterator[None]:
+        """Meanwhile the state counts only the loops that all members have ended, as a checkpoint must."""
+        self.parts["loops"] -= self.lone_breaks
+        try:
+            yield
+        finally:
+            self.parts["loops"] += self.lone_breaks

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from .. import _lifetime
 from .._errors import Error, ExpelledError, PeerLostError, TimeoutError
 from .._group import Group
+from .beacon import Beacon
 
 _log = logging.getLogger("crossrep")
 
@@ -17,8 +18,16 @@ _FAILURES_MAX = 10
 
 
 class Membership:
-    def __init__(self, name: str, join: Callable[[], Group], accepts_minority: bool) -> None:
-        self.name, self._join, self._accepts_minority = name, join, accepts_minority
+    def __init__(
+        self,
+        name: str,
+        join: Callable[[], Group],
+        accepts_minority: bool,
+        busy_timeout: float,
+        beacon: Beacon | None,
+    ) -> None:
+        self.name, self._join, self._accepts_minority, self._beacon = name, join, accepts_minority, beacon
+        self._busy_timeout = busy_timeout
         # None before the member has joined, and after it has been left out.
         self.group: Group | None = None
         # Whether the members of this epoch have yet to share the state.
@@ -38,6 +47,7 @@ class Membership:
 
     def _enter(self, group: Group) -> Group:
         self.group, self.is_new_epoch, self._has_reported_work = group, True, False
+        group._native.set_busy_timeout(self._busy_timeout)
         _log.info(
             "job %r: rank %d of %d in epoch %d", self.name, group.rank, group.world_size, group.epoch.number
         )
@@ -46,6 +56,8 @@ class Membership:
     def reform(self, failure: Error | None = None) -> bool:
         """Goes on to the next epoch. Returns whether a vote that failed on this member has passed."""
         assert self.group
+        # Re-forming may wait for the coordinator, and a side that takes no steps must not hold up another.
+        self.stop_beacon(removes_file=False)
         if failure:
             _log.warning("job %r goes on after a failure: %s", self.name, failure)
         try:
@@ -77,6 +89,15 @@ class Membership:
         _log.warning("%s, so this member joins that", cause)
         self.leave(cause)
 
+    def start_beacon(self) -> None:
+        """Shows in the checkpoint folder that this epoch takes steps."""
+        if self._beacon and self.group and self.group.rank == 0:
+            self._beacon.start()
+
+    def stop_beacon(self, removes_file: bool = True) -> None:
+        if self._beacon:
+            self._beacon.stop(removes_file)
+
     def _count(self, failure: Error) -> None:
         self._failures += 1
         if self._failures >= _FAILURES_MAX:
@@ -96,6 +117,7 @@ class Membership:
 
     def leave(self, cause: BaseException | None = None) -> None:
         """Leaves a job that is not over."""
+        self.stop_beacon()
         group, self.group = self.group, None
         if group:
             if cause:

@@ -16,6 +16,7 @@ from .._arrays import Array
 from .._errors import Error, StateLostError
 from .._group import Group
 from . import snapshot
+from .beacon import Beacon
 from .checkpoints import Checkpoints
 from .loops import Loops
 from .snapshot import Snapshot
@@ -27,6 +28,10 @@ _TAG = (1 << 63) + 0x57A7E
 MAY_START, NEUTRAL, MUST_NOT_START = 1, 0, -1
 
 
+class RunningElsewhere(Exception):
+    """Another side of the job takes steps, and the members of this epoch must wait until they can join it."""
+
+
 @dataclasses.dataclass
 class Replica:
     """One member's copy of a job's state."""
@@ -34,6 +39,8 @@ class Replica:
     name: str
     trees: dict[str, dict[Any, Any]]
     checkpoints: Checkpoints | None
+    beacon: Beacon | None
+    may_start_over: bool
     step: int = 0
     # It tells the job from others that have had its name.
     job_id: int = dataclasses.field(default_factory=lambda: secrets.randbits(63))
@@ -47,11 +54,11 @@ class Replica:
     # Whether members are meant to differ between joins, as their inner optimizers do with local steps.
     may_differ: bool = False
 
-    def begin_membership(self, is_fresh: bool, may_start_over: bool) -> None:
+    def begin_membership(self, is_fresh: bool) -> None:
         """`is_fresh` says that the member has founded a group, under a name whose last job was not lost."""
         self.is_holder = False
         self.has_seen_job |= self.has_been_holder or not is_fresh
-        if may_start_over:
+        if self.may_start_over:
             self.stance = NEUTRAL if self.has_been_holder else MAY_START
         else:
             self.stance = (MUST_NOT_START if is_fresh else NEUTRAL) if self.has_seen_job else MAY_START
@@ -71,6 +78,8 @@ def share(group: Group, replica: Replica, loops: Loops) -> None:
     """All members call it. If it fails, each is still a holder or not, and it can be called in the next epoch."""
     members = group.all_gather(np.array([[replica.is_holder, *loops.counts()]]))
     holders = np.flatnonzero(members[:, 0]).tolist()
+    if not holders or group._native.may_have_split():
+        _check_for_other_side(group, replica, loops)
     loops.agree(members[holders, 1:], replica.is_holder, is_state_sent=len(holders) < group.world_size)
     if len(holders) == group.world_size:
         return
@@ -101,8 +110,12 @@ def share(group: Group, replica: Replica, loops: Loops) -> None:
             f"job {replica.name!r}: the state that ranks {donors} sent does not have their digest", donors
         )
     if replica.has_been_holder and received.job_id() != replica.job_id:
+        if not replica.may_start_over:
+            raise StateLostError(
+                f"another job now has the name {replica.name!r}, so this member cannot go on with its own from step {replica.step}"
+            )
         _log.warning(
-            "another job has the name %r, and this member takes its state in place of its own of step %d",
+            "job %r has started over, and this member takes its state in place of its own of step %d",
             replica.name,
             replica.step,
         )
@@ -112,6 +125,18 @@ def share(group: Group, replica: Replica, loops: Loops) -> None:
             f"job {replica.name!r}: {_first_difference(replica.take(), received)} changed as it was loaded"
         )
     replica.hold()
+
+
+def _check_for_other_side(group: Group, replica: Replica, loops: Loops) -> None:
+    """Raises `RunningElsewhere` on all members if the checkpoint folder shows a side that is ahead of this one."""
+    nothing = -1, -1
+    other = replica.beacon and replica.beacon.running_side() or nothing
+    own = (loops.of_job, replica.step) if replica.is_holder else nothing
+    # Watching the folder takes time, which is no lateness.
+    group.changes()
+    others, owns = group.all_gather(np.array([[other, own]])).swapaxes(0, 1).tolist()
+    if max(others) > max(owns):
+        raise RunningElsewhere
 
 
 def _find_first_holder(group: Group, replica: Replica) -> int:

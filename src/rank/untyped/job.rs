@@ -1,7 +1,10 @@
 //! What the coordinator knows of an elastic group's job, so that the job neither starts again unnoticed nor stays split.
 
+use std::time::Duration;
+
 use super::{Backend, UntypedGroup};
 use crate::rank::monitor::Request;
+use crate::wire::duration::DURATION_MAX;
 use crate::wire::proto::pool::v1 as pool;
 
 /// How far the job of an elastic group has come.
@@ -31,6 +34,19 @@ impl UntypedGroup {
     /// Whether this is a first epoch, and an earlier group of its name lost all members before its job had finished.
     pub fn follows_lost_job(&self) -> bool {
         matches!(self.share().0, Backend::Joined(channel) if channel.membership.history.follows_lost_job)
+    }
+
+    /// Whether this epoch has formed without members that may be going on as another side, under an earlier coordinator.
+    pub fn may_have_split(&self) -> bool {
+        self.channel().is_some_and(|channel| {
+            let history = &channel.membership.history;
+            history.ended_lineages.first().is_some_and(|ended| ended.epoch == history.epoch)
+        })
+    }
+
+    /// Sets how long this epoch of an elastic group waits between steps for a member that is alive.
+    pub fn set_busy_timeout(&self, timeout: Duration) {
+        self.channel().inspect(|channel| *channel.membership.busy_timeout.lock() = timeout.min(DURATION_MAX));
     }
 
     /// Says how many loops the job has ended, and how many steps it has taken. Every member that has the job's state calls it between steps.
