@@ -1,8 +1,11 @@
 //! Reads what torchrun, mpirun or srun has told this process about its place in their job.
 
+use std::path::{Path, PathBuf};
+
 use crate::error::{Result, error, require};
 use crate::system::environment::variable;
 use crate::system::process::Process;
+use crate::wire::proto::pool::v1::meeting::Launch;
 
 /// The variables by which one kind of launcher describes a process.
 struct Launcher {
@@ -140,6 +143,17 @@ pub(super) fn own_torchrun() -> Option<Process> {
             && process.started_with_variable(MARK) == Some(false)
             && !may_be_from_multiprocessing(process)
     })
+}
+
+/// The start of ranks by torchrun that this process was part of, if its variables show that.
+///
+/// torchrun gives each rank a file for its errors, `.../attempt_N/LOCAL_RANK/error.json`, in a folder that it has just made.
+pub(super) fn own_launch() -> Option<Launch> {
+    let file: PathBuf = std::env::var_os("TORCHELASTIC_ERROR_FILE")?.into();
+    let folder = file.parent().and_then(Path::parent)?;
+    folder.file_name()?.to_str().filter(|name| name.starts_with("attempt_"))?;
+    let first_rank = number("RANK").ok()?.checked_sub(number("LOCAL_RANK").ok()?)?;
+    Some(Launch { first_rank: first_rank.try_into().ok()?, folder: folder.to_string_lossy().into_owned() })
 }
 
 /// Whether Python's `multiprocessing` may have spawned or forked a process. torchrun starts ranks that way if it is

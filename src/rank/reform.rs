@@ -94,7 +94,8 @@ impl Communicator {
     /// Like [`newcomers`](Self::newcomers), but it also tells who leaves. All members call it, except those that call
     /// [`leave`](Self::leave) in its place.
     ///
-    /// In an [elastic](Self::elastic) group, both wait with no timeout for a member that is busy but alive.
+    /// In an [elastic](Self::elastic) group, both wait for a member that is busy but alive for an hour, or for the group's
+    /// timeout if that is longer.
     pub fn changes(&self) -> Result<Changes> {
         self.announce_changes(false)
     }
@@ -139,6 +140,13 @@ impl Communicator {
         // The task below gets a copy of the port, because it must not hold the runtime.
         let port = runtime.port.clone();
         let server = port.server.clone().ok_or_else(unable)?;
+        // The others count a revoked rank as exited, even if it has new credentials by now.
+        if old.shared.has_exited(self.rank()) {
+            return Err(error!(
+                Unauthenticated,
+                "this rank's credentials were revoked; join again with new ones"
+            ));
+        }
         require!(!old.shared.has_claimed.swap(true, Relaxed), "the group has re-formed already");
         let failure = self.settle().err().or(old.check().err());
         let votes = *old.votes.lock();

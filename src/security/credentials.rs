@@ -106,7 +106,8 @@ impl Credentials {
     }
 
     /// Whether the token may go to another host without TLS, as it does under a service mesh that encrypts. It also
-    /// lets the machine's other users reach a [local cluster](crate::client::Cluster::local).
+    /// lets the machine's other users reach a [local cluster](crate::client::Cluster::local), and lets a rank give its own
+    /// memory pages to peers of other users and hosts.
     pub fn insecure(self, is_insecure: bool) -> Self {
         Self { is_insecure, ..self }
     }

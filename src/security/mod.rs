@@ -15,6 +15,7 @@ mod p521;
 #[cfg(feature = "cluster")]
 mod peer_certificate;
 mod records;
+mod sealing;
 mod stream;
 mod tls;
 mod tls_errors;
@@ -35,6 +36,7 @@ pub(crate) use material::Plane;
 #[cfg(feature = "cluster")]
 pub(crate) use owner::{Caller, Owner};
 pub(crate) use records::RecordReader;
+pub(crate) use sealing::{OneTimeKey, seal};
 pub(crate) use stream::{Stream, TlsHalves};
 pub(crate) use tls::Tls;
 pub(crate) use tls_errors::handshake_failure;

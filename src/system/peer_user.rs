@@ -7,6 +7,7 @@ use std::fmt;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
 use std::net::{IpAddr, SocketAddr};
+use std::os::fd::BorrowedFd;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -90,6 +91,14 @@ impl PeerUser {
             Self::Own
         }
     }
+}
+
+/// Whether the kernel says at once that this process's user owns the other end of a TCP connection.
+pub(crate) fn is_own_user(tcp: BorrowedFd<'_>) -> bool {
+    let socket = socket2::SockRef::from(&tcp);
+    let [peer, local] = [socket.peer_addr(), socket.local_addr()].map(|address| address.ok()?.as_socket());
+    let owner = peer.zip(local).and_then(|(peer, local)| ask_sock_diag(SocketEnds::new(peer, local)).ok());
+    owner.is_some_and(|owner| owner.inode != 0 && PeerUser::of_uid(owner.uid, || false) == PeerUser::Own)
 }
 
 /// Whether `uid` may stand for other users too. Within a user namespace, all users that it does not map appear under
@@ -315,6 +324,7 @@ mod tests {
             assert!(owner.is_open_in_a_process_that_may_be_inspected());
             assert_eq!(PeerUser::of_tcp(&far).await, PeerUser::Own);
             assert_eq!(PeerUser::of_tcp(&near).await, PeerUser::Own);
+            assert!(is_own_user(near.as_fd()) && is_own_user(far.as_fd()));
         }
     }
 
@@ -344,6 +354,7 @@ mod tests {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let near = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
         assert_eq!(PeerUser::of_tcp(&near).await, PeerUser::Unopened);
+        assert!(!is_own_user(near.as_fd()));
         let _far = listener.accept().await.unwrap();
         assert_eq!(PeerUser::of_tcp(&near).await, PeerUser::Own);
     }

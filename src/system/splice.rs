@@ -2,6 +2,8 @@
 //!
 //! The kernel reads those pages when it sends them, or when a receiver on this machine reads them. So whoever splices must
 //! leave the bytes alone until they have been received, and nobody may trust bytes that were received after that.
+//!
+//! A receiver that lies about having read them sees whatever comes to lie in those pages later. So it must be trusted.
 
 #![allow(unsafe_code, reason = "`vmsplice` and signal masks have no safe form")]
 
@@ -18,7 +20,11 @@ const PIPE_BYTES: usize = 1 << 20;
 
 /// The pipe through which pages pass on their way to a socket. It is opened on first use, and is empty between sends.
 #[derive(Default)]
-pub(crate) struct Splicer(Option<Pipe>);
+pub(crate) struct Splicer {
+    pipe: Option<Pipe>,
+    /// Whether any receiver may get pages. Otherwise only a process of this user on this machine may.
+    pub(crate) trusts_peers: bool,
+}
 
 struct Pipe {
     reader: OwnedFd,
@@ -34,10 +40,20 @@ impl Pipe {
 }
 
 impl Splicer {
+    pub(crate) fn new(trusts_peers: bool) -> Self {
+        Self { pipe: None, trusts_peers }
+    }
+
+    /// Frees the pipe's descriptors until the next send.
+    #[inline]
+    pub(crate) fn close(&mut self) {
+        self.pipe = None;
+    }
+
     /// Gives a socket that never blocks the first of `bytes`, and returns how many. It stops where the socket is full, and
     /// where the system refuses, as a sandbox may and as it does for a device's memory. It fails only if the socket has.
     pub(crate) fn send(&mut self, socket: BorrowedFd<'_>, bytes: &[u8]) -> io::Result<usize> {
-        let Some(pipe) = self.0.take().or_else(Pipe::open) else { return Ok(0) };
+        let Some(pipe) = self.pipe.take().or_else(Pipe::open) else { return Ok(0) };
         let mut sent = 0;
         while sent < bytes.len() {
             let rest = [IoSliceRaw::from_slice(&bytes[sent..])];
@@ -55,7 +71,7 @@ impl Splicer {
                 Err(error) => return Err(error.into()),
             }
         }
-        self.0 = Some(pipe);
+        self.pipe = Some(pipe);
         Ok(sent)
     }
 }

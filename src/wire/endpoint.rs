@@ -28,6 +28,8 @@ pub(crate) struct Endpoint {
     pub cores: u32,
     /// The threads that the process was told to run a large call on, or 0.
     pub threads: u32,
+    /// Whether the process would splice to other users and other hosts.
+    pub trusts_peers: bool,
 }
 
 impl Endpoint {
@@ -63,6 +65,7 @@ impl From<&Endpoint> for pool::Endpoint {
             release: endpoint.release.name.clone(),
             cores: endpoint.cores,
             threads: endpoint.threads,
+            trusts_peers: endpoint.trusts_peers,
         }
     }
 }
@@ -85,5 +88,6 @@ pub(crate) fn endpoint(message: &pool::Endpoint, default_host: &str) -> Result<E
         release: Release::of(message),
         cores: message.cores,
         threads: message.threads,
+        trusts_peers: message.trusts_peers,
     })
 }

@@ -22,7 +22,6 @@ pub(crate) mod trace;
 pub(crate) mod tuning;
 pub(crate) mod version;
 
-#[cfg(feature = "cluster")]
 pub(crate) use channel::GrpcChannel;
 #[cfg(feature = "cluster")]
 pub(crate) use proxy::{LIMITED_CALL_BYTES, is_too_large_for_proxy};

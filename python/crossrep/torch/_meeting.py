@@ -116,8 +116,11 @@ def join(store: Any, rank: int, size: int, timeout: float, takes_gpus: bool) -> 
     key = routed, bind, {name: value for name, value in os.environ.items() if name.startswith("CROSSREP_")}
     builder = _builder(f"torch-{token}", size, rank, timeout, bind, key)
 
-    def exchange(card: bytes) -> list[bytes]:
-        return list(map(bytes.fromhex, meeting.share(f"cards/{token}", card.hex())[1]))
+    def exchange(own: bytes) -> list[bytes]:
+        # Each exchange gives a new token, which names the next.
+        nonlocal token
+        token, values = meeting.share(f"peer-infos/{token}", own.hex())
+        return list(map(bytes.fromhex, values))
 
     native = builder.join(False) if has_server else builder.meet(routed, exchange)
     _joined[native] = key

@@ -96,14 +96,15 @@ impl OpenCall {
     }
 }
 
-/// In the extensions of a call that can be revoked, so that its handler can say why it has ended.
+/// In the extensions of a call that can be revoked, so that its handler can say why it has ended. The call's credentials
+/// are checked for as long as this is kept, even after the call has ended.
 #[derive(Clone)]
-pub(crate) struct Revocation(Arc<OpenCall>);
+pub(crate) struct Revocation(Arc<OpenCallGuard>);
 
 impl Revocation {
     /// None while the call's credentials are good.
     pub(crate) fn cause(&self) -> Option<Error> {
-        self.0.refusal.get().cloned()
+        self.0.call.refusal.get().cloned()
     }
 }
 
@@ -237,7 +238,7 @@ where
             return Either::Left(self.inner.call(request));
         }
         let entry = self.calls.add(caller, authorized);
-        request.extensions_mut().insert(Revocation(Arc::clone(&entry.call)));
+        request.extensions_mut().insert(Revocation(Arc::clone(&entry)));
         let handler = self.inner.call(request.map(|body| Arc::clone(&entry).guard_request(body)));
         let answer = async move {
             let response = entry.call.is_revoked.run_until_cancelled(handler).await.transpose()?;

@@ -58,6 +58,7 @@ pub(super) struct Links {
 impl Links {
     pub(super) fn new(session: Arc<Session>, channel: u64, role: LinkRole, waker: Arc<Waker>) -> Self {
         let states = session.roster().endpoints.iter().map(|_| LinkState::Unused).collect();
+        let splicer = Splicer::new(session.trusts_peers());
         Self {
             session,
             channel,
@@ -68,7 +69,7 @@ impl Links {
             unflushed: vec![],
             to_widen: vec![],
             fan_out_pacer: FanOutPacer::default(),
-            splicer: Splicer::default(),
+            splicer,
             in_call: false,
             failed: false,
         }
@@ -147,7 +148,7 @@ impl Links {
 
     #[inline]
     pub(super) fn close_splicer(&mut self) {
-        self.splicer = Splicer::default();
+        self.splicer.close();
     }
 
     /// Takes back what the links have of this rank's buffers, which a failed call gives back to its caller.

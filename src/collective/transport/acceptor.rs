@@ -253,6 +253,6 @@ async fn accept_unix(
         let Link::Memory(link) = link else { unreachable!("it is made below") };
         send_descriptor(link.socket().expect("the link was made from a socket"), reply as u8, memory.as_fd())
     };
-    let link = MemoryLink::between_processes(rings, unix.into_std()?.into());
+    let link = MemoryLink::between_processes(rings, unix)?;
     mailbox.deliver(&hello, link.into(), answer)
 }

@@ -183,7 +183,7 @@ async fn shared_memory(
         }
         if is_welcome(HandshakeReply::from_byte(reply[0])?, endpoint)? {
             let memory = memory.ok_or_else(|| io::Error::other("its shared memory did not arrive"))?;
-            let link = MemoryLink::between_processes(ring::open(memory)?, unix.into_std()?.into());
+            let link = MemoryLink::between_processes(ring::open(memory)?, unix)?;
             return Ok(Some(link.into()));
         }
     }

@@ -38,6 +38,7 @@ mod watchdog;
 pub(crate) use self::shm::blocks::BLOCK_BYTES;
 pub(crate) use dialer::is_other_version;
 pub(crate) use frame::{Header, LinkError, SEGMENT_BYTES_MAX};
+#[cfg(test)]
 pub(crate) use handshake::GroupSecret;
 pub(crate) use kind::LinkKind;
 pub use kind::Transport;
@@ -52,7 +53,6 @@ pub(crate) use probe::probe;
 pub(crate) use redial::DialFailure;
 pub(crate) use roster::Roster;
 pub(crate) use session::{Dialing, Session};
-#[cfg(test)]
 pub(crate) use settings::LinkSettings;
 pub(crate) use sleep::{Sleep, Want};
 pub(crate) use speed_test::SPEED_TEST_TIME_MAX;

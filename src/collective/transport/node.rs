@@ -38,7 +38,8 @@ impl DataNode {
         Self::for_users(tcp, transport, tls, LocalUsers::All)
     }
 
-    /// Starts to accept links from `users`. It must be called inside the tokio runtime that is to run the handshakes.
+    /// A node with the settings in the environment.
+    #[cfg(any(test, feature = "cluster"))]
     pub(crate) fn for_users(
         tcp: TcpListener,
         transport: Transport,
@@ -48,7 +49,7 @@ impl DataNode {
         Self::with_settings(tcp, transport, tls, users, LinkSettings::from_env()?)
     }
 
-    /// Like [`Self::for_users`], but it does not read the environment.
+    /// Starts to accept links from `users`. It must be called inside the tokio runtime that is to run the handshakes.
     pub(crate) fn with_settings(
         tcp: TcpListener,
         transport: Transport,
@@ -113,6 +114,7 @@ impl DataNode {
             release: Release::own(),
             cores: limits::cores() as u32,
             threads: self.0.settings.threads.unwrap_or(0) as u32,
+            trusts_peers: self.0.settings.trusts_peers,
         }
     }
 

@@ -91,9 +91,19 @@ impl Session {
     /// Whether sends among these ranks may be [spliced](Link::try_splice). All of them find the same.
     ///
     /// Encryption would copy the bytes anyway. A worker never splices, so that no page of it can reach a peer after it has
-    /// come to hold another owner's tensor.
+    /// come to hold another owner's tensor. Only on one host can a rank tell whether a peer is of its own user.
     pub(crate) fn may_splice(&self, ranks: &[usize]) -> bool {
-        self.node.tls.is_none() && ranks.iter().all(|&rank| self.roster.endpoints[rank].member == 0)
+        let endpoints = || ranks.iter().map(|&rank| &self.roster.endpoints[rank]);
+        let is_on_one_host =
+            endpoints().zip(endpoints().skip(1)).all(|(one, next)| one.is_on_same_host(next));
+        self.node.tls.is_none()
+            && endpoints().all(|endpoint| endpoint.member == 0)
+            && (is_on_one_host || endpoints().all(|endpoint| endpoint.trusts_peers))
+    }
+
+    /// See [`LinkSettings::trusts_peers`](super::LinkSettings::trusts_peers).
+    pub(crate) fn trusts_peers(&self) -> bool {
+        self.node.settings.trusts_peers
     }
 
     fn hello(&self, peer: usize, channel: u64) -> Hello {

@@ -1,4 +1,4 @@
-//! The settings that pin how far a large transfer between hosts spreads. Without them it adapts.
+//! A process's settings for large transfers over TCP.
 
 use crate::error::{Result, require};
 use crate::system::environment::variable;
@@ -15,13 +15,16 @@ pub(crate) struct LinkSettings {
     pub threads: Option<usize>,
     /// The connections of each link that carries a large call.
     pub connections: Option<usize>,
+    /// Whether it may [splice](crate::system::splice) to other users and other hosts too.
+    pub trusts_peers: bool,
 }
 
 impl LinkSettings {
-    pub(super) fn from_env() -> Result<Self> {
+    pub(crate) fn from_env() -> Result<Self> {
         Ok(Self {
             threads: count("CROSSREP_THREADS", THREADS_MAX)?,
             connections: count("CROSSREP_CONNECTIONS", CONNECTIONS_MAX)?,
+            trusts_peers: false,
         })
     }
 }

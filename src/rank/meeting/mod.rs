@@ -15,8 +15,8 @@ use tokio::time::sleep;
 
 use self::server::StoreServer;
 use self::store::StoreClient;
-use super::launcher::{StoreAddress, own_torchrun};
-use super::rendezvous::JoinRequest;
+use super::launcher::{StoreAddress, own_launch, own_torchrun};
+use super::rendezvous::{Exchange, JoinRequest};
 use crate::error::{Error, Result, error, named, require};
 use crate::security::LocalUsers;
 use crate::system::id::Id;
@@ -29,6 +29,27 @@ use crate::wire::proto::pool::v1::meeting::Entry;
 /// The first and the longest pause between two polls of the store.
 const FIRST_PAUSE: Duration = Duration::from_micros(500);
 const PAUSE_MAX: Duration = Duration::from_millis(100);
+/// How long a rank 0 that has failed goes on serving the store.
+const FAILED_SERVING_TIME_MAX: Duration = Duration::from_secs(5);
+
+/// Fails if two ranks of one machine were not started together. That shows a leftover rank where `/proc` hides its age.
+fn refuse_mixed_launches(entries: &[Entry]) -> Result<()> {
+    let mut first_of_machine = BTreeMap::new();
+    for (rank, entry) in entries.iter().enumerate() {
+        let Some(launch) = &entry.launch else { continue };
+        let &mut (first, folder) =
+            first_of_machine.entry(launch.first_rank).or_insert((rank, &launch.folder));
+        if *folder != launch.folder {
+            let error = error!(
+                FailedPrecondition,
+                "torchrun did not start ranks {first} and {rank} together, so one must be left from an earlier job; end what \
+                 is left of that job, and start this one again"
+            );
+            return Err(error.blaming([first, rank]));
+        }
+    }
+    Ok(())
+}
 
 /// One rank's connection to the store, for the time that it takes to meet.
 pub(super) struct Meeting {
@@ -39,11 +60,20 @@ pub(super) struct Meeting {
     prefix: String,
     rank: usize,
     world_size: usize,
+    /// That of the latest all-gather, which names the next.
+    token: String,
     deadline: Instant,
     /// The pauses between polls of the store.
     pauses: Backoff,
     /// The torchrun process that started this rank.
     torchrun: Option<Process>,
+}
+
+impl Exchange for Meeting {
+    async fn all_gather(&mut self, own: Vec<u8>) -> Result<Vec<Vec<u8>>> {
+        let entries = self.share(&self.token.clone(), own).await?;
+        Ok(entries.into_iter().map(|entry| entry.value.into()).collect())
+    }
 }
 
 impl Meeting {
@@ -76,6 +106,7 @@ impl Meeting {
             prefix,
             rank,
             world_size: request.world_size,
+            token: String::new(),
             deadline,
             pauses,
             torchrun: own_torchrun(),
@@ -94,7 +125,8 @@ impl Meeting {
     pub(super) async fn gather(&mut self, has_coordinator: bool) -> Result<(String, IpAddr)> {
         let own = self.store.local_ip();
         let value = if has_coordinator { Vec::new() } else { own.to_string().into_bytes() };
-        let (token, entries) = self.share_entries("addresses", value).await?;
+        let entries = self.share("addresses", value).await?;
+        let token = self.token.clone();
         require!(
             entries.iter().all(|entry| entry.value.is_empty() == has_coordinator),
             "a coordinator is named on some ranks, but not on all"
@@ -103,6 +135,7 @@ impl Meeting {
         if have_torchrun.is_some_and(|have| have.contains(&true)) {
             self.refuse_leftover_ranks().await?;
         }
+        refuse_mixed_launches(&entries)?;
         // On the store's own machine its name may stand for loopback, which ranks elsewhere cannot reach.
         let mut addresses =
             entries.iter().filter_map(|entry| str::from_utf8(&entry.value).ok()?.parse::<IpAddr>().ok());
@@ -119,7 +152,7 @@ impl Meeting {
     /// is not of its job. The ranks compare ages, and not times, since the machines' clocks may differ.
     async fn refuse_leftover_ranks(&mut self) -> Result<()> {
         let own_age = Process::own().age().unwrap_or_default();
-        let (_, ages) = self.share("ages", own_age.as_millis().to_string().into_bytes()).await?;
+        let ages = self.all_gather(own_age.as_millis().to_string().into_bytes()).await?;
         // This is read after the ranks' ages, so a delay can only make torchrun seem older.
         let Some(torchrun_age) = self.torchrun.and_then(Process::age) else { return Ok(()) };
         // Two machines' clocks may also run at slightly different rates.
@@ -141,21 +174,26 @@ impl Meeting {
         Err(error.blaming(leftovers))
     }
 
-    /// All-gathers `value` under a name of the caller's choice. Returns a new token, and all values by rank.
-    pub(super) async fn share(&mut self, subject: &str, value: Vec<u8>) -> Result<(String, Vec<Vec<u8>>)> {
-        let (token, entries) = self.share_entries(subject, value).await?;
-        Ok((token, entries.into_iter().map(|entry| entry.value.into()).collect()))
-    }
-
-    /// Like [`Self::share`], but it returns the ranks' whole entries.
+    /// All-gathers `value` under the name `subject`, and returns the ranks' entries.
     ///
     /// The store may still hold the keys of an earlier attempt. So rank 0 takes only entries under its new token, and
     /// another rank takes only a list that repeats its own new nonce.
-    async fn share_entries(&mut self, subject: &str, value: Vec<u8>) -> Result<(String, Vec<Entry>)> {
+    async fn share(&mut self, subject: &str, value: Vec<u8>) -> Result<Vec<Entry>> {
         let subject = format!("{}/{subject}", self.prefix);
         let has_torchrun = Some(self.torchrun.is_some());
-        let own = Entry { nonce: Id::random().to_string(), value: value.into(), has_torchrun };
-        if self.rank == 0 { self.collect(&subject, own).await } else { self.answer(&subject, own).await }
+        let own = Entry {
+            nonce: Id::random().to_string(),
+            value: value.into(),
+            has_torchrun,
+            launch: own_launch(),
+        };
+        let (token, entries) = if self.rank == 0 {
+            self.collect(&subject, own).await
+        } else {
+            self.answer(&subject, own).await
+        }?;
+        self.token = token;
+        Ok(entries)
     }
 
     /// Waits until the other ranks have read what they need, if this one serves the store.
@@ -165,6 +203,12 @@ impl Meeting {
         if let Some(server) = self.server {
             drop(tokio::time::timeout(remaining, server.finish()).await);
         }
+    }
+
+    /// Closes after an error, and returns that. The others get a moment to read what shows them the same error.
+    pub(super) async fn fail(self, error: Error) -> Error {
+        drop(tokio::time::timeout(FAILED_SERVING_TIME_MAX, self.close()).await);
+        error
     }
 
     /// Rank 0's part of `share`.

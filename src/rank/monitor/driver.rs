@@ -12,7 +12,7 @@ use tokio::task::JoinSet;
 use super::line::{Line, LineEvent, LineRequest};
 use super::{CallFault, Monitor, MonitorEffect, MonitorSettings, Notice, SharedState};
 use crate::collective::transport::{PeerEvent, Session, is_other_version};
-use crate::error::Error;
+use crate::error::{Error, error};
 use crate::rank::journal::Journal;
 use crate::rank::pending::Promise;
 use crate::wire::proto::pool::v1 as pool;
@@ -23,7 +23,7 @@ const LINE_REQUESTS_MAX: usize = 1 << 16;
 /// How long a rank that leaves a broken group waits for its notices to go out.
 const DRAIN_WAIT_MAX: Duration = Duration::from_millis(200);
 
-/// What one of the rank's threads asks of the monitor. The thread then waits for the promise.
+/// What the rest of the rank asks of the monitor. A thread then waits for the promise, if there is one.
 pub(in crate::rank) enum Request {
     /// Break the group for a call that has failed. The promise gets the best reason that the members find.
     Explain(Arc<Journal>, CallFault, Promise<()>),
@@ -35,6 +35,8 @@ pub(in crate::rank) enum Request {
     StopSending(Arc<Journal>, bool),
     /// Tell the coordinator how far the group's job has come.
     ReportJob(pool::JobState),
+    /// Break the group, because this rank's or a peer's credentials have been revoked.
+    Exclude(usize),
 }
 
 /// Runs a [`Monitor`], with a task for the [`Line`] to each peer.
@@ -186,6 +188,23 @@ impl MonitorDriver {
                 self.monitor.stop_sending(now, &journal, are_receives_final)
             }
             Request::ReportJob(job) => self.activity.send_modify(|activity| activity.set_job(job)),
+            Request::Exclude(rank) => self.exclude(now, rank),
+        }
+    }
+
+    /// Ends a revoked rank's part in the group. It counts as exited, so nobody waits for it to re-form.
+    fn exclude(&mut self, now: Instant, rank: usize) {
+        if rank >= self.monitor.settings.world_size {
+            return;
+        }
+        self.monitor.shared.note_exit(rank);
+        if !self.session.has_left(rank) {
+            self.monitor
+                .fail(now, error!(PeerLost, "the credentials of rank {rank} were revoked").blaming([rank]));
+        }
+        // A coordinator that has restarted may not know of this rank, and so cannot tell its peers.
+        if rank == self.session.rank() {
+            self.monitor.leave(self.monitor.shared.has_claimed.load(Relaxed));
         }
     }
 

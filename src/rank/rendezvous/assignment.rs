@@ -94,7 +94,13 @@ impl RankAssignment {
         let (requests, incoming_requests) = mpsc::unbounded_channel();
         let driver = MonitorDriver::new(settings, Arc::clone(&shared), Arc::clone(&session), activity);
         let place = registration::claim(&history, settings.rank, settings.world_size, false);
-        let registered = registration.map(|registration| registration.keep(place, Arc::clone(&shared)));
+        // The monitor ends when the last strong sender is dropped.
+        let to_monitor = requests.downgrade();
+        let note_revoked = move |rank: u32| {
+            to_monitor.upgrade().inspect(|requests| drop(requests.send(Request::Exclude(rank as usize))));
+        };
+        let registered =
+            registration.map(|registration| registration.keep(place, Arc::clone(&shared), note_revoked));
         let task = async move {
             let mut monitor = pin!(driver.run(incoming_requests, peer_events));
             let Some(registered) = registered else { return monitor.await };
@@ -113,7 +119,7 @@ impl RankAssignment {
 ///
 /// A coordinator of release 0.1.0 drops what the ranks announce, as this rank's own entry then shows. In that case only
 /// the handshakes can tell, and the monitor reports what they find.
-fn check_releases(roster: &pool::Roster, rank: usize) -> Result<()> {
+pub(super) fn check_releases(roster: &pool::Roster, rank: usize) -> Result<()> {
     if roster.endpoints.get(rank).is_none_or(|own| own.link_version == 0) {
         return Ok(());
     }

@@ -110,7 +110,8 @@ impl JoinRequest {
         };
         let (activity, activity_changes) = watch::channel(pool::Activity::default());
         let updates = WatchStream::new(absences).map(Kind::Absences);
-        let opened = JoinStream::open(&found, message.clone(), updates, activity_changes).await?;
+        let opened =
+            JoinStream::open(found.connect().await?, message.clone(), updates, activity_changes).await?;
         let Some((formation, stream)) = opened else { return Ok(None) };
         let roster = pool::Roster::decode(formation.roster).map_err(|cause| error!(Internal, "{cause}"))?;
         let assignment =

@@ -10,5 +10,5 @@ mod request;
 
 pub(super) use self::assignment::{MonitorHandle, RankAssignment};
 pub(super) use self::coordinator::{JoinKind, retry_while_unavailable};
-pub(super) use self::peer_info::peer_info;
+pub(super) use self::peer_info::Exchange;
 pub(crate) use self::request::{JoinRequest, SizeRange};

@@ -105,6 +105,23 @@ fn under_torchrun_s_variables_ranks_need_no_coordinator() {
 }
 
 #[test]
+fn ranks_of_one_machine_that_torchrun_did_not_start_together_are_refused() {
+    let script = Script::new(|| report_groups(1));
+    for (local_ranks, outcome) in [([0, 1], "did not start ranks 0 and 1 together"), ([0, 0], "sums to 3")] {
+        let (_reservation, port) = reserve_port();
+        let ranks = [0, 1].map(|rank| {
+            let local = local_ranks[rank];
+            let variables = format!(
+                "RANK=# WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT={port} LOCAL_RANK={local} \
+                 TORCHELASTIC_ERROR_FILE=/logs/start-#/attempt_0/{local}/error.json"
+            );
+            start(&script, &variables, rank)
+        });
+        ranks.into_iter().for_each(|rank| assert_log(rank, outcome));
+    }
+}
+
+#[test]
 fn a_meeting_that_times_out_names_who_is_missing() {
     let script = Script::new(|| report_groups(1));
     let (_reserved, port) = reserve_port();

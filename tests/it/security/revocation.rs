@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crossrep::{Collective, ErrorKind};
+use crossrep::{Collective, CollectiveExt, ErrorKind};
 use rustix::process::Signal;
 use tokio::sync::mpsc;
 use tokio_stream::StreamExt;
@@ -14,7 +14,7 @@ use super::*;
 use crate::harness::proto::rank_service_client::RankServiceClient;
 use crate::harness::proto::transfer_service_client::TransferServiceClient;
 use crate::harness::proto::{self, from_text};
-use crate::harness::wait_for;
+use crate::harness::{Relay, wait_for};
 use crate::ranks::member;
 
 const NEW_CLIENT_TOKEN: &str = "client-renewed-0123456789";
@@ -124,6 +124,46 @@ async fn a_worker_whose_token_is_removed_ends_its_hosted_ranks() {
     secrets.write("worker.token", NEW_WORKER_TOKEN);
     assert!(cluster.workers[0].wait_for_log("lost the coordinator").contains("revoked"));
     assert_eq!(barrier(1).await.unwrap_err().code(), Code::NotFound);
+}
+
+#[test]
+fn a_rank_whose_token_is_removed_is_put_out_of_its_group_and_the_others_go_on() {
+    for trouble in ["none", "it is cut off from the coordinator", "the coordinator restarts"] {
+        let secrets = Secrets::new();
+        secrets.write("client.token", format!("{CLIENT_TOKEN}\n{NEW_CLIENT_TOKEN}"));
+        let flags = secrets.flags(&[("tls-ca", ""), ("tls-cert", ""), ("tls-key", "")]);
+        let flags = Vec::from_iter(flags.iter().map(String::as_str));
+        let mut cluster = Cluster::serve(&flags);
+        let relay = Relay::to(&cluster.url);
+        let rank = |rank, token: &str| {
+            member(&cluster, "g", 2)
+                .rank(rank)
+                .credentials(Credentials::default().token(token).insecure(true))
+        };
+        let joining = [rank(0, NEW_CLIENT_TOKEN).start(), rank(1, CLIENT_TOKEN).server(relay.url()).start()];
+        let [kept, removed] = joining.map(|it| it.wait().unwrap());
+        match trouble {
+            "none" => secrets.write("client.token", NEW_CLIENT_TOKEN),
+            "the coordinator restarts" => {
+                cluster.coordinator.signal(Signal::STOP);
+                secrets.write("client.token", NEW_CLIENT_TOKEN);
+                cluster.restart(&flags);
+            }
+            _ => {
+                relay.set_down(true);
+                relay.reset();
+                secrets.write("client.token", NEW_CLIENT_TOKEN);
+            }
+        }
+        // Neither receive ever gets a message, so each ends only as the group breaks.
+        for group in [&kept, &removed] {
+            let error = group.receive(&mut [0u8], 1 - group.rank(), 0).unwrap_err();
+            assert!(error.to_string().contains("credentials of rank 1 were revoked"), "{trouble}: {error}");
+            assert_eq!((error.kind(), error.ranks()), (ErrorKind::PeerLost, &[1][..]));
+        }
+        assert_eq!(kept.reform().unwrap().world_size(), 1, "{trouble}");
+        drop(removed);
+    }
 }
 
 fn status(secrets: &Secrets, cluster: &Cluster) -> serde_json::Value {

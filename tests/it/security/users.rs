@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
-use crossrep::{CollectiveExt, Communicator, Reduction};
+use crossrep::{Collective, CollectiveExt, Communicator, Reduction, SharedBuffer};
 use tonic::Code;
 use tonic::transport::Channel;
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
@@ -138,6 +138,35 @@ fn an_insecure_pool_takes_another_user_s_workers_and_ranks() {
     let ranks = [script.command(), script_of_nobody(&script)].map(|mut it| Process::spawn(it.envs(settings)));
     for mut rank in ranks {
         rank.wait().success();
+    }
+}
+
+#[test]
+fn a_rank_lends_a_shared_buffer_only_to_its_own_user() {
+    let script = Script::new(|| {
+        let group = Communicator::from_env().unwrap();
+        let mut values = SharedBuffer::<u8>::zeroed(32 << 20).unwrap();
+        let mappings = || fs::read_to_string("/proc/self/maps").unwrap().matches("r--s").count();
+        let before = mappings();
+        values.fill(u8::from(group.rank() == 0));
+        group.broadcast(&mut values, 0).unwrap();
+        assert!(values.iter().all(|&value| value == 1));
+        // A loan is mapped read-only.
+        eprintln!("borrowed: {}", mappings() > before);
+        group.close().unwrap();
+    });
+    if !is_root() {
+        return;
+    }
+    let cluster = Cluster::serve(&["--insecure"]);
+    for is_own_user in [true, false] {
+        let settings =
+            [("CROSSREP_SERVER", &*cluster.url), ("CROSSREP_GROUP", "g"), ("CROSSREP_WORLD_SIZE", "2")];
+        let second = if is_own_user { script.command() } else { script_of_nobody(&script) };
+        let [mut root, mut receiver] = [(script.command(), "0"), (second, "1")]
+            .map(|(mut it, rank)| Process::spawn(it.envs(settings).env("CROSSREP_RANK", rank)));
+        root.wait().success();
+        assert!(receiver.wait().stderr.contains(&format!("borrowed: {is_own_user}")));
     }
 }
 

@@ -1,17 +1,23 @@
 """How the ranks of a JAX job find each other, through the key-value store of `jax.distributed`."""
 
+import contextlib
+import itertools
 import time
 from collections.abc import Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 from typing import Any
 
 from ... import _native
-from ..._errors import Error, TimeoutError
+from ..._errors import TimeoutError
 from ..._routes import reachable_address, route_towards
 
 # The seconds for which a process waits for the others, unless the user gives a timeout. It is JAX's own for starting up.
 _DEFAULT_TIMEOUT = 300.0
+
+
+class _Withdrawn(Exception):
+    """Ends the wait of a rank whose process has left the meeting."""
 
 
 class _Meeting:
@@ -56,28 +62,38 @@ def join(state: Any, ranks: Sequence[int], size: int, timeout: float | None) -> 
     address = _address(meeting, state.coordinator_address)
     builders = [_native.Builder(("jax", size), rank, timeout) for rank in ranks]
 
-    # A rank blocks while it joins, so each has a thread. This thread swaps all their peer infos with the other processes.
-    own_infos = [Future[bytes]() for _ in ranks]
-    all_infos = Future[list[bytes]]()
+    # A rank blocks while it joins, so each has a thread. This thread makes all their exchanges with the other processes.
+    asked = [SimpleQueue[bytes | None]() for _ in ranks]
+    answers = [SimpleQueue[list[bytes] | None]() for _ in ranks]
 
-    def exchange(own_info: Future[bytes], info: bytes) -> list[bytes]:
-        own_info.set_result(info)
-        return all_infos.result()
+    def meet(index: int) -> _native.Rank:
+        def exchange(own: bytes) -> list[bytes]:
+            asked[index].put(own)
+            if (values := answers[index].get()) is None:
+                raise _Withdrawn
+            return values
+
+        try:
+            return builders[index].meet(address, exchange)
+        finally:
+            asked[index].put(None)
 
     with ThreadPoolExecutor(len(ranks)) as threads:
-        joins = [
-            threads.submit(it.meet, address, partial(exchange, own)) for it, own in zip(builders, own_infos)
-        ]
+        joins = [threads.submit(meet, index) for index in range(len(ranks))]
         try:
-            for joining, own_info in zip(joins, own_infos):
-                steps: list[Future[Any]] = [joining, own_info]
-                wait(steps, return_when=FIRST_COMPLETED)
-                if joining.done():
-                    # It has failed before the exchange, so this raises.
-                    joining.result()
-            shared = meeting.share("peer-infos", " ".join(it.result().hex() for it in own_infos))
-            all_infos.set_result([bytes.fromhex(info) for infos in shared for info in infos.split()])
+            for number in itertools.count():
+                own = [value.hex() for queue in asked if (value := queue.get()) is not None]
+                if len(own) < len(ranks):
+                    break
+                shared = meeting.share(f"peer-infos/{number}", " ".join(own))
+                values = [bytes.fromhex(value) for of_process in shared for value in of_process.split(" ")]
+                for answer in answers:
+                    answer.put(values)
         finally:
-            if not all_infos.done():
-                all_infos.set_exception(Error("the process withdrew from the meeting"))
+            for answer in answers:
+                answer.put(None)
+        # A rank that has failed is the reason why the others have withdrawn.
+        for joining in joins:
+            with contextlib.suppress(_Withdrawn):
+                joining.result()
         return [joining.result() for joining in joins]

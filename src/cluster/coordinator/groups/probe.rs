@@ -3,6 +3,8 @@
 //! The news that a member has exited, or that its group is broken, reaches the coordinator a moment after the
 //! member's own user knows. A job that starts again at once can be quicker. A member's answer to a *probe*
 //! comes on the same stream as that news, and so after it.
+//!
+//! A probe also names the ranks of the member's group whose credentials have been revoked.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -12,6 +14,7 @@ use futures_util::stream::{self, Stream};
 use tokio::sync::watch;
 
 use super::registry::Ticket;
+use crate::wire::proto::pool::v1 as pool;
 
 /// Bounds the wait for a member that is frozen, and never answers.
 const ANSWER_WAIT_MAX: Duration = Duration::from_secs(5);
@@ -19,13 +22,13 @@ const ANSWER_WAIT_MAX: Duration = Duration::from_secs(5);
 const LEAVE_WAIT_MAX: Duration = Duration::from_millis(300);
 /// The latest probe is sent again this often, and is answered again. nginx ends a stream that is idle for a minute.
 const REPEAT_INTERVAL: Duration = Duration::from_secs(20);
-/// Any member can tell that its group is broken, so a few are enough.
+/// Any member can tell that its group is broken, and can break it. So a few are enough.
 const ASKED_MAX: usize = 16;
 
-/// The numbers of the latest probe that a member was sent, and of the latest that it answered.
+/// The latest probe that a member was sent, and the number of the latest that it answered.
 #[derive(Default)]
 struct ProbeCounts {
-    asked: watch::Sender<u64>,
+    asked: watch::Sender<pool::JoinResponse>,
     answered: watch::Sender<u64>,
     /// Unset while its group is forming, and for a release that knows no probes.
     can_answer: bool,
@@ -44,14 +47,22 @@ impl Probes {
         self.0.remove(&ticket);
     }
 
-    /// The numbers of the probes to send to a member. They end when it is removed.
-    pub(super) fn subscribe(&mut self, ticket: Ticket, can_answer: bool) -> impl Stream<Item = u64> + use<> {
+    /// The probes to send to a member. They end when it is removed.
+    pub(super) fn subscribe(
+        &mut self,
+        ticket: Ticket,
+        can_answer: bool,
+    ) -> impl Stream<Item = pool::JoinResponse> + use<> {
         let member = self.0.entry(ticket).or_default();
         member.can_answer = can_answer;
-        stream::unfold(member.asked.subscribe(), |mut asked| async {
+        let mut asked = member.asked.subscribe();
+        if !asked.borrow().revoked_ranks.is_empty() {
+            asked.mark_changed();
+        }
+        stream::unfold(asked, |mut asked| async {
             tokio::time::timeout(REPEAT_INTERVAL, asked.changed()).await.unwrap_or(Ok(())).ok()?;
-            let number = *asked.borrow_and_update();
-            Some((number, asked))
+            let probe = asked.borrow_and_update().clone();
+            Some((probe, asked))
         })
     }
 
@@ -61,13 +72,24 @@ impl Probes {
         }
     }
 
+    /// Tells members that the credentials of a rank of their group have been revoked.
+    pub(super) fn report_revoked(&self, tickets: impl Iterator<Item = Ticket>, rank: u32) {
+        for member in tickets.take(ASKED_MAX).filter_map(|ticket| self.0.get(&ticket)) {
+            member.asked.send_if_modified(|asked| {
+                let is_news = !asked.revoked_ranks.contains(&rank);
+                asked.revoked_ranks.extend(is_news.then_some(rank));
+                is_news
+            });
+        }
+    }
+
     /// Sends probes. The future ends once each member has answered, has left, or has had its time.
     pub(super) fn ask(&self, tickets: &[Ticket]) -> impl Future<Output = ()> + use<> {
         let mut answers = Vec::new();
         for member in tickets.iter().take(ASKED_MAX).filter_map(|ticket| self.0.get(ticket)) {
-            let number = *member.asked.borrow() + 1;
+            let number = member.asked.borrow().probe + 1;
             let limit = if member.can_answer {
-                member.asked.send_replace(number);
+                member.asked.send_modify(|asked| asked.probe = number);
                 ANSWER_WAIT_MAX
             } else {
                 LEAVE_WAIT_MAX

@@ -24,6 +24,12 @@ pub(super) type Ticket = u64;
 /// A group's name, and a ticket that tells it from the earlier and later groups of that name.
 type GroupKey = (String, Ticket);
 
+/// One rank of a complete group.
+pub(super) struct Place {
+    group: GroupKey,
+    pub(super) rank: usize,
+}
+
 /// A process that asks for a place in a group.
 #[derive(Default)]
 pub(super) struct Applicant {
@@ -153,6 +159,19 @@ impl Registry {
     /// The name of a member's group.
     pub(super) fn name_of(&self, ticket: Ticket) -> Option<&str> {
         self.places.get(&ticket).map(|(name, _)| name.as_str())
+    }
+
+    /// A member's place, if its group is complete.
+    pub(super) fn place_of(&self, ticket: Ticket) -> Option<Place> {
+        let key = self.places.get(&ticket)?;
+        let group = self.groups.get(key).filter(|group| group.is_complete)?;
+        Some(Place { group: key.clone(), rank: group.members.get(&ticket)?.rank? })
+    }
+
+    /// The members of a place's group. `None` if the group is gone, or if a member holds that place.
+    pub(super) fn members_beside_empty(&self, place: &Place) -> Option<impl Iterator<Item = Ticket>> {
+        let group = self.groups.get(&place.group).filter(|group| !group.holders.contains_key(&place.rank))?;
+        Some(group.members.keys().copied())
     }
 
     /// Fails if there are too many ranks. `waiting` is the number that have tickets but are in no group yet.

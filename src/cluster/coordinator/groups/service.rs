@@ -12,6 +12,7 @@ use super::owners::Groups;
 use crate::cluster::coordinator::protocol::agree_on_version;
 use crate::cluster::model::rpc::{ResponseStream, RpcResult};
 use crate::cluster::server::call::caller_of;
+use crate::cluster::server::revocation::Revocation;
 use crate::cluster::services::group_service_server::GroupService;
 use crate::error::{Result, check_name, error};
 use crate::rank::{JoinRequest, SizeRange};
@@ -33,6 +34,7 @@ impl GroupService for Groups {
 
     async fn join(&self, request: Request<Streaming<pool::JoinRequest>>) -> RpcResult<Self::JoinStream> {
         let directory = self.of(caller_of(&request).owner);
+        let revocation = request.extensions().get::<Revocation>().cloned();
         let mut messages = request.into_inner();
         let first = tokio::time::timeout(APPLICATION_WAIT_MAX, messages.message()).await;
         let first = first.map_err(|_| error!(Timeout, "no application came"))??;
@@ -87,14 +89,16 @@ impl GroupService for Groups {
         let first = pool::JoinResponse { formation: answer.ok().transpose()?, ..Default::default() };
 
         // The probes end when the ticket is dropped. That ends the responses, which tells the rank that its place is free.
-        let probes = ticket
-            .probes(message.answers_probes)
-            .map(|probe| pool::JoinResponse { probe, ..Default::default() });
+        let probes = ticket.probes(message.answers_probes);
         tokio::spawn(async move {
             while let Ok(Some(message)) = messages.message().await {
                 if let Some(Kind::Activity(activity)) = message.kind {
                     ticket.report_activity(activity);
                 }
+            }
+            drop(messages);
+            if let Some(revocation) = revocation {
+                ticket.leave_and_watch(revocation).await;
             }
         });
         Ok(Response::new(Box::pin(tokio_stream::once(first).chain(probes).map(Ok))))

@@ -7,6 +7,7 @@ use super::spreading::pinned;
 use super::*;
 use crate::collective::engine::messenger::{Envelope, MessageBuffer, Messenger, Parcel, Subject};
 use crate::collective::transport::{DataNode, LinkSettings};
+use crate::wire::endpoint::Endpoint;
 
 /// The engines of embedded ranks, which alone splice.
 fn members(nodes: &[DataNode]) -> Vec<Engine> {
@@ -40,6 +41,21 @@ fn only_a_large_call_of_embedded_ranks_on_a_fast_plain_link_is_spliced() {
         with_hosted.endpoints = with_hosted.endpoints[..2].iter().cloned().chain([hosted]).collect();
         let session = nodes[0].session(with_hosted, 0).unwrap();
         assert!(session.may_splice(&[0, 1]) != matches!(wiring, Wiring::Tls) && !session.may_splice(&[0, 2]));
+    }
+}
+
+#[test]
+fn ranks_on_several_hosts_splice_only_if_all_trust_their_peers() {
+    let nodes = Wiring::Tcp.nodes(2);
+    for trusting in 0..=2 {
+        let mut roster = roster(&nodes);
+        let on_own_host = |(rank, endpoint): (usize, &Endpoint)| Endpoint {
+            host_id: 2 * rank as u64 + 1,
+            trusts_peers: rank < trusting,
+            ..endpoint.clone()
+        };
+        roster.endpoints = roster.endpoints.iter().enumerate().map(on_own_host).collect();
+        assert_eq!(nodes[0].session(roster, 0).unwrap().may_splice(&[0, 1]), trusting == 2);
     }
 }
 

@@ -11,7 +11,7 @@ const CONNECTIONS: usize = 5;
 const LARGE: usize = 17_000;
 
 pub(super) fn pinned(threads: usize) -> LinkSettings {
-    LinkSettings { threads: Some(threads), connections: Some(CONNECTIONS) }
+    LinkSettings { threads: Some(threads), connections: Some(CONNECTIONS), ..Default::default() }
 }
 
 pub(super) fn exchange(random: &mut fastrand::Rng, size: usize) -> EngineCase {

@@ -15,12 +15,14 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use rustix::event::PollFlags;
 use rustix::net::SendFlags;
+use tokio::net::UnixStream;
 
 use self::blocks::FreeBlocks;
 use self::loan::{Borrower, Lender};
 use self::ring::{LinkEnd, RingReader, RingWriter, WriteOutcome};
 use super::frame::{Header, LinkError};
 use super::sleep::{Sleep, Want};
+use crate::system::peer_user::PeerUser;
 use crate::system::region::Region;
 use crate::system::shared_memory::{receive_descriptor, send_descriptor};
 use crate::system::waker::Waker;
@@ -65,6 +67,8 @@ pub(crate) struct MemoryLink {
     lender: Lender,
     borrower: Borrower,
     doorbell: Doorbell,
+    /// Whether the peer is of this process's user. No other gets a loan, which shows all of a region for as long as that lives.
+    may_lend: bool,
     /// Whether the socket has closed or failed, as it does when the other process dies.
     hung_up: bool,
 }
@@ -74,15 +78,16 @@ impl MemoryLink {
     pub(crate) fn local_pair() -> io::Result<[Self; 2]> {
         let ends = Arc::default();
         let [first, second] = ring::local_pair()?;
-        let end = |rings, side| Self::new(rings, Doorbell::Local { ends: Arc::clone(&ends), side });
+        let end = |rings, side| Self::new(rings, Doorbell::Local { ends: Arc::clone(&ends), side }, true);
         Ok([end(first, 0), end(second, 1)])
     }
 
-    pub(crate) fn between_processes(rings: LinkEnd, socket: OwnedFd) -> Self {
-        Self::new(rings, Doorbell::Socket(socket))
+    pub(crate) fn between_processes(rings: LinkEnd, socket: UnixStream) -> io::Result<Self> {
+        let may_lend = PeerUser::of_unix(&socket) == PeerUser::Own;
+        Ok(Self::new(rings, Doorbell::Socket(socket.into_std()?.into()), may_lend))
     }
 
-    fn new(rings: LinkEnd, doorbell: Doorbell) -> Self {
+    fn new(rings: LinkEnd, doorbell: Doorbell, may_lend: bool) -> Self {
         let LinkEnd { writer, reader, free_blocks } = rings;
         Self {
             writer,
@@ -91,6 +96,7 @@ impl MemoryLink {
             lender: Lender::default(),
             borrower: Borrower::default(),
             doorbell,
+            may_lend,
             hung_up: false,
         }
     }
@@ -126,7 +132,7 @@ impl MemoryLink {
         self.finish_send(outcome)
     }
 
-    /// Lends the payload, or sends a copy of it if the region cannot be shared.
+    /// Lends the payload, or sends a copy of it if the region cannot be shared with this peer.
     pub(crate) fn try_lend(
         &mut self,
         header: &Header,
@@ -138,7 +144,10 @@ impl MemoryLink {
         }
         let share =
             || region.read_only_descriptor().and_then(|file| self.doorbell.send_descriptor(file)).is_ok();
-        let loan = region.offset_of(payload).and_then(|offset| self.lender.lend(region, offset, share));
+        let loan = region
+            .offset_of(payload)
+            .filter(|_| self.may_lend)
+            .and_then(|offset| self.lender.lend(region, offset, share));
         let outcome = match loan {
             Some(loan) => self.writer.try_lend(header, loan),
             None => self.writer.try_write(header, payload, &mut self.free_blocks),

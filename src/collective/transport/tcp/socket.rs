@@ -12,6 +12,7 @@ use rustix::net::{RecvAncillaryBuffer, RecvFlags, SendAncillaryBuffer, SendFlags
 use tokio::io::Interest;
 
 use crate::security::{RecordReader, Stream, TlsHalves};
+use crate::system::peer_user::is_own_user;
 use crate::system::splice::Splicer;
 use crate::system::{congestion, readiness, tcp};
 
@@ -27,6 +28,8 @@ pub(crate) struct Socket {
     /// A thread that sleeps on the socket shares it, since the socket may be dropped meanwhile.
     pub(super) descriptor: Arc<OwnedFd>,
     layer: Layer,
+    /// Whether this process's user owns the other end. The kernel is asked before the first splice.
+    is_peer_own_user: Option<bool>,
     has_spliced: bool,
 }
 
@@ -88,6 +91,7 @@ impl Socket {
         Ok(Self {
             descriptor: descriptor.into(),
             layer: Layer::Tls { sender: Box::new(sender), receiver: Box::new(receiver.into()) },
+            is_peer_own_user: None,
             has_spliced: false,
         })
     }
@@ -96,6 +100,7 @@ impl Socket {
         Self {
             descriptor: descriptor.into(),
             layer: Layer::Plain { unsent: Vec::new(), unsent_start: 0 },
+            is_peer_own_user: None,
             has_spliced: false,
         }
     }
@@ -134,9 +139,12 @@ impl Socket {
         Ok(())
     }
 
-    /// Like [`Self::send`], but the kernel gets the pages of `body` and no copy, as far as it takes them at once.
+    /// Like [`Self::send`], but the kernel gets the pages of `body` and no copy, as far as it takes them at once. A peer that
+    /// is not trusted with pages gets a copy.
     pub(super) fn splice(&mut self, head: &[u8], body: &[u8], splicer: &mut Splicer) -> io::Result<()> {
-        if self.is_encrypted() {
+        let is_trusted = splicer.trusts_peers
+            || *self.is_peer_own_user.get_or_insert_with(|| is_own_user(self.descriptor.as_fd()));
+        if self.is_encrypted() || !is_trusted {
             return self.send(head, body);
         }
         // A corked socket that paces stalls for milliseconds. A link that is fast enough to splice has no loss for BBR to overcome.
@@ -270,5 +278,30 @@ impl Socket {
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.descriptor.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+    use std::net::{TcpListener, TcpStream};
+
+    use super::*;
+
+    #[test]
+    fn only_a_trusted_peer_sees_what_is_written_to_the_pages_after_a_send() {
+        for (is_own_user, trusts_peers) in [(true, false), (false, false), (false, true)] {
+            let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+            let mut socket =
+                Socket::plain(TcpStream::connect(listener.local_addr().unwrap()).unwrap().into());
+            // The other end belongs to no user until it is accepted.
+            let accepted = is_own_user.then(|| listener.accept().unwrap().0);
+            let mut pages = vec![1; 8 << 10];
+            socket.splice(&[], &pages, &mut Splicer::new(trusts_peers)).unwrap();
+            pages.fill(2);
+            let mut seen = vec![0; std::hint::black_box(&pages).len()];
+            accepted.unwrap_or_else(|| listener.accept().unwrap().0).read_exact(&mut seen).unwrap();
+            assert_eq!(seen.contains(&2), is_own_user || trusts_peers);
+        }
     }
 }

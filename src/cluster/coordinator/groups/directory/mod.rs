@@ -22,6 +22,7 @@ use super::probe::Probes;
 use super::registry::{Applicant, RankedMembers, Registry, Ticket};
 use super::repeats::{Answer, Repeats};
 use super::succession::{Successions, Successor};
+use crate::cluster::server::revocation::Revocation;
 use crate::error::{Quoted, Result, error};
 use crate::metrics::{PoolFault, count_faults};
 use crate::rank::JoinRequest;
@@ -34,6 +35,8 @@ use crate::wire::version::{Release, release_mismatch};
 
 /// A status shows at most this many names that ranks wait for and that no group has.
 const UNLISTED_MAX: usize = 100;
+/// How often the credentials of a member whose stream has ended are looked at.
+const REVOCATION_CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Gives a rank its place in a group, or says why it gets none. If it closes without either, the rank must apply again.
 pub(super) type FormationReceiver = oneshot::Receiver<Result<pool::Formation>>;
@@ -394,8 +397,8 @@ impl TicketGuard {
         Ok(())
     }
 
-    /// The numbers of the probes to send to the rank. They end when this guard is dropped.
-    pub(super) fn probes(&self, can_answer: bool) -> impl Stream<Item = u64> + use<> {
+    /// The probes to send to the rank. They end when this guard is dropped.
+    pub(super) fn probes(&self, can_answer: bool) -> impl Stream<Item = pool::JoinResponse> + use<> {
         self.groups.inner.lock().probes.subscribe(self.ticket, can_answer)
     }
 
@@ -409,6 +412,26 @@ impl TicketGuard {
         inner.note_job(self.ticket, activity.job());
         let has_broken = inner.registry.report(self.ticket, activity);
         count_faults(PoolFault::GroupBroken, has_broken.into());
+    }
+
+    /// Gives up the ticket of a member whose stream has ended, and tells its peers if its credentials are revoked.
+    ///
+    /// A member needs no stream to go on with its peers. So this lasts until it is back, or its group is gone.
+    pub(super) async fn leave_and_watch(self, revocation: Revocation) {
+        let groups = self.groups.clone();
+        let Some(place) = groups.inner.lock().registry.place_of(self.ticket) else { return };
+        drop(self);
+        let check = || {
+            let inner = groups.inner.lock();
+            let peers = inner.registry.members_beside_empty(&place)?;
+            if revocation.cause().is_some() {
+                inner.probes.report_revoked(peers, place.rank as u32);
+            }
+            Some(())
+        };
+        while check().is_some() {
+            tokio::time::sleep(REVOCATION_CHECK_INTERVAL).await;
+        }
     }
 }
 
