@@ -115,10 +115,7 @@ pub(super) fn run(
     let authorizer = security.authorizer(None)?;
     let tls = authorizer.tls().cloned();
     let (memory_bytes, caps) = (sharing.coordinator_bytes(workers > 0), sharing.caps()?);
-    // A worker's devices are faster if they reuse their memory.
-    if workers == 0 {
-        crate::system::heap::unmap_large_blocks();
-    }
+    crate::system::heap::return_memory_promptly();
     for owner in
         sharing.named_owners().filter(|&it| it != Owner::DEFAULT && !authorizer.owners().contains(&it))
     {

@@ -102,6 +102,7 @@ pub(super) fn run(args: Args) -> Result<()> {
         "a worker needs --tls-ca, --tls-cert and --tls-key for an https:// coordinator, and none for an http:// one"
     );
     let server = server.with_client_credentials(authorizer.client_credentials.clone())?;
+    crate::system::heap::return_memory_promptly();
     let listening = ListenOptions { bind, advertise, transfer_port: grpc_port, data_port };
     let drain_trigger =
         DrainTrigger { grace: drain_grace, timeout: drain_timeout, ..DrainTrigger::default() };

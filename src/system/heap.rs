@@ -225,17 +225,21 @@ pub(crate) fn trim() {
     }
 }
 
-/// Has each block that is larger than a stock gRPC message go back to the system as soon as it is freed.
+/// Keeps `malloc` from holding on to much freed memory, for a server that must stay within a limit. An operator's own setting stays.
 ///
-/// By default `malloc` keeps blocks of up to 32 MiB for reuse. With requests of many sizes, a quarter of a coordinator's memory
-/// is then gaps. An operator's own setting stays.
+/// - A block that is larger than a stock gRPC message goes back to the system as soon as it is freed. By default blocks of up
+///   to 32 MiB are kept, and with requests of many sizes a quarter of a coordinator's memory is then gaps.
+/// - The free end of a thread's arena goes back as it arises, since [`trim`] cannot reach it. By default it may be 64 MiB long.
+///   Small blocks must be merged as they are freed, or they would join that end only in a trim, and then stay.
 #[cfg(feature = "cli")]
-pub(crate) fn unmap_large_blocks() {
+pub(crate) fn return_memory_promptly() {
     if std::env::var_os("MALLOC_MMAP_THRESHOLD_").is_some() {
         return;
     }
     #[cfg(target_env = "gnu")]
-    for (setting, bytes) in [(libc::M_MMAP_THRESHOLD, 9 << 19), (libc::M_TRIM_THRESHOLD, 9 << 20)] {
+    for (setting, bytes) in
+        [(libc::M_MMAP_THRESHOLD, 9 << 19), (libc::M_TRIM_THRESHOLD, 9 << 20), (libc::M_MXFAST, 0)]
+    {
         // SAFETY: it only changes settings of `malloc`, under its lock.
         unsafe { libc::mallopt(setting, bytes) };
     }

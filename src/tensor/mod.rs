@@ -25,7 +25,7 @@ pub(crate) use number::{Exact, Number};
 pub use shape::Shape;
 pub use shared::SharedBuffer;
 #[cfg(feature = "cluster")]
-pub(crate) use spare::allow_spare_bytes;
+pub(crate) use spare::{allow_spare_bytes, make_way};
 #[cfg(feature = "program")]
 pub(crate) use spare::{current_domain, in_domain};
 pub(crate) use storage::Storage;

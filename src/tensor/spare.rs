@@ -1,7 +1,7 @@
 //! A cache of large allocations that were just freed. A loop allocates the same sizes again and again, and faulting in
 //! new pages costs as much as a copy.
 //!
-//! A request that finds none of its size first releases as many cached bytes, unless the cache is within its allowance.
+//! A request that finds none of its size, or other work that [makes way](make_way), first releases as many cached bytes, unless the cache is within its allowance.
 //! So the cache raises the process's peak memory by no more than that. Only a worker has one, out of the memory that
 //! nothing has claimed.
 //!
@@ -71,6 +71,10 @@ struct Spare {
 }
 
 impl Spare {
+    fn len(&self) -> usize {
+        self.allocation.bytes().len()
+    }
+
     /// Makes it this thread's memory again.
     fn adopt(self) -> Allocation {
         heap::count(self.allocation.bytes().len() as isize);
@@ -101,10 +105,8 @@ impl ForkState for Spares {
 
 /// Takes an allocation of this length from the cache, if there is one. It has zeros, or old contents of this thread's domain.
 pub(super) fn take(len: usize) -> Option<Allocation> {
-    let allowance = ALLOWANCE_BYTES.load(Relaxed);
     let mut cache = SPARES.lock();
-    let bytes = |spare: &Spare| spare.allocation.bytes().len();
-    if let Some(index) = cache.spares.iter().rposition(|spare| bytes(spare) == len) {
+    if let Some(index) = cache.spares.iter().rposition(|spare| spare.len() == len) {
         let mut spare = cache.spares.remove(index);
         drop(cache);
         if spare.domain != DOMAIN.get() {
@@ -112,11 +114,20 @@ pub(super) fn take(len: usize) -> Option<Allocation> {
         }
         return Some(spare.adopt());
     }
-    let excess = cache.spares.iter().map(bytes).sum::<usize>().saturating_sub(allowance);
+    drop(cache);
+    make_way(len);
+    None
+}
+
+/// Returns freed memory to the system, before the process takes `len` bytes that are new.
+pub(crate) fn make_way(len: usize) {
+    let mut cache = SPARES.lock();
+    let excess =
+        cache.spares.iter().map(Spare::len).sum::<usize>().saturating_sub(ALLOWANCE_BYTES.load(Relaxed));
     let mut released_bytes = 0;
     let mut count = 0;
     while released_bytes < excess.min(len) {
-        released_bytes += bytes(&cache.spares[count]);
+        released_bytes += cache.spares[count].len();
         count += 1;
     }
     let released: Vec<_> = cache.spares.drain(..count).map(Spare::adopt).collect();
@@ -124,7 +135,6 @@ pub(super) fn take(len: usize) -> Option<Allocation> {
     drop(cache);
     drop(released);
     heap::trim_if_over_limit();
-    None
 }
 
 /// Puts a freed allocation into the cache. If that is full, the oldest one is released.

@@ -32,6 +32,7 @@ impl LazyProgram {
     pub(super) fn get(&self) -> Result<&Program> {
         let pool::Load { graph, replicas, partitions, compiled_bytes, .. } = &self.source;
         let compile = || {
+            crate::tensor::make_way(*compiled_bytes as usize);
             Program::compile(
                 &decode_graph(graph.clone())?,
                 Some(*replicas as usize),
@@ -115,9 +116,13 @@ impl LoadedPrograms {
         self.by_handle.values().filter(|loaded| loaded.is_idle()).map(LoadedProgram::compiled_bytes).sum()
     }
 
-    /// Drops idle compiled forms until the rest fit in `room` bytes.
+    /// Drops idle compiled forms if they do not fit in `room` bytes. It leaves only a quarter of that, since each that stays also
+    /// holds on to the pages that it has shared with others.
     pub(super) fn shrink_to(&mut self, room: u64) {
-        drop(self.evict(room.saturating_add(UNCLAIMED_BYTES), 0));
+        let limit = room.saturating_add(UNCLAIMED_BYTES);
+        if self.compiled_bytes > limit && self.idle_bytes() > limit {
+            drop(self.evict(room / 4 + UNCLAIMED_BYTES, 0));
+        }
     }
 
     /// Takes out the idle compiled forms that are beyond their share of the worker's `capacity`. Otherwise one buffer could

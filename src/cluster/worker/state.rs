@@ -319,6 +319,10 @@ impl LocalState {
         }
         self.ledger.set_unplanned(owner, purpose, self.ledger.unplanned(owner, purpose) + bytes);
         self.make_room();
+        // The other purposes take tensors, which can reuse freed ones.
+        if purpose == Unplanned::Calls {
+            crate::tensor::make_way(bytes as usize);
+        }
         Ok(())
     }
 

@@ -94,9 +94,10 @@ async fn populate(alice: &Caller) -> Names {
     .await;
     let barrier = r#"member { group: "secret team" world_size: 1 rank: 0 } call { barrier {} }"#;
     alice.call("MakeCall", barrier).await.unwrap();
-    for member in
-        [r#"group: "secret team" newcomer: true key: "k""#, r#"group: "secret pair" world_size: 2 rank: 0"#]
-    {
+    for member in [
+        r#"group: "secret team" newcomer: true key: "k""#,
+        r#"group: "secret pair" world_size: 2 rank: 0 key: "k""#,
+    ] {
         let alice = alice.clone();
         tokio::spawn(async move { alice.call("JoinGroup", &format!("member {{ {member} }}")).await });
     }

@@ -82,6 +82,24 @@ async fn the_memory_of_small_buffers_goes_back_to_the_system_before_a_large_one_
 }
 
 #[tokio::test]
+async fn programs_and_a_large_buffer_that_take_turns_never_hold_their_memory_at_once() {
+    let pool = SharedPool::start(&[], 1, &["--memory=256MiB"]);
+    let alice = pool.caller("alice");
+    for round in 0..3 {
+        let mut runs = Vec::new();
+        for salt in 0..3 {
+            runs.push(alice.start_run(&modules::nested(10, 3 * round + salt)).await.unwrap());
+        }
+        for run in runs {
+            alice.await_run(&run, RunState::Succeeded).await;
+        }
+        let buffer = alice.keep_result(&modules::filling(180 * MIB)).await.unwrap();
+        alice.call("ReleaseBuffers", &format!("buffers: {buffer:?}")).await.unwrap();
+    }
+    assert_peak_within(&pool.cluster.workers[0], 256 * MIB + WORKER_OVERHEAD);
+}
+
+#[tokio::test]
 async fn links_and_scratch_are_planned_for_runs_and_claimed_for_hosted_ranks() {
     let pool = SharedPool::start(&[], 1, &[]);
     let alice = pool.caller("alice");
