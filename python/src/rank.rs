@@ -416,6 +416,11 @@ impl PyRank {
         Ok(())
     }
 
+    /// It is also true once the group is closed.
+    fn is_broken(&self) -> PyResult<bool> {
+        Ok(self.group.get()?.lock().as_ref().is_none_or(|group| UntypedGroup::of(group).is_broken()))
+    }
+
     fn may_have_split(&self) -> PyResult<bool> {
         Ok(UntypedGroup::of(&self.group()?).may_have_split())
     }

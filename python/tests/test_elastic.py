@@ -144,23 +144,28 @@ def test_waiting_for_a_member_that_is_busy_between_steps_is_no_lateness(server):
         assert members.news("commit") == [(True, 0)] * 4
 
 
-def hangs_between_steps(tell, server, name):
-    job = crossrep.Elastic(name, {}, server=server, timeout=5, busy_timeout=6)
+def hangs_between_steps(tell, server, name, folder):
+    """Rank 0 hangs once it is not alone."""
+    job = crossrep.Elastic(name, {}, server=server, timeout=10, busy_timeout=11, checkpoint=folder)
     for _ in job.steps():
         job.commit()
         tell("size", job.world_size)
-        if job.rank == 1:
+        if (job.rank, job.world_size) == (0, 2):
+            tell("hangs")
             signal.pause()
         time.sleep(0.002)
 
 
 @in_own_process
-def test_a_member_that_hangs_between_steps_is_left_out_in_the_end(server):
+def test_a_member_that_hangs_between_steps_is_left_out_in_the_end_and_holds_up_no_replacement(
+    server, tmp_path
+):
     with Members() as members:
-        name = fresh_name()
-        for _ in range(2):
-            members.start(hangs_between_steps, server, name)
+        settings = server, fresh_name(), tmp_path
+        both = [members.start(hangs_between_steps, *settings) for _ in range(2)]
         members.until(lambda: (2,) in members.news("size") and members.news("size")[-3:] == [(1,)] * 3)
+        next(it for it in both if not members.news("hangs", it)).kill()
+        assert members.expect("size", members.start(hangs_between_steps, *settings)) == (1,)
 
 
 @in_own_process

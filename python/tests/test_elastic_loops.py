@@ -89,30 +89,55 @@ def test_a_member_cannot_go_back_to_a_loop_that_it_has_ended(server, tmp_path):
             next(job.steps(4))
 
 
-def stops_early_and_goes_on(tell, server, folder, dies):
-    """Its first loop ends by `break` once the total is 3 or more. It may be killed in the second."""
-    job = crossrep.Elastic(fresh_name(), {"total": 0}, server=server, checkpoint=folder)
-    for _ in job.steps():
-        job.state["total"] += job.commit()
-        if job.state["total"] >= 3:
-            break
-    for _ in job.steps(5):
-        if dies:
+def lowers_its_rate(tell, server, name, folder, death=None, last_size=1):
+    """Its first loop ends by `break`, and its rate then falls. Its second has two steps with `last_size` members."""
+    state = {"total": np.zeros(1), "rate": np.full(1, 8.0), "late": 0}
+    job = crossrep.Elastic(name, state, server=server, checkpoint=folder, checkpoint_every=0)
+
+    def reach(place):
+        tell(place)
+        if place == death:
             os.kill(os.getpid(), signal.SIGKILL)
-        job.state["total"] += 10 * job.commit()
-    tell("done", job.state["total"])
+
+    for step in job.steps(30):
+        state["total"] += state["rate"] * job.commit()
+        if step == 2:
+            break
+    state["rate"] /= 2
+    reach("between loops")
+    for _ in job.steps(until=lambda: state["late"] == 2):
+        reach("second loop")
+        if job.commit() and job.world_size == last_size:
+            state["total"] += state["rate"]
+            state["late"] += 1
+        time.sleep(0.002)
+    tell("done", state["total"][0])
+
+
+@pytest.mark.parametrize("death", ["between loops", "second loop"])
+@in_own_process
+def test_a_job_that_resumes_repeats_neither_a_loop_that_it_has_left_nor_a_change_after_it(
+    server, tmp_path, death
+):
+    with Members() as members:
+        for place in death, None:
+            members.start(lowers_its_rate, server, fresh_name(), tmp_path, place)
+            members.finish()
+        assert members.news("done") == [(3 * 8 + 2 * 4,)]
 
 
 @in_own_process
-def test_a_job_that_resumes_in_a_later_loop_does_not_enter_one_again_that_ended_by_break(server, tmp_path):
+def test_a_newcomer_does_not_repeat_a_change_between_loops(server):
     with Members() as members:
-        for dies in True, False:
-            members.start(stops_early_and_goes_on, server, tmp_path, dies)
-            members.finish()
-        assert members.news("done") == [(23,)]
+        settings = server, fresh_name(), None, None, 2
+        members.start(lowers_its_rate, *settings)
+        members.until(lambda: members.news("second loop"))
+        members.start(lowers_its_rate, *settings)
+        members.finish()
+        assert members.news("done") == [(3 * 8 + 2 * 4,)] * 2
 
 
-def test_a_script_that_ends_by_break_resumes_in_that_loop(server, tmp_path):
+def test_a_script_that_has_ended_after_a_break_goes_on_in_that_loop_when_it_is_run_again(server, tmp_path):
     for expected in [0, 1], [2, 3]:
         with crossrep.Elastic(fresh_name(), {}, server=server, checkpoint=tmp_path) as job:
             taken = []
@@ -125,7 +150,7 @@ def test_a_script_that_ends_by_break_resumes_in_that_loop(server, tmp_path):
 
 
 def leaves_alone_and_dies(tell, server, name, folder, dies):
-    job = crossrep.Elastic(name, {}, server=server, min_size=1 + dies, checkpoint=folder, checkpoint_every=0)
+    job = crossrep.Elastic(name, {}, server=server, min_size=1 + dies, checkpoint=folder)
     faults = [1] if dies else []
 
     def train():

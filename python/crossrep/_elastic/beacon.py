@@ -27,11 +27,12 @@ class Beacon:
         # Setting it ends the thread that writes the file. It is None while there is no such thread.
         self._stop: threading.Event | None = None
 
-    def start(self) -> None:
+    def start(self, is_broken: Callable[[], bool]) -> None:
+        """It falls silent once the group `is_broken`, even if this member hangs and never finds that out."""
         if self._stop is None:
             self._stop = threading.Event()
             threading.Thread(
-                target=self._write, args=[self._stop], name="crossrep-beacon", daemon=True
+                target=self._write, args=[self._stop, is_broken], name="crossrep-beacon", daemon=True
             ).start()
 
     def stop(self, removes_file: bool) -> None:
@@ -44,8 +45,8 @@ class Beacon:
             with contextlib.suppress(OSError):
                 self._path.unlink()
 
-    def _write(self, stop: threading.Event) -> None:
-        while not stop.is_set():
+    def _write(self, stop: threading.Event, is_broken: Callable[[], bool]) -> None:
+        while not (stop.is_set() or is_broken()):
             # A folder that cannot be written shows when a checkpoint is due.
             with contextlib.suppress(OSError):
                 self._path.write_text(json.dumps([self._name, *self._progress(), time.time()]))

@@ -84,10 +84,12 @@ class Job:
         self.state = state
         self._min_size, self._timeout = min_size, timeout
         # The state of the job's own parts, such as a sampler, and how many loops the job has ended.
-        self._extras: dict[str, Any] = {"loops": 0}
+        self._extras: dict[str, Any] = {"loops": 0, "has left loop": False}
         self._loops = Loops(self._extras)
         # Whether this member has passed over a loop since it met the others, who therefore do not meet again.
         self._has_met = False
+        # The state that it had loaded by then. The script's code between the loops must not change that a second time.
+        self._state_at_meeting: snapshot.Snapshot | None = None
         self._has_left_step = False
         checkpoints = None if checkpoint is None else Checkpoints(checkpoint)
         trees, loops = {"state": state, "parts": self._extras}, self._loops
@@ -148,7 +150,8 @@ class Job:
         """
 
         def is_done() -> bool:
-            return count is not None and self.step >= count or until is not None and bool(until())
+            has_all_steps = count is not None and self.step >= count
+            return self._loops.has_job_left or has_all_steps or until is not None and bool(until())
 
         # A state that cannot be sent is refused before any other member depends on this one.
         if not self._replica.has_been_holder:
@@ -267,12 +270,13 @@ class Job:
     def _end_loop(self, is_break: bool) -> None:
         group = self._membership.group
         if not self._loops.is_member_behind:
+            if is_break:
+                self._loops.has_job_left, self._saved_step = True, -1
             if group:
                 self._save(group)
+            checkpoints = self._replica.checkpoints if self._loops.has_job_left else None
+            self._membership.at_finish = checkpoints.note_finish if checkpoints else None
             self._membership.has_finished = True
-            if is_break:
-                # That checkpoint resumes in this loop, as the script should if it is run again. A later loop needs its own.
-                self._saved_at, self._saved_step = -math.inf, -1
         self._loops.end(is_break)
         if group:
             self._report_progress(group)
@@ -284,11 +288,14 @@ class Job:
             # The others may still be in that step, which a new epoch fails.
             self._membership.reform()
         self._has_left_step = False
+        if self._state_at_meeting and not self._loops.is_member_behind:
+            self._replica.restore(self._state_at_meeting)
+            self._state_at_meeting = None
         while True:
             if self._sigterm.is_pending and not self._membership.group:
                 self._sigterm.exit()
             group = self.group
-            if not self._has_met and group._native.is_outrun():
+            if not self._has_met and group._native.is_outrun() and not group._native.is_broken():
                 self._replica.has_yielded = self._replica.is_holder
                 self._membership.yield_to_other_side(self.step)
                 continue
@@ -307,6 +314,9 @@ class Job:
                 continue
             self._place = group.rank, group.world_size
             self._has_met = self._loops.is_member_behind
+            if self._has_met and self._replica.is_as_loaded:
+                self._state_at_meeting = self._replica.take().copy()
+            self._replica.is_as_loaded = False
             if self._has_met or is_done():
                 return False
             if group.world_size >= self._min_size:
@@ -347,7 +357,11 @@ class Job:
         if self._membership.is_new_epoch:
             # A member may still be busy with its last step, and only this call waits long for that.
             group.changes()
+            breaks = self._loops.breaks
             sharing.share(group, self._replica, self._loops)
+            if self._loops.lone_breaks or self._loops.breaks < breaks:
+                # The latest checkpoint may say that the job has left a loop which only this member had.
+                self._saved_at, self._saved_step = -math.inf, -1
             if self._loops.of_member > self._loops.of_job:
                 raise StateLostError(
                     f"job {self._replica.name!r} has gone back to a loop that this member has ended, so start the member again"

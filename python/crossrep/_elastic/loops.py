@@ -10,7 +10,7 @@ from .._arrays import Array
 
 @dataclasses.dataclass
 class Loops:
-    # The part of the job's state that has the entry "loops".
+    # The part of the job's state that has the entries "loops" and "has left loop".
     parts: dict[str, Any]
     # How many loops this member has ended. A newcomer passes over loops until it has caught up.
     of_member: int = 0
@@ -25,6 +25,15 @@ class Loops:
         return int(self.parts["loops"])
 
     @property
+    def has_job_left(self) -> bool:
+        """Whether the job has left its present loop by `break` or `return`. It is true only in and after a checkpoint of that moment."""
+        return bool(self.parts["has left loop"])
+
+    @has_job_left.setter
+    def has_job_left(self, has_left: bool) -> None:
+        self.parts["has left loop"] = has_left
+
+    @property
     def is_member_behind(self) -> bool:
         """Whether the job has already ended the loop that this member is in."""
         return self.of_member < self.of_job
@@ -33,6 +42,7 @@ class Loops:
         """Counts the end of a loop that this member has run, or has passed over."""
         if not self.is_member_behind:
             self.parts["loops"] = self.of_member + 1
+            self.has_job_left = False
             self.breaks += is_break
         self.of_member += 1
 

@@ -34,6 +34,8 @@ class Membership:
         self.is_new_epoch = False
         # Whether its latest loop has ended, and not by an exception.
         self.has_finished = False
+        # What to do if the script then ends well.
+        self.at_finish: Callable[[], None] | None = None
         self._failures = 0
         self._has_reported_work = False
         self._older_exceptions = _lifetime.fatal_exceptions()
@@ -92,7 +94,7 @@ class Membership:
     def start_beacon(self) -> None:
         """Shows in the checkpoint folder that this epoch takes steps."""
         if self._beacon and self.group and self.group.rank == 0:
-            self._beacon.start()
+            self._beacon.start(self.group._native.is_broken)
 
     def stop_beacon(self, removes_file: bool = True) -> None:
         if self._beacon:
@@ -130,6 +132,8 @@ class Membership:
         cause = exception or next(iter(_lifetime.fatal_exceptions(self._older_exceptions)), None)
         is_given_up = isinstance(cause, KeyboardInterrupt) if cause else is_on_purpose
         has_finished = self.has_finished and not cause
+        if has_finished and self.at_finish:
+            self.at_finish()
         if self.group and (has_finished or is_given_up):
             # A forked child has no part in its parent's group.
             with contextlib.suppress(Error):

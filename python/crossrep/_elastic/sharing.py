@@ -48,6 +48,8 @@ class Replica:
     has_been_holder: bool = False
     # Whether it has left a side of a split job, with its state. That still serves if the other side is then lost.
     has_yielded: bool = False
+    # Whether the state is as it was loaded, so that the script has not worked on it since.
+    is_as_loaded: bool = False
     stance: int = MUST_NOT_START
     # Whether this member has ever entered a job that had begun without it.
     has_seen_job: bool = False
@@ -68,6 +70,7 @@ class Replica:
 
     def restore(self, state: Snapshot) -> None:
         self.step, self.job_id = snapshot.restore(state, self.trees), state.job_id()
+        self.is_as_loaded = True
 
     def hold(self) -> None:
         self.is_holder = self.has_been_holder = True
@@ -77,13 +80,14 @@ class Replica:
 def share(group: Group, replica: Replica, loops: Loops) -> None:
     """All members call it. If it fails, each is still a holder or not, and it can be called in the next epoch."""
     members = group.all_gather(np.array([[replica.is_holder, *loops.counts()]]))
-    holders = np.flatnonzero(members[:, 0]).tolist()
+    # One that has yet to end a loop lacks what the script does after that, so it comes last.
+    holders = sorted(np.flatnonzero(members[:, 0]).tolist(), key=lambda rank: -members[rank, 1])
     if not holders or group._native.may_have_split():
         _check_for_other_side(group, replica, loops)
     loops.agree(members[holders, 1:], replica.is_holder, is_state_sent=len(holders) < group.world_size)
     if len(holders) == group.world_size:
         return
-    holders = holders or [_find_first_holder(group, replica)]
+    holders = holders or [_find_first_holder(group, replica, loops)]
     own = replica.take() if replica.is_holder else None
     # Loading or copying a large state takes time, which is no lateness.
     group.changes()
@@ -139,7 +143,7 @@ def _check_for_other_side(group: Group, replica: Replica, loops: Loops) -> None:
         raise RunningElsewhere
 
 
-def _find_first_holder(group: Group, replica: Replica) -> int:
+def _find_first_holder(group: Group, replica: Replica, loops: Loops) -> int:
     """Has one member take up the state that it had yielded, load the latest checkpoint, or start the job. Returns its rank."""
     steps = replica.checkpoints.steps() if replica.checkpoints else []
     own = [steps[0] if steps else -1, replica.step if replica.has_yielded else -1, replica.stance]
@@ -161,6 +165,8 @@ def _find_first_holder(group: Group, replica: Replica) -> int:
                 _log.warning(
                     "job %r: %s changed as it was loaded", replica.name, _first_difference(loaded, saved)
                 )
+            # A script that has ended and is run again goes on in its last loop.
+            loops.has_job_left &= not replica.checkpoints.has_finished()
             _log.warning("job %r resumes from its checkpoint of step %d", replica.name, replica.step)
     elif stances.max() == MAY_START and stances.min() != MUST_NOT_START:
         first = int(stances.argmax())

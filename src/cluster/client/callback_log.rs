@@ -1,6 +1,7 @@
 //! Which of a run's callbacks the client has handled, so that none is handled twice if the run is tried again.
 //!
-//! With the same answers, each device passes the same callbacks in every attempt. So their numbers tell the repeats.
+//! With the same answers, each device passes the same callbacks in every attempt. So their numbers tell the repeats. A
+//! reduction in any order can make attempts differ, so a kept answer is given only for the same values.
 
 use std::collections::BTreeMap;
 
@@ -18,8 +19,8 @@ const ANSWER_BYTES_MAX: usize = 256 << 20;
 pub(super) struct CallbackLog {
     /// How many there are of each device.
     handled: BTreeMap<u32, u64>,
-    /// The first answers, by device and number.
-    answers: BTreeMap<(u32, u64), v1::CallbackAnswer>,
+    /// The first answers, by a hash of the values that they answer. Those include the device and the number.
+    answers: BTreeMap<u128, v1::CallbackAnswer>,
     /// What all answers would take.
     answer_bytes: usize,
 }
@@ -37,29 +38,32 @@ impl CallbackLog {
             return awaits_answer.then(|| self.kept_answer(&values)).transpose();
         }
         *handled = number.saturating_add(1);
+        let key = awaits_answer.then(|| hash_of(&values));
         let tensors = handle(values)?;
-        if !awaits_answer {
-            return Ok(None);
-        }
+        let Some(key) = key else { return Ok(None) };
         let answer = v1::CallbackAnswer { device, tensors: tensors.iter().map(Into::into).collect() };
         self.answer_bytes += size_of_val(&answer) + size_of_val(&answer.tensors[..]) + answer.encoded_len();
         if self.answer_bytes <= ANSWER_BYTES_MAX {
-            self.answers.insert((device, number), answer.clone());
+            self.answers.insert(key, answer.clone());
         }
         Ok(Some(answer))
     }
 
     fn kept_answer(&self, values: &v1::CallbackValues) -> Result<v1::CallbackAnswer> {
-        self.answers.get(&(values.device, values.number)).cloned().ok_or_else(|| {
+        self.answers.get(&hash_of(values)).cloned().ok_or_else(|| {
             error!(
-                ResourceExhausted,
-                "the run failed, and cannot be tried again without repeating the callback {}: only {} MiB of a run's \
-                 answers are kept",
+                FailedPrecondition,
+                "the run failed, and cannot be tried again without repeating the callback {}: its values have changed, or the \
+                 run's answers have passed the {} MiB that are kept",
                 Quoted(&values.label),
                 ANSWER_BYTES_MAX >> 20
             )
         })
     }
+}
+
+fn hash_of(values: &v1::CallbackValues) -> u128 {
+    xxhash_rust::xxh3::xxh3_128(&values.encode_to_vec())
 }
 
 #[cfg(test)]
@@ -84,6 +88,9 @@ mod tests {
         assert_eq!(
             passed.map(|(device, number)| pass(&mut log, device, number).unwrap()),
             [1, 2, 3, 3, 1, 2, 4]
+        );
+        assert!(
+            log.handle_once(v1::CallbackValues { tag: 1, ..awaiting(0, 0) }, |_| Ok(Vec::new())).is_err()
         );
         log.answer_bytes = ANSWER_BYTES_MAX;
         assert_eq!(pass(&mut log, 0, 2), Ok(5));

@@ -44,6 +44,11 @@ impl UntypedGroup {
         })
     }
 
+    /// Whether this epoch can make no more calls.
+    pub fn is_broken(&self) -> bool {
+        self.channel().is_some_and(|channel| channel.membership.check().is_err())
+    }
+
     /// Sets how long this epoch of an elastic group waits between steps for a member that is alive.
     pub fn set_busy_timeout(&self, timeout: Duration) {
         self.channel().inspect(|channel| *channel.membership.busy_timeout.lock() = timeout.min(DURATION_MAX));

@@ -90,6 +90,12 @@ impl GroupRecord {
         self.members.values().next().map(|member| Release::of(&member.endpoint))
     }
 
+    /// Whether its only members are some that broke it by being late. Those may hang for ever.
+    fn has_only_late_members(&self) -> bool {
+        let timeout = self.failure.as_ref().filter(|failure| failure.kind() == v1::FailureKind::Timeout);
+        timeout.is_some_and(|timeout| self.holders.keys().all(|&rank| timeout.ranks.contains(&(rank as u32))))
+    }
+
     /// Fails if this group stands in the way of an application under its name. A broken group never does.
     fn admit(&self, join_request: &JoinRequest, release: &Release) -> Result<()> {
         if self.failure.is_some() {
@@ -154,6 +160,11 @@ impl Registry {
     /// The size of the latest group of this name, if there is one.
     pub(super) fn latest_size(&self, name: &str) -> Option<usize> {
         Some(self.named(name).next_back()?.world_size)
+    }
+
+    /// The same, of the groups that may still go on.
+    pub(super) fn running_size(&self, name: &str) -> Option<usize> {
+        Some(self.named(name).rfind(|group| !group.has_only_late_members())?.world_size)
     }
 
     /// The name of a member's group.

@@ -31,6 +31,8 @@ pub(super) enum LifeEvent {
     /// A request or a session has begun.
     RequestOpened,
     RequestClosed,
+    /// In place of that, for a request that may be from another job. It does not renew the lease.
+    StrangerRefused,
     /// The connection on which the rank [depends](HostedMember::depends_on_connection) has closed.
     ConnectionClosed,
     /// The same for the connection of a request that was cancelled while it waited for the group.
@@ -205,6 +207,7 @@ impl Life {
                 self.open_requests -= 1;
                 self.idle_since = now;
             }
+            LifeEvent::StrangerRefused => self.open_requests -= 1,
             LifeEvent::ConnectionClosed => {
                 self.expire(now, error!(Cancelled, "its connection closed during call 0, and it has no key"))
             }
@@ -457,6 +460,15 @@ mod tests {
         assert_eq!(rank.on(Unlisted), [EXPIRED]);
         assert_eq!(rank.on(Dismissed { is_drained: false }), [Remove]);
         assert!(rank.reason().starts_with("rank 1 of group \"g\" has expired, after a lease of 1m"));
+    }
+
+    #[test]
+    fn a_job_that_keeps_starting_again_does_not_renew_the_last_one_s_lease() {
+        let mut rank = ClockedLife::active();
+        rank.after(LEASE - MOMENT);
+        rank.on(RequestOpened);
+        rank.on(StrangerRefused);
+        assert_eq!(rank.after(MOMENT), [Close { cause: lease_cause() }]);
     }
 
     #[test]

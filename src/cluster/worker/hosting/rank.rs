@@ -21,7 +21,7 @@ use crate::cluster::model::id::SeatId;
 use crate::cluster::model::member::HostedMember;
 use crate::cluster::server::call::ClientConnection;
 use crate::cluster::worker::WorkerContext;
-use crate::error::{ErrorKind, Quoted, Result, error};
+use crate::error::{Error, ErrorKind, Quoted, Result, error};
 use crate::wire::proto::v1;
 
 /// Holds `None` while the call runs. Every request that makes or repeats the call waits on a clone.
@@ -153,11 +153,14 @@ pub(super) struct LeaseGuard {
     /// Whether the request came before the group was complete, and has not seen that since. It stays set if the request is
     /// cancelled.
     awaits_group: AtomicBool,
+    /// Whether it has been refused as one that may be from another job.
+    is_stranger: AtomicBool,
 }
 
 impl Drop for LeaseGuard {
     fn drop(&mut self) {
-        self.rank.handle(LifeEvent::RequestClosed);
+        let is_stranger = *self.is_stranger.get_mut();
+        self.rank.handle(if is_stranger { LifeEvent::StrangerRefused } else { LifeEvent::RequestClosed });
         let mut calls = self.rank.calls.lock();
         if *self.awaits_group.get_mut() && self.rank.member.depends_on_connection(calls.sequence.next()) {
             calls.connection_watch =
@@ -170,7 +173,13 @@ impl LeaseGuard {
     pub(super) fn new(rank: Arc<HostedRank>, connection: ClientConnection) -> Self {
         rank.handle(LifeEvent::RequestOpened);
         let awaits_group = !rank.life.borrow().has_joined();
-        Self { rank, connection, awaits_group: awaits_group.into() }
+        Self { rank, connection, awaits_group: awaits_group.into(), is_stranger: false.into() }
+    }
+
+    /// Passes on the refusal of a request that does not follow from the rank's earlier ones.
+    fn out_of_turn(&self, refusal: Error) -> Error {
+        self.is_stranger.store(self.rank.member.key.is_empty(), Relaxed);
+        refusal
     }
 
     /// Waits until the rank's life meets a condition, and returns its end if it is gone by then.
@@ -211,9 +220,8 @@ impl LeaseGuard {
         if self.rank.member.depends_on_connection(next_sequence) {
             if calls.openings.get(&opening).is_some_and(CancellationToken::is_cancelled) {
                 let name = &self.rank.member.name;
-                return Err(calls
-                    .sequence
-                    .refusal(format_args!("{name} has joined already, on a connection that has closed")));
+                let what = format_args!("{name} has joined already, on a connection that has closed");
+                return Err(self.out_of_turn(calls.sequence.refusal(what)));
             }
             calls.openings.insert(opening, self.connection.end.clone());
         }
@@ -230,7 +238,7 @@ impl LeaseGuard {
         if has_session && sequence == 0 && self.rank.member.key.is_empty() {
             return Err(self.rank.member.taken("another session"));
         }
-        calls.sequence.is_new(sequence)?;
+        calls.sequence.is_new(sequence).map_err(|refusal| self.out_of_turn(refusal))?;
         let token = CancellationToken::new();
         if let Some(earlier) = calls.session.replace(token.clone()) {
             earlier.cancel();
@@ -241,7 +249,7 @@ impl LeaseGuard {
     /// Gets ready for a call's values, once the group is complete.
     pub(super) async fn begin(&self, call: HostedCall) -> Result<CallUpload<'_>> {
         // A wrong number is refused at once, without waiting for the group.
-        self.rank.calls.lock().sequence.is_new(call.sequence)?;
+        self.rank.calls.lock().sequence.is_new(call.sequence).map_err(|refusal| self.out_of_turn(refusal))?;
         let communicators = self.joined().await?;
         let prepared = if self.make_way_for(call.sequence)? {
             let memory =

@@ -47,7 +47,7 @@ impl DirectoryState {
             return false;
         };
         let (name, sizes, has_seen_job) = (applicant.name.clone(), applicant.sizes, applicant.has_seen_job);
-        let (past, size) = (self.past_jobs.get(&name), self.registry.latest_size(&name));
+        let (past, size) = (self.past_jobs.get(&name), self.registry.running_size(&name));
         if past.state == JobState::Finished && has_seen_job {
             self.dismiss(ticket);
             return false;
@@ -123,7 +123,7 @@ impl DirectoryState {
             return Ok(());
         };
         let (present, needed) = (self.founders(&applicant.name).count(), applicant.sizes.min);
-        if self.registry.latest_size(&applicant.name).is_some() || present >= needed {
+        if self.registry.running_size(&applicant.name).is_some() || present >= needed {
             return Ok(());
         }
         self.successions.leave(ticket);
