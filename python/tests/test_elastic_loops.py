@@ -137,16 +137,39 @@ def test_a_newcomer_does_not_repeat_a_change_between_loops(server):
         assert members.news("done") == [(3 * 8 + 2 * 4,)] * 2
 
 
-def test_a_script_that_has_ended_after_a_break_goes_on_in_that_loop_when_it_is_run_again(server, tmp_path):
-    for expected in [0, 1], [2, 3]:
+def test_a_script_that_is_run_again_takes_steps_only_in_loops_that_it_has_not_left(server, tmp_path):
+    for loops, expected in (2, [0, 1, 2, 3]), (2, []), (3, [4, 5]):
         with crossrep.Elastic(fresh_name(), {}, server=server, checkpoint=tmp_path) as job:
             taken = []
-            for step in job.steps():
-                job.commit()
-                taken.append(step)
-                if len(taken) == 2:
-                    break
+            for _ in range(loops):
+                for step in job.steps():
+                    job.commit()
+                    taken.append(step)
+                    if step % 2:
+                        break
         assert taken == expected
+
+
+def counts_its_loops_in_the_state(tell, server, folder, dies, closes):
+    job = crossrep.Elastic(fresh_name(), {"loops": 0}, server=server, checkpoint=folder, checkpoint_every=0)
+    while job.state["loops"] < 4:
+        for step in job.steps(job.step + 1):
+            if dies and step == 3:
+                os.kill(os.getpid(), signal.SIGKILL)
+            job.commit()
+        job.state["loops"] += 1
+    if closes:
+        job.close()
+
+
+@in_own_process
+def test_a_member_whose_script_ends_before_the_job_s_loop_fails(server, tmp_path):
+    with Members() as members:
+        for dies, closes in (True, False), (False, False), (False, True):
+            members.start(counts_its_loops_in_the_state, server, tmp_path, dies, closes)
+            members.finish()
+        assert [it.exitcode for it in members.processes] == [-signal.SIGKILL, 1, 1]
+        assert "has ended before the loop" in members.expect("raised")[1]
 
 
 def leaves_alone_and_dies(tell, server, name, folder, dies):

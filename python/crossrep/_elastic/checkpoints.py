@@ -24,7 +24,6 @@ _STALE_AGE = 3600
 class Checkpoints:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder).absolute()
-        self._finish_mark = self.folder / ".finished"
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:09}.npz"
@@ -50,16 +49,7 @@ class Checkpoints:
             os.fsync(folder)
         finally:
             os.close(folder)
-        self._finish_mark.unlink(missing_ok=True)
         self._remove_before(step)
-
-    def note_finish(self) -> None:
-        """Records that the script has ended since the latest checkpoint."""
-        with contextlib.suppress(OSError):
-            self._finish_mark.touch()
-
-    def has_finished(self) -> bool:
-        return self._finish_mark.exists()
 
     def _remove_before(self, step: int) -> None:
         for old in [it for it in self.steps() if it <= step][_KEPT:]:

@@ -114,7 +114,7 @@ class Job:
         # Why the present step cannot be committed, if a call in it has failed.
         self._failure: Error | None = None
         # It runs before the group's own finalizer.
-        self._end = util.Finalize(self, membership.end, exitpriority=1)
+        self._end = util.Finalize(self, membership.end_in_finalizer, exitpriority=1)
 
     @property
     def group(self) -> Group:
@@ -156,7 +156,7 @@ class Job:
         # A state that cannot be sent is refused before any other member depends on this one.
         if not self._replica.has_been_holder:
             self._replica.take()
-        self._membership.has_finished = False
+        self._membership.has_finished = self._membership.is_behind = False
         _LATEST_JOBS[threading.get_ident(), self._replica.name] = self
         with self._sigterm.held():
             try:
@@ -269,13 +269,12 @@ class Job:
 
     def _end_loop(self, is_break: bool) -> None:
         group = self._membership.group
+        self._membership.is_behind = self._loops.is_member_behind
         if not self._loops.is_member_behind:
             if is_break:
                 self._loops.has_job_left, self._saved_step = True, -1
             if group:
                 self._save(group)
-            checkpoints = self._replica.checkpoints if self._loops.has_job_left else None
-            self._membership.at_finish = checkpoints.note_finish if checkpoints else None
             self._membership.has_finished = True
         self._loops.end(is_break)
         if group:

@@ -2,10 +2,13 @@
 
 import contextlib
 import logging
+import os
+import sys
 from collections.abc import Callable
+from multiprocessing import util
 
 from .. import _lifetime
-from .._errors import Error, ExpelledError, PeerLostError, TimeoutError
+from .._errors import Error, ExpelledError, PeerLostError, StateLostError, TimeoutError
 from .._group import Group
 from .beacon import Beacon
 
@@ -15,6 +18,11 @@ _log = logging.getLogger("crossrep")
 LOSSES = (PeerLostError, TimeoutError, ExpelledError)
 # A member gives up after so many failures in a row that were not mended by leaving another member out.
 _FAILURES_MAX = 10
+
+
+def _exit_with_failure() -> None:
+    sys.stdout.flush()
+    os._exit(1)
 
 
 class Membership:
@@ -34,8 +42,8 @@ class Membership:
         self.is_new_epoch = False
         # Whether its latest loop has ended, and not by an exception.
         self.has_finished = False
-        # What to do if the script then ends well.
-        self.at_finish: Callable[[], None] | None = None
+        # Whether it has passed over its latest loop, and has yet to come to the job's.
+        self.is_behind = False
         self._failures = 0
         self._has_reported_work = False
         self._older_exceptions = _lifetime.fatal_exceptions()
@@ -132,10 +140,25 @@ class Membership:
         cause = exception or next(iter(_lifetime.fatal_exceptions(self._older_exceptions)), None)
         is_given_up = isinstance(cause, KeyboardInterrupt) if cause else is_on_purpose
         has_finished = self.has_finished and not cause
-        if has_finished and self.at_finish:
-            self.at_finish()
         if self.group and (has_finished or is_given_up):
             # A forked child has no part in its parent's group.
             with contextlib.suppress(Error):
                 self.group._native.report_job("finished" if has_finished else "abandoned")
+        if self.group and self.is_behind and not cause:
+            error = StateLostError(
+                f"this member's script has ended before the loop that job {self.name!r} is in. It must run as many loops as "
+                "the job has, so their number cannot depend on the state"
+            )
+            self.leave(error)
+            raise error
         self.leave(cause)
+
+    def end_in_finalizer(self) -> None:
+        """An exception from a finalizer is lost, so this sets the process's exit status instead."""
+        try:
+            self.end()
+        except StateLostError as error:
+            _log.error("%s", error)
+            if util.is_exiting():
+                _exit_with_failure()
+            util.Finalize(None, _exit_with_failure, exitpriority=-1000)

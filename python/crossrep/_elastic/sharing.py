@@ -165,9 +165,9 @@ def _find_first_holder(group: Group, replica: Replica, loops: Loops) -> int:
                 _log.warning(
                     "job %r: %s changed as it was loaded", replica.name, _first_difference(loaded, saved)
                 )
-            # A script that has ended and is run again goes on in its last loop.
-            loops.has_job_left &= not replica.checkpoints.has_finished()
             _log.warning("job %r resumes from its checkpoint of step %d", replica.name, replica.step)
+            if loops.has_job_left:
+                _log.warning("job %r had left its loop there, and takes no more steps in that", replica.name)
     elif stances.max() == MAY_START and stances.min() != MUST_NOT_START:
         first = int(stances.argmax())
         if group.rank == first and replica.checkpoints:

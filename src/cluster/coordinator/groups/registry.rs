@@ -65,6 +65,8 @@ struct GroupRecord {
     refused_release: Option<Release>,
     /// Why it is broken, if a member has said so.
     failure: Option<v1::Failure>,
+    /// Whether a later epoch has formed under its name.
+    has_successor: bool,
 }
 
 /// The members of a group that has just become complete, in the order of their ranks.
@@ -90,10 +92,11 @@ impl GroupRecord {
         self.members.values().next().map(|member| Release::of(&member.endpoint))
     }
 
-    /// Whether its only members are some that broke it by being late. Those may hang for ever.
-    fn has_only_late_members(&self) -> bool {
-        let timeout = self.failure.as_ref().filter(|failure| failure.kind() == v1::FailureKind::Timeout);
-        timeout.is_some_and(|timeout| self.holders.keys().all(|&rank| timeout.ranks.contains(&(rank as u32))))
+    /// Whether it is broken, and its members have been left out or were late. Those may hang for ever.
+    fn is_over(&self) -> bool {
+        let Some(failure) = &self.failure else { return false };
+        let is_blamed = |&rank: &usize| failure.ranks.contains(&(rank as u32));
+        self.has_successor || failure.kind() == v1::FailureKind::Timeout && self.holders.keys().all(is_blamed)
     }
 
     /// Fails if this group stands in the way of an application under its name. A broken group never does.
@@ -164,7 +167,7 @@ impl Registry {
 
     /// The same, of the groups that may still go on.
     pub(super) fn running_size(&self, name: &str) -> Option<usize> {
-        Some(self.named(name).rfind(|group| !group.has_only_late_members())?.world_size)
+        Some(self.named(name).rfind(|group| !group.is_over())?.world_size)
     }
 
     /// The name of a member's group.
@@ -197,7 +200,8 @@ impl Registry {
     /// Adds a later epoch of a group, whose members are given in the order of their ranks.
     pub(super) fn install(&mut self, name: String, ranks: Vec<(Ticket, Applicant)>) -> RankedMembers {
         self.tickets += 1;
-        let key = (name, self.tickets);
+        let key = (name.clone(), self.tickets);
+        self.groups.range_mut((name, 0)..key.clone()).for_each(|(_, earlier)| earlier.has_successor = true);
         let mut group = GroupRecord { world_size: ranks.len(), ..GroupRecord::default() };
         for (rank, (ticket, Applicant { process, endpoint })) in ranks.into_iter().enumerate() {
             let activity = pool::Activity::default();

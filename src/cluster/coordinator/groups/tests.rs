@@ -155,3 +155,20 @@ fn whatever_comes_and_goes_each_member_is_admitted_at_most_once_and_to_the_rank_
     }
     assert!(formations > 500, "{formations}");
 }
+
+#[test]
+fn a_member_that_was_late_or_has_been_left_out_does_not_keep_its_group_running() {
+    for kind in [v1::FailureKind::Timeout, v1::FailureKind::PeerLost] {
+        let mut registry = Registry::default();
+        let [hung, other] = [0, 1].map(|rank| join(&mut registry, 2, Some(rank)).unwrap().0);
+        let failure = Some(v1::Failure { kind: kind.into(), ranks: vec![0], ..Default::default() });
+        registry.report(hung, pool::Activity { failure, ..Default::default() });
+        assert_eq!(registry.running_size("g"), Some(2));
+        registry.leave(other);
+        assert_eq!(registry.running_size("g").is_some(), kind == v1::FailureKind::PeerLost);
+        registry.install("g".into(), vec![(other, Default::default())]);
+        assert_eq!(registry.running_size("g"), Some(1));
+        registry.leave(other);
+        assert_eq!(registry.running_size("g"), None);
+    }
+}
