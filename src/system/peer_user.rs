@@ -7,7 +7,7 @@ use std::fmt;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -95,10 +95,8 @@ impl PeerUser {
 
 /// Whether the kernel says at once that this process's user owns the other end of a TCP connection.
 pub(crate) fn is_own_user(tcp: BorrowedFd<'_>) -> bool {
-    let socket = socket2::SockRef::from(&tcp);
-    let [peer, local] = [socket.peer_addr(), socket.local_addr()].map(|address| address.ok()?.as_socket());
-    let owner = peer.zip(local).and_then(|(peer, local)| ask_sock_diag(SocketEnds::new(peer, local)).ok());
-    owner.is_some_and(|owner| owner.inode != 0 && PeerUser::of_uid(owner.uid, || false) == PeerUser::Own)
+    let owner = SocketEnds::of_peer(&tcp).and_then(ask_sock_diag);
+    owner.is_ok_and(|owner| owner.inode != 0 && PeerUser::of_uid(owner.uid, || false) == PeerUser::Own)
 }
 
 /// Whether `uid` may stand for other users too. Within a user namespace, all users that it does not map appear under
@@ -124,8 +122,10 @@ impl SocketEnds {
     }
 
     /// The addresses as the socket at the other end of `tcp` has them.
-    fn of_peer(tcp: &TcpStream) -> io::Result<Self> {
-        Ok(Self::new(tcp.peer_addr()?, tcp.local_addr()?))
+    fn of_peer(tcp: &impl AsFd) -> io::Result<Self> {
+        let socket = socket2::SockRef::from(tcp);
+        let ends = socket.peer_addr()?.as_socket().zip(socket.local_addr()?.as_socket());
+        ends.map(|(peer, local)| Self::new(peer, local)).ok_or_else(|| io::ErrorKind::InvalidInput.into())
     }
 
     fn are_on_one_machine(self) -> bool {
@@ -295,8 +295,6 @@ fn parse_address(text: &str) -> Option<SocketAddr> {
 
 #[cfg(test)]
 mod tests {
-    use std::os::fd::AsFd;
-
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
     use tokio::net::TcpListener;
 

@@ -24,7 +24,7 @@ use crate::system::net;
 use crate::system::process::Process;
 use crate::wire::backoff::Backoff;
 use crate::wire::proto::pool::v1 as pool;
-use crate::wire::proto::pool::v1::meeting::Entry;
+use crate::wire::proto::pool::v1::meeting::{Entry, Launch};
 
 /// The first and the longest pause between two polls of the store.
 const FIRST_PAUSE: Duration = Duration::from_micros(500);
@@ -71,7 +71,7 @@ pub(super) struct Meeting {
 
 impl Exchange for Meeting {
     async fn all_gather(&mut self, own: Vec<u8>) -> Result<Vec<Vec<u8>>> {
-        let entries = self.share(&self.token.clone(), own).await?;
+        let entries = self.share(&self.token.clone(), own, None).await?;
         Ok(entries.into_iter().map(|entry| entry.value.into()).collect())
     }
 }
@@ -125,7 +125,7 @@ impl Meeting {
     pub(super) async fn gather(&mut self, has_coordinator: bool) -> Result<(String, IpAddr)> {
         let own = self.store.local_ip();
         let value = if has_coordinator { Vec::new() } else { own.to_string().into_bytes() };
-        let entries = self.share("addresses", value).await?;
+        let entries = self.share("addresses", value, own_launch()).await?;
         let token = self.token.clone();
         require!(
             entries.iter().all(|entry| entry.value.is_empty() == has_coordinator),
@@ -178,15 +178,10 @@ impl Meeting {
     ///
     /// The store may still hold the keys of an earlier attempt. So rank 0 takes only entries under its new token, and
     /// another rank takes only a list that repeats its own new nonce.
-    async fn share(&mut self, subject: &str, value: Vec<u8>) -> Result<Vec<Entry>> {
+    async fn share(&mut self, subject: &str, value: Vec<u8>, launch: Option<Launch>) -> Result<Vec<Entry>> {
         let subject = format!("{}/{subject}", self.prefix);
         let has_torchrun = Some(self.torchrun.is_some());
-        let own = Entry {
-            nonce: Id::random().to_string(),
-            value: value.into(),
-            has_torchrun,
-            launch: own_launch(),
-        };
+        let own = Entry { nonce: Id::random().to_string(), value: value.into(), has_torchrun, launch };
         let (token, entries) = if self.rank == 0 {
             self.collect(&subject, own).await
         } else {
