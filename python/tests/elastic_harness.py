@@ -83,6 +83,9 @@ class Members(contextlib.AbstractContextManager):
         self._pipes[reader] = process
         return process
 
+    def start_several(self, count, function, *arguments):
+        return [self.start(function, *arguments) for _ in range(count)]
+
     def listen(self, timeout=0.01):
         for reader in multiprocessing.connection.wait(list(self._pipes), timeout):
             try:

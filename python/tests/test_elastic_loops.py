@@ -19,8 +19,7 @@ def outcomes_of_two(member, server):
     """What two members of a new job tell when they are done."""
     with Members() as members:
         name = fresh_name()
-        for _ in range(2):
-            members.start(member, server, name)
+        members.start_several(2, member, server, name)
         members.finish()
         return members.news("done")
 
@@ -224,8 +223,7 @@ def leaves_a_loop_alone(tell, server, name):
 def test_a_member_that_leaves_a_loop_alone_does_not_end_it_for_the_others(server):
     with Members() as members:
         name = fresh_name()
-        for _ in range(2):
-            members.start(leaves_a_loop_alone, server, name)
+        members.start_several(2, leaves_a_loop_alone, server, name)
         members.until(lambda: (3,) in members.news("step"))
         members.start(leaves_a_loop_alone, server, name)
         members.finish()
